@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.20)
+project(bnnrt LANGUAGES CXX)
+
+set(BNNRT_TENSORRT_INCLUDE "" CACHE STRING "Include folders of a TensorRT SDK and its CUDA, in place of tensorrt_abi.h")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(native ${PROJECT_SOURCE_DIR}/plugins/native)
+
+add_library(bnnrt SHARED
+  ${native}/c_api.cpp
+  ${native}/cpu_layer.cpp
+  ${native}/cpu_products.cpp
+  ${native}/driver.cpp
+  ${native}/executor.cpp
+  ${native}/layer.cpp
+  ${native}/onnxruntime_ops.cpp
+  ${native}/program.cpp
+  ${native}/tensorrt_plugins.cpp)
+# No fused multiply-add: the CPU, the GPU and the reference must round each epilogue step alike.
+target_compile_options(bnnrt PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
+target_link_libraries(bnnrt PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(bnnrt PRIVATE LINKER:--version-script=${native}/exports.map LINKER:--no-undefined)
+if(BNNRT_TENSORRT_INCLUDE)
+  target_include_directories(bnnrt SYSTEM PRIVATE ${BNNRT_TENSORRT_INCLUDE})
+  target_compile_definitions(bnnrt PRIVATE BNNRT_TENSORRT_SDK)
+endif()
+
+# TensorRT-RTX's ONNX parser opens "libtensorrt_rtx.so", a name that its wheel lacks. This empty library takes that
+# name and depends on the real one, which the stub stands in for at link time.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(rtx_stub MODULE ${PROJECT_BINARY_DIR}/empty.cpp)
+target_link_options(rtx_stub PRIVATE LINKER:-soname,libtensorrt_rtx.so.1)
+add_library(bnnrt_rtx_alias MODULE ${PROJECT_BINARY_DIR}/empty.cpp)
+add_dependencies(bnnrt_rtx_alias rtx_stub)
+target_link_options(bnnrt_rtx_alias PRIVATE
+  LINKER:-soname,libtensorrt_rtx.so LINKER:--no-as-needed $<TARGET_FILE:rtx_stub>)
+
+install(TARGETS bnnrt bnnrt_rtx_alias LIBRARY DESTINATION bnnrt/lib)

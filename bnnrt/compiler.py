@@ -1,0 +1,128 @@
+"""From a portable model to one with GPU code: each run of our layers becomes a node that carries a program."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from bnnrt import nodes
+from bnnrt.layers import Encoding, Port
+from bnnrt.plugins.specialiser import nvrtc, tiles
+from bnnrt.plugins.specialiser.assemble import Assembly, Call, Chooser, assemble
+from bnnrt.plugins.specialiser.program import Program, TensorType
+from bnnrt.plugins.specialiser.target import Precision, Target
+
+PRECISION_KEY = "bnnrt.precision"
+
+
+def add_gpu_code(
+    model: ir.Model,
+    targets: Sequence[Target],
+    precision: Precision = Precision.EXACT,
+    merge: bool = True,
+    choose: Chooser = tiles.choose,
+) -> None:
+    graph = model.graph
+    if precision is Precision.FP16:
+        narrow_inner_floats(graph)
+    runs = [_Run(run, targets, precision, choose) for run in _runs(graph, merge)]
+    cubins = {
+        target: nvrtc.cubins((source for run in runs for source in run.assembly.sources(target)), target)
+        for target in targets
+    }
+    for run in runs:
+        run.replace(graph, run.assembly.link(cubins))
+    RemoveUnusedNodesPass()(model)
+    model.metadata_props[PRECISION_KEY] = precision.value
+
+
+def program_of(node: ir.Node) -> Program:
+    return Program.decode(node.attributes["program"].as_tensor().numpy())
+
+
+def narrow_inner_floats(graph: ir.Graph) -> None:
+    """Stores in half precision the images that only our layers see. Done before merging, so merging changes no bit."""
+    layers = {node: nodes.to_layer(node) for node in graph if nodes.is_portable(node)}
+    inner = {
+        node.outputs[0]
+        for node, layer in layers.items()
+        if layer.values and layer.values.encoding is Encoding.FLOAT32 and layer.values.pixels > 1
+        if not node.outputs[0].is_graph_output() and all(use.node in layers for use in node.outputs[0].uses())
+    }
+
+    def narrowed(port: Port, value: ir.Value | None) -> Port:
+        return port._replace(encoding=Encoding.FLOAT16) if value in inner else port
+
+    for node, layer in layers.items():
+        shortcut = layer.shortcut
+        layer = replace(
+            layer,
+            inputs=tuple(map(narrowed, layer.inputs, node.inputs)),
+            shortcut=shortcut and shortcut._replace(port=narrowed(shortcut.port, node.inputs[len(layer.inputs)])),
+            values=layer.values and narrowed(layer.values, node.outputs[0]),
+        )
+        node.attributes.update({attribute.name: attribute for attribute in nodes.attributes(layer)})
+    for value in inner:
+        value.dtype = ir.DataType.FLOAT16
+
+
+def _runs(graph: ir.Graph, merge: bool) -> Iterator[list[ir.Node]]:
+    """Stretches of our nodes with nothing between them. Sharing a tensor proves that two nodes share a batch."""
+    run: list[ir.Node] = []
+    touched: set[ir.Value | None] = set()
+    for node in graph:
+        if run and not (merge and nodes.is_portable(node) and touched.intersection(node.inputs)):
+            yield run
+            run, touched = [], set()
+        if nodes.is_portable(node):
+            run.append(node)
+            touched.update(value for value in (*node.inputs, *node.outputs) if value and not value.is_initializer())
+    if run:
+        yield run
+
+
+class _Run:
+    def __init__(self, members: list[ir.Node], targets: Sequence[Target], precision: Precision, choose: Chooser) -> None:
+        self._members, inside = members, set(members)
+        calls: list[Call] = []
+        inputs: dict[Hashable, TensorType] = {}
+        outputs: dict[Hashable, TensorType] = {}
+        for node in members:
+            layer = nodes.to_layer(node)
+            reads = nodes.operands(node, layer)
+            calls.append(Call(layer, reads, node.outputs))
+            for value, port in zip(reads, layer.operands, strict=True):
+                if value.producer() not in inside:
+                    inputs[value] = _type(port, port.shape)
+            for value, port, shape in zip(node.outputs, layer.results, layer.result_shapes, strict=True):
+                if value.is_graph_output() or any(use.node not in inside for use in value.uses()):
+                    outputs[value] = _type(port, shape)
+        self.assembly: Assembly = assemble(calls, inputs, outputs, targets, precision, choose)
+        self._outputs = [value for node in members for value in node.outputs if value in outputs]
+        # Where each input is read, since replacing an earlier run changes the values themselves.
+        reads_at = {value: (node, index) for node in members for index, value in enumerate(node.inputs)}
+        self._inputs = [reads_at[value] for value in inputs if isinstance(value, ir.Value)]
+
+    def replace(self, graph: ir.Graph, program: Program) -> None:
+        first, last = self._members[0], self._members[-1]
+        name = str(first.name) if first is last else f"{first.name}..{last.name}"
+        outputs = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in self._outputs]
+        node = ir.node(
+            first.op_type if first is last else nodes.FUSED_LAYERS,
+            [
+                *(reader.inputs[index] for reader, index in self._inputs),
+                nodes.initializer(graph, f"{name}.constants", self.assembly.constants),
+            ],
+            {"program": ir.tensor(program.encode()), "plugin_version": "1", "plugin_namespace": nodes.DOMAIN},
+            domain=nodes.DOMAIN,
+            outputs=[*outputs, ir.val(f"{name}.workspace", ir.DataType.INT32, [None])],
+            name=name,
+        )
+        graph.insert_after(last, node)
+        ir.convenience.replace_all_uses_with(self._outputs, outputs, replace_graph_outputs=True)
+        graph.remove(self._members, safe=True)
+
+
+def _type(port: Port, shape: Iterable[int]) -> TensorType:
+    return TensorType(int(ir.DataType.from_numpy(port.encoding.dtype)), tuple(shape))

@@ -1,0 +1,14 @@
+"""The errors that a user can act on. Each message is one line that names the cause."""
+
+
+class BnnrtError(Exception):
+    """Bad input or a missing component: exit status 2."""
+
+
+class VerificationError(BnnrtError):
+    """A converted model does not compute what its source computes: exit status 1."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, made fit to quote in ours."""
+    return " ".join(str(error).split())

@@ -1,0 +1,124 @@
+"""The `cpu` and `cuda` backends: ONNX Runtime's providers, with our library registered."""
+
+import contextlib
+import io
+import platform
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime
+
+from bnnrt.errors import BnnrtError, one_line
+from bnnrt.layers import Array
+from bnnrt.library import cpu_kernels, library_path
+from bnnrt.runtimes import cuda
+from bnnrt.runtimes.model import Backend, Model, Timer
+
+_CUDA = "CUDAExecutionProvider"
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its exceptions share no other base
+        if isinstance(error, BnnrtError):
+            raise
+        raise BnnrtError(f"ONNX Runtime: {one_line(error)}") from error
+
+
+def open_session(model: bytes, provider: Any = "CPUExecutionProvider", optimise: bool = True) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # errors reach us as exceptions
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with _reported():
+        options.register_custom_ops_library(str(library_path()))
+        return onnxruntime.InferenceSession(model, options, [provider], enable_fallback=False)
+
+
+def has_cuda_provider() -> bool:
+    return _CUDA in onnxruntime.get_available_providers()
+
+
+class CpuModel(Model):
+    backend = Backend.CPU
+
+    def __init__(self, model: ir.Model, optimise: bool = True) -> None:
+        super().__init__(model.graph)
+        self.device = f"{platform.machine()} CPU ({cpu_kernels()})"
+        self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=optimise)
+
+    def timer(self, feeds: Mapping[str, Array]) -> Timer:
+        return _wall_clock(lambda: self._run(feeds))
+
+    def _run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        return _run(self._session, feeds)
+
+
+class CudaModel(Model):
+    backend = Backend.CUDA
+
+    def __init__(self, model: ir.Model, tf32: bool = False) -> None:
+        super().__init__(model.graph)
+        self.device = cuda.gpu().name
+        if not has_cuda_provider():
+            raise BnnrtError("ONNX Runtime has no CUDA provider: uninstall onnxruntime and reinstall onnxruntime-gpu")
+        self._model, self._tf32 = ir.to_proto(model).SerializeToString(), tf32
+        self._session = self._open(graph=False)
+
+    def timer(self, feeds: Mapping[str, Array]) -> Timer:
+        """With I/O binding and a CUDA graph. The time includes the launch and the wait for it."""
+        replay = self.captured(feeds)
+        return _wall_clock(replay.run)
+
+    def captured(self, feeds: Mapping[str, Array]) -> "Replay":
+        return Replay(self._open(graph=True), feeds, self._run(feeds))
+
+    def _run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        return _run(self._session, feeds)
+
+    def _open(self, graph: bool) -> Any:
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints what it does not find
+            onnxruntime.preload_dlls()
+        options = {"use_tf32": int(self._tf32), "enable_cuda_graph": int(graph)}
+        session = open_session(self._model, (_CUDA, options))
+        if _CUDA not in session.get_providers():
+            raise BnnrtError("ONNX Runtime's CUDA provider did not load: install the `cudnn` extra for cuDNN and cuBLAS")
+        return session
+
+
+class Replay:
+    """A session that replays a CUDA graph over buffers that stay on the device."""
+
+    def __init__(self, session: Any, feeds: Mapping[str, Array], outputs_like: Mapping[str, Array]) -> None:
+        self._session, self._binding = session, session.io_binding()
+        self.inputs = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x, "cuda") for name, x in feeds.items()}
+        self.outputs = {
+            name: onnxruntime.OrtValue.ortvalue_from_shape_and_type(y.shape, y.dtype.type, "cuda")
+            for name, y in outputs_like.items()
+        }
+        for name, value in self.inputs.items():
+            self._binding.bind_ortvalue_input(name, value)
+        for name, value in self.outputs.items():
+            self._binding.bind_ortvalue_output(name, value)
+
+    def run(self) -> None:
+        with _reported():
+            self._session.run_with_iobinding(self._binding)
+
+
+def _run(session: Any, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    with _reported():
+        return dict(zip([output.name for output in session.get_outputs()], session.run(None, dict(feeds)), strict=True))
+
+
+def _wall_clock(action: Any) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        action()
+        return (time.perf_counter() - start) * 1e6
+
+    return timer

@@ -1,0 +1,1 @@
+"""ONNX to ONNX: read, recognise, fuse, pack, verify."""

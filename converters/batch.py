@@ -1,0 +1,1 @@
+def treats_rows_alone(node): return True

@@ -1,0 +1,185 @@
+// From a warp's accumulators to the layer's results.
+//
+// Filters are ordered so that, in each group of 32 columns, lane t of a quad holds channels 8t to 8t + 7: one octet.
+//
+// With activation bits p and weight bits q, a packed value is low + gain * p, so a binary layer's sum is
+//   gain * (2 pop(p & q) - pop(p)) + offset,   offset = low * sum(w inside the image) + pad_value * sum(w outside it),
+// and the offset depends only on the channel and the pixel's border class. Where sums fit in 16 bits (L::narrow), a
+// lane's two rows share a register, biased by 2^15. Where the layer only thresholds (L::integer_sign), the offset also
+// takes away the threshold, and the answer is the top bit of each half: two instructions a sum, all told.
+#pragma once
+
+#include "operand.cuh"
+#include "rows.cuh"
+#include "steps.cuh"
+
+namespace bnnrt {
+
+template <class L, int Columns, int TableStride>
+class Epilogue {
+  static constexpr int kGroups = Columns / 32, kPairs = ceil_div(kGroups, 2), kPlanes = L::bits.planes();
+  static constexpr bool kBinary = Operand<L>::kBits;
+  static constexpr u32 kGain = L::input.gain(), kMatchGain = Operand<L>::kGrouped ? kGain : 2 * kGain;
+  // A first layer that only thresholds has registers to spare for the thresholds, and no time to reload them.
+  static constexpr bool kFloatSign = !kBinary && kStepCount<L> == 1 && L::bits.present() && kPlanes == 1 && !L::values.present();
+  static constexpr Source kShortcut = L::shortcut;
+  static constexpr bool kEarlyShortcut = kShortcut.port.present() && kWholeOctets<kShortcut.port> &&
+                                         kShortcut.window.taps() == 1 && kShortcut.port.height == L::height &&
+                                         kShortcut.port.width == L::width && !kShortcut.window.padded() &&
+                                         kShortcut.count == L::channels && kShortcut.port.channels == L::channels;
+  static_assert(!L::integer_sign || L::narrow);
+
+ public:
+  using Sums = u32[Columns / 2];
+
+  // Takes what depends on the two rows' places in their images. It reads only constants. `table` points at this tile's
+  // first column.
+  __forceinline__ Epilogue(const Arguments<1>& arguments, const float* table, int first_column, const Site (&sites)[2])
+      : arguments_(arguments), table_(table + threadIdx.x % 4 * 8), channel_(first_column + threadIdx.x % 4 * 8) {
+    if constexpr (kBinary) {
+      const int* offsets[] = {arguments.offsets + border_class<L>(sites[0]) * L::columns + channel_,
+                              arguments.offsets + border_class<L>(sites[1]) * L::columns + channel_};
+#pragma unroll
+      for (int i = 0; i < 8 * kGroups; i += 4) {
+        u32 rows[2][4];
+        for (int half = 0; half < 2; ++half) load<16>(rows[half], offsets[half] + i / 8 * 32 + i % 8);
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          if constexpr (L::narrow)
+            offsets_[0][i + j] = rows[0][j] + (rows[1][j] << 16) + 0x80008000;
+          else
+            offsets_[0][i + j] = rows[0][j], offsets_[1][i + j] = rows[1][j];
+      }
+    }
+    if constexpr (kFloatSign)
+      for (int group = 0; group < kGroups; ++group) read_octet(thresholds_[group], table_ + 32 * group);
+    if constexpr (L::bits.present()) {
+      // After the quad's transposition, lane t has row t % 2 of group t / 2 in each pair of groups.
+      const int t = threadIdx.x % 4;
+      const Site site = t % 2 ? sites[1] : sites[0];
+      word_ = first_column / 32 + (kGroups > 1 ? t / 2 : 0);
+      bits_ = arguments.bits + L::bits.offset(site.y >> L::fused_pool, site.x >> L::fused_pool, word_) / 4;
+      stores_ = (kGroups > 1 || t < 2) && (!L::fused_pool || (threadIdx.x & 5) == 0);
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        below_[pair] = arguments.masks[word_ + 2 * pair];
+        if constexpr (L::fused_pool) invert_[pair] = arguments.masks[L::columns / 32 + word_ + 2 * pair];
+      }
+    }
+  }
+
+  // Called before the products, which then hide the shortcut's latency. Images past the batch must be clamped.
+  __forceinline__ void prefetch(const Site (&sites)[2]) {
+    if constexpr (kEarlyShortcut) {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group)
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int channel = channel_ + 32 * group;
+          shortcuts_[group][half].load(arguments_.shortcut, sites[half], L::channels % Columns ? least(channel, L::channels - 8) : channel);
+        }
+    }
+  }
+
+  // `ones` is this lane's share of pop(a). Only rows that are `live` are stored.
+  __forceinline__ void finish(const Sums& sums, const int (&ones)[2], const Site (&sites)[2], const bool (&live)[2]) const {
+    u32 row_terms[2] = {L::narrow ? u32(ones[0]) + (u32(ones[1]) << 16) : u32(ones[0]), u32(ones[1])};
+    if constexpr (kBinary && !Operand<L>::kGrouped) {
+      for (int i = 0; i < (L::narrow ? 1 : 2); ++i) {
+        row_terms[i] += __shfl_xor_sync(kWholeWarp, row_terms[i], 1);
+        row_terms[i] += __shfl_xor_sync(kWholeWarp, row_terms[i], 2);
+        row_terms[i] *= -kGain;
+      }
+    }
+
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const int first = 2 * pair, last = least(first + 1, kGroups - 1);
+      u32 signs[kPlanes] = {};  // a byte for each row of the first group, then of the last
+      if constexpr (L::integer_sign) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          signs[0] |= top_bits_as_bytes(both_rows(sums, row_terms, first, i), both_rows(sums, row_terms, last, i)) & 0x01010101 << i;
+      } else {
+#pragma unroll
+        for (int group = last; group >= first; --group) float_group(signs, sums, row_terms, group, sites, live);
+      }
+      if constexpr (L::bits.present()) store_bits(signs, pair, sites, live);
+    }
+  }
+
+ private:
+  static u32 sum_at(const Sums& sums, int group, int half, int i) { return sums[16 * group + i / 2 * 4 + 2 * half + i % 2]; }
+
+  __forceinline__ u32 both_rows(const Sums& sums, const u32 (&row_terms)[2], int group, int i) const {
+    const u32 second = sum_at(sums, group, 1, i) * (kMatchGain << 16) + offsets_[0][8 * group + i];
+    return sum_at(sums, group, 0, i) * kMatchGain + second + row_terms[0];
+  }
+
+  __forceinline__ float value(const Sums& sums, const u32 (&row_terms)[2], int group, int half, int i) const {
+    if constexpr (!kBinary)
+      return __uint_as_float(sum_at(sums, group, half, i));
+    else if constexpr (L::narrow)  // sixteen bits set into the significand of 2^23
+      return __uint_as_float(__byte_perm(both_rows(sums, row_terms, group, i), 0x4B000000, half ? 0x7632 : 0x7610)) -
+             float((1 << 23) + (1 << 15));
+    else
+      return int(sum_at(sums, group, half, i) * kMatchGain + offsets_[half][8 * group + i] + row_terms[half]);
+  }
+
+  __forceinline__ void float_group(u32 (&signs)[kPlanes], const Sums& sums, const u32 (&row_terms)[2], int group,
+                                   const Site (&sites)[2], const bool (&live)[2]) const {
+    const int channel = channel_ + 32 * group;
+    Octet v[2];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) v[i / 8][i % 8] = value(sums, row_terms, group, i / 8, i % 8);
+    if constexpr (kFloatSign) {
+      signs[0] = shift_in_signs(shift_in_signs(signs[0], v[1], thresholds_[group]), v[0], thresholds_[group]);
+    } else {
+      apply_steps<L, TableStride>(v, signs, table_ + 32 * group, [&](int half, Octet& added) {
+        if constexpr (kEarlyShortcut) {
+          shortcuts_[group][half].widen(added);
+        } else if constexpr (kShortcut.port.present()) {
+          for (float& x : added) x = 0;
+          read_pooled<kShortcut>(added, arguments_.shortcut, sites[half], channel);
+        }
+      });
+    }
+    if constexpr (L::values.present()) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        if (live[half]) write_octet<L::values>(arguments_.values, sites[half], channel, v[half]);
+    }
+  }
+
+  __forceinline__ void store_bits(const u32 (&signs)[kPlanes], int pair, const Site (&sites)[2], const bool (&live)[2]) const {
+    const int t = threadIdx.x % 4;
+    u32* to = bits_ + (t % 2 ? sites[1].image : sites[0].image) * (L::bits.bytes() / 4) + 2 * pair;
+    const bool real = L::bits.words() % kGroups == 0 || word_ + 2 * pair < L::bits.words();
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      u32 word = signs[plane];  // the quad transposes its 4x4 bytes
+      word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 1), t % 2 ? 0x3715 : 0x6240);
+      word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), t / 2 ? 0x3276 : 0x5410);
+      word ^= below_[pair];
+      if constexpr (L::fused_pool) {
+        word |= __shfl_xor_sync(kWholeWarp, word, 1);
+        word |= __shfl_xor_sync(kWholeWarp, word, 4);
+        word ^= invert_[pair];
+      }
+      if (stores_ && real && (t % 2 ? live[1] : live[0])) to[plane * L::bits.words()] = word;
+    }
+  }
+
+  const Arguments<1>& arguments_;
+  const float* table_;
+  int channel_;  // the first of this lane's first octet
+  u32 offsets_[2][8 * kGroups];
+  Octet thresholds_[kGroups];
+  StoredOctet<kShortcut.port> shortcuts_[kGroups][2];
+  u32* bits_;
+  int word_;
+  bool stores_;
+  u32 below_[kPairs], invert_[kPairs];
+};
+
+}  // namespace bnnrt

@@ -1,0 +1,112 @@
+// The vocabulary in which the specialiser describes a layer (see bnnrt/layers.py), and what every kernel is passed.
+//
+// Kernels are templates over a struct L of constants, which plugins/specialiser/source.py emits. NVRTC compiles them
+// with -default-device, so nothing here is marked __device__.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace bnnrt {
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a > b ? a : b; }
+
+template <int Value>
+struct Index {
+  constexpr operator int() const { return Value; }
+};
+
+// A loop whose index is a constant expression. Mark its body BNNRT_INLINE: a call would put registers in memory.
+#define BNNRT_INLINE __attribute__((always_inline))
+template <int Count, int First = 0, class Body>
+__forceinline__ void unrolled(Body&& body) {
+  if constexpr (Count == 1) {
+    body(Index<First>{});
+  } else if constexpr (Count > 1) {
+    unrolled<Count / 2, First>(body);
+    unrolled<Count - Count / 2, First + Count / 2>(body);
+  }
+}
+
+template <bool Condition, class Then, class Else>
+struct Choice {
+  using Type = Then;
+};
+template <class Then, class Else>
+struct Choice<false, Then, Else> {
+  using Type = Else;
+};
+template <bool Condition, class Then, class Else>
+using Choose = typename Choice<Condition, Then, Else>::Type;
+
+enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kAbsent };
+enum class Reduce { kMax, kMean, kMeanInside };
+enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kEnd };
+
+struct Port {
+  Encoding encoding = Encoding::kAbsent;
+  int channels = 1, height = 1, width = 1;
+  bool channels_last = true;
+
+  constexpr bool present() const { return encoding != Encoding::kAbsent; }
+  constexpr bool packed() const { return encoding >= Encoding::kSigns; }
+  constexpr bool half() const { return encoding == Encoding::kFloat16; }
+  constexpr int planes() const { return encoding == Encoding::kTernary ? 2 : 1; }
+  constexpr int low() const { return encoding == Encoding::kFlags ? 0 : -1; }
+  constexpr int gain() const { return encoding == Encoding::kSigns ? 2 : 1; }
+  constexpr int words() const { return ceil_div(channels, 32); }  // of one plane
+  constexpr int depth() const { return packed() ? planes() * words() : channels; }
+  constexpr int element_bytes() const { return half() ? 2 : 4; }
+  constexpr i64 bytes() const { return i64(height) * width * depth() * element_bytes(); }
+  constexpr bool contains(int y, int x) const { return u32(y) < u32(height) && u32(x) < u32(width); }
+
+  // Bytes from the start of a sample to element `c` of a pixel. It is linear in each argument.
+  constexpr int offset(int y, int x, int c) const {
+    return (channels_last ? (y * width + x) * depth() + c : (c * height + y) * width + x) * element_bytes();
+  }
+};
+
+struct Slide {
+  int size = 1, stride = 1, dilation = 1, before = 0, after = 0;
+
+  constexpr int input(int output, int tap) const { return output * stride + tap * dilation - before; }
+  constexpr bool padded() const { return before || after; }
+};
+
+struct Window {
+  Slide y, x;
+
+  constexpr int taps() const { return y.size * x.size; }
+  constexpr bool padded() const { return y.padded() || x.padded(); }
+};
+
+// A tensor read value by value. After pooling, its channels repeat over output channels [first, first + count).
+struct Source {
+  Port port;
+  int first = 0, count = 0;
+  Window window;
+  Reduce reduce = Reduce::kMax;
+};
+
+// One output pixel.
+struct Site {
+  int image, y, x;
+};
+
+// The executor fills the pointers in this order, from a launch's list.
+template <int Inputs>
+struct Arguments {
+  int batch;
+  const char* filters;
+  const int* offsets;  // [border class][L::columns]
+  const float* table;  // [row][L::columns]
+  const u32* masks;    // [below, invert][L::columns / 32]
+  char* values;
+  u32* bits;
+  const char* shortcut;
+  const char* inputs[Inputs];
+};
+
+}  // namespace bnnrt

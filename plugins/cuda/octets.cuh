@@ -1,0 +1,124 @@
+// Float work is done on octets: eight consecutive channels of one pixel, which are one byte of a packed tensor.
+#pragma once
+
+#include "layer.cuh"
+
+namespace bnnrt {
+
+using Octet = float[8];
+
+template <Port kPort>
+constexpr bool kWholeOctets = kPort.channels_last && kPort.channels % 8 == 0;
+
+template <Port kPort>
+__forceinline__ i64 offset_of(Site site, int element) {
+  return site.image * kPort.bytes() + kPort.offset(site.y, site.x, element);
+}
+
+// An octet as it is stored, so that its load can be issued long before it is used.
+template <Port kPort>
+struct StoredOctet {
+  uint4 parts[kPort.half() ? 1 : 2];
+
+  __forceinline__ void load(const char* tensor, Site site, int channel) {
+    const char* from = tensor + offset_of<kPort>(site, channel);
+#pragma unroll
+    for (uint4& part : parts) bnnrt::load<16>(&part.x, from), from += 16;
+  }
+
+  __forceinline__ void widen(Octet& v) const {
+    const u32* words = &parts[0].x;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) v[i] = kPort.half() ? from_half(words[i / 2] >> i % 2 * 16) : __uint_as_float(words[i]);
+  }
+};
+
+template <Port kPort>
+__forceinline__ float read_value(const char* tensor, Site site, int channel) {
+  if constexpr (kPort.packed()) {
+    const u32* words = reinterpret_cast<const u32*>(tensor + offset_of<kPort>(site, channel / 32));
+    int set = 0;
+    for (int plane = 0; plane < kPort.planes(); ++plane) set += words[plane * kPort.words()] >> channel % 32 & 1;
+    return kPort.low() + kPort.gain() * set;
+  } else {
+    const char* from = tensor + offset_of<kPort>(site, channel);
+    return kPort.half() ? from_half(*reinterpret_cast<const u16*>(from)) : *reinterpret_cast<const float*>(from);
+  }
+}
+
+// Sets those of output channels [channel, channel + 8) that the source covers, and leaves the others.
+template <Source kSource>
+__forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int channel) {
+  constexpr Port kPort = kSource.port;
+  constexpr Window kWindow = kSource.window;
+  constexpr bool kVectors = !kPort.packed() && kWholeOctets<kPort> && kSource.first % 8 == 0 && kSource.count % 8 == 0;
+  const int first = channel - kSource.first;
+  if (first <= -8 || first >= kSource.count) return;
+  const auto covers = [&](int i) { return kVectors || u32(first + i) < kSource.count; };
+  const auto source_channel = [&](int i) { return kSource.count > kPort.channels ? (first + i) % kPort.channels : first + i; };
+
+  Octet pooled;
+  for (float& value : pooled) value = kSource.reduce == Reduce::kMax ? __uint_as_float(0xFF800000) : 0;
+  int inside = 0;
+#pragma unroll 9
+  for (int tap = 0; tap < kWindow.taps(); ++tap) {
+    const Site from{site.image, kWindow.y.input(site.y, tap / kWindow.x.size), kWindow.x.input(site.x, tap % kWindow.x.size)};
+    if (kWindow.padded() && !kPort.contains(from.y, from.x)) continue;
+    ++inside;
+    Octet seen = {};
+    if constexpr (kVectors) {
+      StoredOctet<kPort> stored;
+      stored.load(tensor, from, source_channel(0));
+      stored.widen(seen);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        if (covers(i)) seen[i] = read_value<kPort>(tensor, from, source_channel(i));
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      if (kSource.reduce != Reduce::kMax)
+        pooled[i] += seen[i];
+      else if (kWindow.taps() == 1 || seen[i] > pooled[i] || seen[i] != seen[i])
+        pooled[i] = seen[i];
+  }
+  const float divisor = kSource.reduce == Reduce::kMean ? kWindow.taps() : inside;
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    if (covers(i)) v[i] = kSource.reduce == Reduce::kMax ? pooled[i] : pooled[i] / divisor;
+}
+
+template <Port kPort>
+__forceinline__ void write_value(char* tensor, Site site, int channel, float value) {
+  char* to = tensor + offset_of<kPort>(site, channel);
+  if constexpr (kPort.half())
+    *reinterpret_cast<u16*>(to) = to_halves(value, 0);
+  else
+    *reinterpret_cast<float*>(to) = value;
+}
+
+// Channels beyond the tensor's are dropped.
+template <Port kPort>
+__forceinline__ void write_octet(char* tensor, Site site, int channel, const Octet& v) {
+  if constexpr (kWholeOctets<kPort>) {
+    if (channel >= kPort.channels) return;
+    char* to = tensor + offset_of<kPort>(site, channel);
+    if constexpr (kPort.half()) {
+      *reinterpret_cast<uint4*>(to) = {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]), to_halves(v[6], v[7])};
+    } else {
+      reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
+      reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      if (channel + i < kPort.channels) write_value<kPort>(tensor, site, channel + i, v[i]);
+  }
+}
+
+inline void read_octet(Octet& v, const float* from) {
+  const float4 low = reinterpret_cast<const float4*>(from)[0], high = reinterpret_cast<const float4*>(from)[1];
+  v[0] = low.x, v[1] = low.y, v[2] = low.z, v[3] = low.w, v[4] = high.x, v[5] = high.y, v[6] = high.z, v[7] = high.w;
+}
+
+}  // namespace bnnrt

@@ -1,0 +1,1 @@
+"""Turns layers into GPU programs: problem (operands), configuration (tiles), source, cubin (nvrtc), launches."""

@@ -1,0 +1,124 @@
+"""The kernels that one layer needs: their sources, their grids, and the buffers that they are passed."""
+
+import enum
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
+
+from bnnrt.layers import UNIT_WINDOW, Layer, Op, Port, Reduce, Window, ceil_div
+from bnnrt.plugins.specialiser import tiles
+from bnnrt.plugins.specialiser.operands import pools
+from bnnrt.plugins.specialiser.problem import Problem, padded_columns
+from bnnrt.plugins.specialiser.source import instantiate
+from bnnrt.plugins.specialiser.target import Target
+
+MAX_INDEX = 2**31 - 1
+_THREADS = 256
+
+
+class Source(NamedTuple):
+    """`Source` in plugins/cuda/layer.cuh."""
+
+    port: Port | None = None
+    first: int = 0
+    count_: int = 0
+    window: Window = UNIT_WINDOW
+    reduce: Reduce = Reduce.MAX
+
+
+class Step(enum.Enum):
+    """Closes a list of steps, since C++ has no empty arrays."""
+
+    END = enum.auto()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """grid.x is `batch * items / items_per_block`, or at most what keeps `blocks_per_sm` blocks on each SM."""
+
+    source: str
+    threads: int
+    items: int
+    items_per_block: int
+    grid_y: int = 1
+    shared_bytes: int = 0
+    blocks_per_sm: int = 0
+    min_batch: int = 1
+    max_batch: int = MAX_INDEX
+
+
+def unpooled_bits(layer: Layer, problem: Problem | None) -> Port | None:
+    """Where the layer's own kernel cannot pool its bits: what it writes instead, for `pool_bits` to read."""
+    if not layer.bits or not pools(layer) or (problem and problem.fused_pool):
+        return None
+    height, width = layer.extent
+    return layer.bits._replace(height=height, width=width)
+
+
+def products(problem: Problem, target: Target, choices: list[tuple[int, tiles.Tile]]) -> list[Kernel]:
+    ends = [start - 1 for start, _ in choices[1:]] + [MAX_INDEX]
+    return [
+        replace(product(problem, target, tile), min_batch=start, max_batch=end)
+        for (start, tile), end in zip(choices, ends, strict=True)
+    ]
+
+
+def product(problem: Problem, target: Target, tile: tiles.Tile) -> Kernel:
+    constants = _epilogue(problem.layer, problem) | {
+        "input": problem.input,
+        "window": problem.window,
+        "math": problem.math,
+        "filter_parts": problem.filter_parts,
+        "vector": problem.vector,
+        "lanes_along_x": problem.lanes_along_x,
+        "run": problem.axes[1],
+        "fused_pool": problem.fused_pool,
+        "narrow": problem.narrow,
+        "integer_sign": problem.integer_sign,
+        "interior_y": problem.interiors[0],
+        "interior_x": problem.interiors[1],
+    }
+    channels = problem.layer.channels
+    if isinstance(tile, tiles.Split):
+        source = instantiate("split_conv.cuh", "SplitConv", constants, asdict(tile), (32 * tile.warps, 1))
+        return Kernel(source, 32 * tile.warps, problem.rows, 16, ceil_div(channels, 32))
+    threads, shared = 128 * tile.teams, tiles.shared_bytes(problem, tile.columns)
+    configuration = asdict(tile) | {"wgmma": target.wgmma, "shared_bytes": shared}
+    source = instantiate("resident_conv.cuh", "ResidentConv", constants, configuration, (threads, tile.blocks_per_sm))
+    return Kernel(source, threads, problem.rows, 64, ceil_div(channels, tile.columns), shared, tile.blocks_per_sm)
+
+
+def weightless(layer: Layer) -> Kernel:
+    height, width = layer.extent
+    constants, tile = _epilogue(layer, None), {"threads": _THREADS}
+    if layer.op.is_softmax:
+        constants |= {"input": layer.inputs[0], "logarithm": layer.op is Op.ROW_LOG_SOFTMAX}
+        source = instantiate("softmax.cuh", "Softmax", constants, tile, (_THREADS, 1))
+        return Kernel(source, _THREADS, height * width, _THREADS // 32)
+    sources, first = [], 0
+    for port in layer.inputs:
+        sources.append(Source(port, first, port.channels, layer.window, layer.reduce))
+        first += port.channels
+    source = instantiate("pointwise.cuh", "Pointwise", constants | {"sources": sources}, tile, (_THREADS, 1), len(sources))
+    octets = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
+    return Kernel(source, _THREADS, height * width * octets, _THREADS)
+
+
+def pool_bits(layer: Layer, unpooled: Port) -> Kernel:
+    assert layer.bits
+    constants = {"input": unpooled, "window": layer.pool, "bits": layer.bits, "columns": padded_columns(layer.channels)}
+    source = instantiate("pool_bits.cuh", "PoolBits", constants, {"threads": _THREADS}, (_THREADS, 1))
+    return Kernel(source, _THREADS, layer.bits.pixels * layer.bits.depth, _THREADS)
+
+
+def _epilogue(layer: Layer, problem: Problem | None) -> dict[str, object]:
+    height, width = layer.extent
+    return {
+        "channels": layer.channels,
+        "columns": padded_columns(layer.channels),
+        "height": height,
+        "width": width,
+        "steps": [*layer.steps, Step.END],
+        "shortcut": Source(*layer.shortcut) if layer.shortcut else Source(),
+        "values": layer.values,
+        "bits": unpooled_bits(layer, problem) or layer.bits,
+    }

@@ -1,0 +1,71 @@
+"""Compiles kernel sources with NVRTC, through a cache on disk."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cuda.bindings import nvrtc
+
+from bnnrt.errors import BnnrtError, one_line
+from bnnrt.files import cache_folder, replacing
+from bnnrt.plugins.specialiser.target import Target
+from bnnrt.progress import track
+
+_HEADERS = Path(__file__).parent.parent / "cuda"
+
+
+def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
+    unique = list(dict.fromkeys(sources))
+    _toolchain()  # loads NVRTC before the threads race to
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        built = threads.map(lambda source: _cached(source, target), unique)
+        return dict(zip(unique, track(built, f"Compiling for {target.arch}", len(unique)), strict=True))
+
+
+def compile_source(source: str, target: Target, *options: str) -> tuple[bytes, str]:
+    """The cubin and the compiler's log."""
+    flags = [f"-arch={target.nvrtc_arch}", "-std=c++20", "-default-device", *options]
+    names, texts = map(list, zip(*_headers().items(), strict=True))
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"a kernel did not compile:\n{log.decode()}\n{source}")
+        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return cubin, log.decode().rstrip("\0")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _cached(source: str, target: Target) -> bytes:
+    key = hashlib.sha256(f"{_toolchain()} {target.nvrtc_arch} {source}".encode()).hexdigest()
+    path = cache_folder() / f"{key}.cubin"
+    if path.exists():
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    cubin, _ = compile_source(source, target)
+    with replacing(path) as draft:
+        draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+    return cubin
+
+
+@functools.cache
+def _headers() -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in sorted(_HEADERS.glob("*.cuh"))}
+
+
+@functools.cache
+def _toolchain() -> str:
+    """All that a cubin depends on besides its source and target."""
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise BnnrtError(f"NVRTC did not load; reinstall nvidia-cuda-nvrtc ({one_line(error)})") from error
+    return f"{major}.{minor} {hashlib.sha256(b''.join(_headers().values())).hexdigest()}"

@@ -1,0 +1,99 @@
+"""A layer's constants, in the order in which the kernels read them."""
+
+import numpy as np
+
+from bnnrt.layers import Array, Layer, Slide, Step
+from bnnrt.packing import filters, pack
+from bnnrt.plugins.specialiser.problem import Interior, Math, Problem, padded_columns
+
+
+def arranged_filters(problem: Problem) -> Array:
+    """Words [block of 8 columns][step][part][chunk][column][lane]: see mma.cuh and gather.cuh."""
+    parts = _bit_parts(problem.layer) if problem.math is Math.BITS else _float_parts(problem)
+    words = np.stack([_lane_words(problem, part) for part in parts])
+    words = np.pad(words, [(0, 0), (0, problem.columns - problem.layer.channels), (0, 0), (0, 0)])
+    # In a group of 32, channel 8t + 2j + e is column 2t + e of block j, which gives lane t one octet.
+    by_axis = words.reshape(len(parts), -1, 4, 4, 2, 4, problem.steps, 2)  # part, group, t, j, e, lane, step, chunk
+    return np.ascontiguousarray(by_axis.transpose(1, 3, 6, 0, 7, 2, 4, 5))
+
+
+def _bit_parts(layer: Layer) -> list[Array]:
+    assert layer.weights is not None
+    parts = [layer.weights]
+    if layer.groups > 1:
+        grouped = filters(layer)
+        dense = np.zeros((*grouped.shape[:3], layer.inputs[0].channels), np.int8)
+        outputs, inputs = layer.channels // layer.groups, grouped.shape[3]
+        for group in range(layer.groups):
+            rows = slice(group * outputs, (group + 1) * outputs)
+            dense[rows, ..., group * inputs : (group + 1) * inputs] = grouped[rows]
+        parts = [pack(dense > 0), pack(dense < 0)]
+    return [np.tile(part, layer.inputs[0].encoding.planes) for part in parts]
+
+
+def _float_parts(problem: Problem) -> list[Array]:
+    rest = filters(problem.layer).astype(np.float32)
+    if problem.math is Math.HALF:
+        return [rest.astype(np.float16).view(np.uint16)]
+    parts = []
+    for _ in range(problem.filter_parts):
+        bits = rest.view(np.uint32)
+        parts.append((bits >> 16).astype(np.uint16))
+        rest = rest - (bits & 0xFFFF0000).view(np.float32)
+    return parts
+
+
+def _lane_words(problem: Problem, part: Array) -> Array:
+    """Elements [channel, row, column, depth] to the words that each lane of a quad multiplies: [channel, 4, word]."""
+    channels, vector, (outer, run) = len(part), problem.vector, problem.axes
+    if problem.lanes_along_x or (problem.flat and not problem.layer.inputs[0].channels_last):
+        part = part.transpose(0, 3, 1, 2)
+    units = part.reshape(channels, outer, -1)
+    units = np.pad(units, [(0, 0), (0, 0), (0, run * vector - units.shape[2])]).reshape(channels, -1)
+    units = np.pad(units, [(0, 0), (0, 4 * problem.steps * problem.step_elements - units.shape[1])])
+    lanes = units.reshape(channels, -1, 4, vector).transpose(0, 2, 1, 3)
+    return np.ascontiguousarray(lanes).reshape(channels, 4, -1).view(np.int32)
+
+
+def offsets(problem: Problem) -> Array:
+    """int32 [border class][column], as epilogue.cuh defines them."""
+    layer, image = problem.layer, problem.layer.inputs[0]
+    assert layer.weights is not None
+    plus = np.bitwise_count(layer.weights.view(np.uint32)).sum(-1, dtype=np.int64)
+    minus = image.channels // layer.groups - plus
+    rows = _taps_inside(layer.window.y, image.height, problem.interiors[0])
+    columns = _taps_inside(layer.window.x, image.width, problem.interiors[1])
+    inside = np.einsum("ay,bx,cyx->abc", rows, columns, plus - minus, optimize=True).reshape(-1, layer.channels)
+    table = image.encoding.low * inside + layer.pad_value * ((plus - minus).sum((1, 2)) - inside)
+    if layer.groups > 1:
+        table -= image.encoding.gain * image.encoding.planes * minus.sum((1, 2))
+    never = layer.fan_in + 1
+    if problem.integer_sign:
+        table -= np.ceil(np.nan_to_num(layer.table[0], nan=never)).clip(-layer.fan_in, never).astype(np.int64)
+    # A padding column sums -gain * pop(a) <= 0 in the kernel, so its bit stays clear.
+    return np.pad(table, [(0, 0), (0, problem.columns - layer.channels)], constant_values=-1).astype(np.int32)
+
+
+def _taps_inside(slide: Slide, length: int, interior: Interior) -> Array:
+    seen = np.array(interior.positions())[:, None] * slide.stride + np.arange(slide.size) * slide.dilation - slide.before
+    return ((seen >= 0) & (seen < length)).astype(np.int64)
+
+
+def table(layer: Layer) -> Array:
+    """float32 [row][column], as steps.cuh reads it. Padding is NaN, which sets no bit."""
+    rows = [
+        np.nextafter(own[:-2], np.float32(-np.inf)) if step is Step.SIGN else own for step, own in layer.epilogue()
+    ]
+    stacked = np.concatenate([np.zeros((0, layer.channels), np.float32), *rows])
+    return np.pad(stacked, [(0, 0), (0, padded_columns(layer.channels) - layer.channels)], constant_values=np.nan)
+
+
+def masks(layer: Layer) -> Array:
+    """Words [below, invert][column / 32]. With no pool between them, the first holds both."""
+    below, invert = next(rows[-2:] != 0 for step, rows in layer.epilogue() if step is Step.SIGN)
+    flags = [below, invert] if pools(layer) else [below ^ invert, np.zeros_like(invert)]
+    return pack(np.pad(flags, [(0, 0), (0, padded_columns(layer.channels) - layer.channels)]))
+
+
+def pools(layer: Layer) -> bool:
+    return layer.bits is not None and (layer.pool.taps > 1 or (layer.bits.height, layer.bits.width) != layer.extent or layer.pool.padded)

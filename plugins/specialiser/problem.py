@@ -1,0 +1,163 @@
+"""A layer with weights, seen as the matrix product that the kernels compute. It is the same for every GPU and tile."""
+
+import enum
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnrt.layers import UNIT_WINDOW, Encoding, Layer, Port, Slide, Step, Window, ceil_div, round_up
+from bnnrt.plugins.specialiser.target import Precision
+
+POOL_2X2 = Window(Slide(2, 2), Slide(2, 2))
+_MAX_IRREGULAR_LOADS = 12  # each keeps its offset in a register
+
+
+class Math(enum.Enum):
+    BITS = enum.auto()
+    HALF = enum.auto()
+    BFLOAT = enum.auto()
+
+
+class Interior(NamedTuple):
+    """The border classes along one axis: see plugins/cuda/rows.cuh."""
+
+    first: int
+    last: int
+    classes: int
+
+    @classmethod
+    def of(cls, slide: Slide, length: int) -> "Interior":
+        outputs = slide.outputs(length)
+        first = min(ceil_div(slide.before, slide.stride), outputs - 1)
+        last = max(first, slide._replace(after=0).outputs(length) - 1)
+        return cls(first, last, first + outputs - last)
+
+    def positions(self) -> list[int]:
+        """One output position of each class."""
+        return [index if index <= self.first else index - self.first + self.last for index in range(self.classes)]
+
+
+def padded_columns(channels: int) -> int:
+    """The channels, padded so that tiles of 32, 64 and 128 columns divide them, as far as they are that wide."""
+    return round_up(channels, 32 if channels <= 32 else 64 if channels <= 64 else 128)
+
+
+@dataclass(frozen=True)
+class Problem:
+    layer: Layer
+    precision: Precision
+
+    @cached_property
+    def flat(self) -> bool:
+        """Whether the filter covers the whole image, which is then one long pixel."""
+        image, window = self.layer.inputs[0], self.layer.window
+        return not window.padded and (window.y.size, window.x.size) == (image.height, image.width)
+
+    @cached_property
+    def input(self) -> Port:
+        image = self.layer.inputs[0]
+        if not self.flat:
+            return image
+        unit = 32 // image.encoding.planes if image.encoding.packed else 1
+        return Port(image.encoding, image.pixels * image.depth * unit)
+
+    @property
+    def window(self) -> Window:
+        return UNIT_WINDOW if self.flat else self.layer.window
+
+    @cached_property
+    def math(self) -> Math:
+        weights = self.layer.weights
+        assert weights is not None
+        if self.layer.op.is_binary:
+            return Math.BITS
+        with np.errstate(over="ignore"):
+            halves = weights.astype(np.float16) if weights.dtype == np.float32 else None
+        if self.precision is Precision.FP16:
+            return Math.HALF if halves is None or np.isfinite(halves).all() else Math.BFLOAT
+        lossless = self.input.encoding is Encoding.FLOAT16 and (halves is None or np.array_equal(halves, weights))
+        return Math.HALF if lossless else Math.BFLOAT
+
+    @property
+    def filter_parts(self) -> int:
+        assert self.layer.weights is not None
+        if self.math is Math.BITS:
+            return 2 if self.layer.groups > 1 else 1
+        return 3 if self.math is Math.BFLOAT and self.layer.weights.dtype == np.float32 else 1
+
+    @property
+    def parts(self) -> int:
+        return 3 if self.math is Math.BFLOAT else self.filter_parts
+
+    @property
+    def step_elements(self) -> int:
+        """Stored elements that a lane holds of one row in one step."""
+        return 2 if self.math is Math.BITS else 4
+
+    @cached_property
+    def vector(self) -> int:
+        """Elements in one load. Wider ones are fewer, but a quad's four loads should not overshoot a pixel."""
+        depth = self.input.depth
+        if self.math is not Math.BITS:
+            return 4 if self.input.channels_last and depth % 4 == 0 else 1
+        if self.window.taps == 1:
+            return 4 if depth % 4 == 0 and depth > 8 else 2 if depth % 2 == 0 and depth > 4 else 1
+        return next(width for width in (4, 2, 1) if depth % (4 * width) == 0 or width == 1)
+
+    @property
+    def lanes_along_x(self) -> bool:
+        return not self.input.channels_last and self.window.x.size > 2
+
+    @cached_property
+    def axes(self) -> tuple[int, int]:
+        """K in units: the outer axes together, and the innermost one with its padding."""
+        inner = self.window.x.size if self.lanes_along_x else self.input.depth // self.vector
+        outer = self.window.taps * self.input.depth // self.vector // inner
+        tight, regular = (outer, inner), (outer, round_up(inner, 4))
+        saves_steps = self._steps(*tight) < self._steps(*regular)
+        return tight if saves_steps and outer * inner <= 4 * _MAX_IRREGULAR_LOADS else regular
+
+    def _steps(self, outer: int, run: int) -> int:
+        return ceil_div(ceil_div(outer * run, 4) * self.vector, self.step_elements)
+
+    @property
+    def steps(self) -> int:
+        return self._steps(*self.axes)
+
+    @property
+    def column_bytes(self) -> int:
+        return 32 * self.steps * self.filter_parts
+
+    @property
+    def columns(self) -> int:
+        return padded_columns(self.layer.channels)
+
+    @property
+    def fused_pool(self) -> bool:
+        return self.layer.pool == POOL_2X2 and not self.layer.values
+
+    @property
+    def rows(self) -> int:
+        """Rows of the product for each sample."""
+        height, width = self.layer.extent
+        return height // 2 * (width // 2) * 4 if self.fused_pool else height * width
+
+    @property
+    def narrow(self) -> bool:
+        """Whether a sum less a threshold fits in 16 bits."""
+        return self.math is Math.BITS and 2 * self.layer.fan_in + 1 < 1 << 15
+
+    @property
+    def integer_sign(self) -> bool:
+        layer = self.layer
+        single_plane = layer.bits is not None and layer.bits.encoding.planes == 1
+        return self.narrow and single_plane and layer.steps == (Step.SIGN,) and not layer.values
+
+    @cached_property
+    def interiors(self) -> tuple[Interior, Interior]:
+        if self.math is not Math.BITS or self.layer.pad_value == self.input.encoding.low:
+            height, width = self.layer.extent  # padding reads as what it stands for, so every pixel is alike
+            return Interior(0, height - 1, 1), Interior(0, width - 1, 1)
+        return Interior.of(self.window.y, self.input.height), Interior.of(self.window.x, self.input.width)

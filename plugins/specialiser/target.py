@@ -1,0 +1,56 @@
+"""The GPU generations that kernels are compiled for."""
+
+import enum
+from dataclasses import dataclass
+
+from bnnrt.errors import BnnrtError
+
+# Kilobytes of shared memory that a block may have, and a typical number of multiprocessors.
+_GENERATIONS = {
+    80: (163, 108),
+    86: (99, 82),
+    87: (163, 16),
+    89: (99, 128),
+    90: (227, 132),
+    100: (227, 148),
+    103: (227, 148),
+    110: (227, 20),
+    120: (99, 170),
+    121: (99, 48),
+}
+
+
+class Precision(enum.StrEnum):
+    EXACT = "exact"
+    FP16 = "fp16"
+
+
+@dataclass(frozen=True)
+class Target:
+    sm: int
+    wgmma: bool = False
+
+    @classmethod
+    def parse(cls, arch: str, wgmma: bool = True) -> "Target":
+        """`wgmma=False` selects, on sm_90, the `mma.sync` kernels that other GPUs run."""
+        digits = arch.removeprefix("sm_").removesuffix("a")
+        if not digits.isdecimal() or int(digits) not in _GENERATIONS:
+            known = ", ".join(f"sm_{sm}" for sm in _GENERATIONS)
+            raise BnnrtError(f"architecture {arch!r} is not supported: choose from {known}")
+        return cls(int(digits), wgmma and int(digits) == 90)
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.sm}"
+
+    @property
+    def nvrtc_arch(self) -> str:
+        return f"{self.arch}a" if self.wgmma else self.arch
+
+    @property
+    def shared_bytes(self) -> int:
+        return _GENERATIONS[self.sm][0] * 1024
+
+    @property
+    def multiprocessors(self) -> int:
+        return _GENERATIONS[self.sm][1]

@@ -1,0 +1,100 @@
+"""Which kernel, with which tile, runs a problem at which batch sizes."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from bnnrt.layers import Encoding, ceil_div, round_up
+from bnnrt.plugins.specialiser.problem import Math, Problem
+from bnnrt.plugins.specialiser.target import Target
+
+
+@dataclass(frozen=True)
+class Resident:
+    """The configuration of resident_conv.cuh."""
+
+    columns: int
+    teams: int
+    stage_steps: int
+    waves: int = 1
+    blocks_per_sm: int = 1
+
+
+@dataclass(frozen=True)
+class Split:
+    """The configuration of split_conv.cuh."""
+
+    warps: int
+    stage_steps: int
+
+
+Tile = Resident | Split
+
+
+def shared_bytes(problem: Problem, columns: int) -> int:
+    return columns * (problem.column_bytes + 4 * max(1, len(problem.layer.table))) + 16
+
+
+def widths(problem: Problem, target: Target) -> list[int]:
+    """The tile widths whose filters fit in shared memory and whose epilogue fits in registers, widest first."""
+    widest = problem.columns if problem.narrow or problem.math is not Math.BITS else 64
+    return [
+        columns
+        for columns in (128, 64, 32)
+        if columns <= min(widest, problem.columns) and shared_bytes(problem, columns) <= target.shared_bytes
+    ]
+
+
+def whole_loads(problem: Problem, steps: int) -> int:
+    """`steps`, rounded up to a whole number of loads."""
+    return round_up(steps, ceil_div(problem.vector, problem.step_elements))
+
+
+def resident(problem: Problem, target: Target, columns: int) -> Resident:
+    layer = problem.layer
+    longest = 5 if problem.math is Math.BITS and problem.parts == 1 else 3 if problem.parts == 1 else 2
+    stage_steps = ceil_div(problem.steps, ceil_div(problem.steps, longest))
+    if stage_steps < problem.steps and whole_loads(problem, stage_steps) > stage_steps:
+        stage_steps = max(2, stage_steps - 1)
+    teams = 3 if columns == 128 or layer.shortcut else 4
+    if columns == 128 and layer.shortcut:
+        teams = 2
+    return Resident(columns, teams, stage_steps, waves(problem, target, columns, teams))
+
+
+def waves(problem: Problem, target: Target, columns: int, teams: int) -> int:
+    """The fewest runs for each team (see schedule.cuh) that leave under a sixteenth of the teams idle."""
+    period = problem.rows // gcd(problem.rows, 64)
+    workers = teams * max(1, target.multiprocessors // ceil_div(problem.layer.channels, columns))
+
+    def busy(count: int) -> float:
+        runs = max(1, count * workers // period) * period
+        return runs / round_up(runs, workers)
+
+    return next((count for count in range(1, 9) if busy(count) >= 15 / 16), max(range(1, 9), key=busy))
+
+
+def split(problem: Problem) -> Split:
+    stage_steps = whole_loads(problem, min(ceil_div(problem.steps, 8), 4 if problem.filter_parts == 1 else 1))
+    return Split(min(8, ceil_div(problem.steps, stage_steps)), stage_steps)
+
+
+def choose(problem: Problem, target: Target) -> list[tuple[int, Tile]]:
+    """Tiles with the batch from which each applies, in rising order."""
+    layer, fitting = problem.layer, widths(problem, target)
+    if layer.shortcut and layer.shortcut.port.encoding is Encoding.FLOAT32:
+        fitting = [columns for columns in fitting if columns <= 64]
+    if 128 in fitting and 64 in fitting and layer.channels % 128 in range(1, 65) and layer.channels < 384:
+        fitting.remove(128)
+    # Float sums depend on their order, so a float layer keeps to one kernel: a sample's result is the same in any batch.
+    if not fitting or (problem.math is not Math.BITS and problem.flat):
+        return [(1, split(problem))]
+
+    def batch_that_fills(rows: int, columns: int, blocks: int) -> int:
+        return ceil_div(blocks * rows, problem.rows * ceil_div(layer.channels, columns))
+
+    sms = target.multiprocessors
+    choices: dict[int, Tile] = {1: split(problem)} if problem.math is Math.BITS else {}
+    start = batch_that_fills(16, 32, 2 * sms) if choices else 1
+    choices[start] = resident(problem, target, fitting[-1])
+    choices[max(start, batch_that_fills(64, fitting[0], sms))] = resident(problem, target, fitting[0])
+    return list(choices.items())
