@@ -11,6 +11,7 @@ from bnnrt.layers import Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Sli
 DOMAIN = "bnnrt"
 VERSION = 1
 FUSED_LAYERS = "FusedLayers"
+INDEPENDENT_ROWS_KEY = "bnnrt.independent_rows"  # metadata: "1" if a batch may be run in slices
 
 
 def is_portable(node: ir.Node) -> bool:
@@ -29,7 +30,8 @@ def initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
     """Adds a constant to the graph, under `name` if no other constant has it."""
     while name in graph.initializers:
         name += "_"
-    value = ir.val(name, const_value=ir.tensor(array, name=name))
+    tensor = ir.tensor(array, name=name)
+    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
 

@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from bnnrt.converters.batch import treats_rows_alone
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
+from bnnrt.nodes import INDEPENDENT_ROWS_KEY
 
 _SLICE_BYTES = 64 << 20  # of input in one run, which bounds the memory of any number of rows
 
@@ -65,12 +65,10 @@ class Model(abc.ABC):
     backend: Backend
     device: str
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self.inputs = [TensorInfo.of(value) for value in graph.inputs if not value.is_initializer()]
-        self.outputs = [TensorInfo.of(value) for value in graph.outputs]
-        # Rows may be run in slices only where every input and output has the same leading axis.
-        leading = {str(value.shape[0]) if value.shape else None for value in (*graph.inputs, *graph.outputs) if not value.is_initializer()}
-        self._by_rows = len(leading) == 1 and None not in leading and all(map(treats_rows_alone, graph))
+    def __init__(self, model: ir.Model) -> None:
+        self.inputs = [TensorInfo.of(value) for value in model.graph.inputs if not value.is_initializer()]
+        self.outputs = [TensorInfo.of(value) for value in model.graph.outputs]
+        self._independent_rows = model.metadata_props.get(INDEPENDENT_ROWS_KEY) == "1"
 
     def __call__(self, *ordered: ArrayLike | Mapping[str, ArrayLike], **named: ArrayLike) -> Any:
         feeds: dict[str, ArrayLike] = dict(named)
@@ -83,13 +81,11 @@ class Model(abc.ABC):
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Runs any number of rows, in slices if the batch is fixed or they are many."""
-        arrays = self.accept(feeds)
-        fixed = self.fixed_batch
-        if not self._by_rows and not fixed:
-            return self._run(arrays)
-        counts = {len(array) for array in arrays.values()}
-        if not self._by_rows and all(arrays[i.name].shape[:1] == i.shape[:1] for i in self.inputs):
-            return self._run(arrays)
+        arrays, fixed = accept(self.inputs, feeds), self.fixed_batch
+        fits = all(info.shape[:1] in ((None,), arrays[info.name].shape[:1]) for info in self.inputs)
+        if fits and not self._independent_rows:
+            return self.run_whole(arrays)
+        counts = {len(np.atleast_1d(array)) for array in arrays.values()}
         if len(counts) > 1:
             raise BnnrtError(f"the inputs differ in their number of rows: {sorted(counts)}")
         rows = counts.pop()
@@ -97,12 +93,9 @@ class Model(abc.ABC):
             raise BnnrtError(f"the model's batch is fixed at {fixed}, which does not divide {rows} rows")
         step = fixed or max(1, _SLICE_BYTES // sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays.values()))
         if rows <= step:
-            return self._run(arrays)
-        parts = [self._run({name: a[first : first + step] for name, a in arrays.items()}) for first in range(0, rows, step)]
+            return self.run_whole(arrays)
+        parts = [self.run_whole({name: a[first : first + step] for name, a in arrays.items()}) for first in range(0, rows, step)]
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
-
-    def accept(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        return accept(self.inputs, feeds)
 
     @property
     def fixed_batch(self) -> int | None:
@@ -113,7 +106,8 @@ class Model(abc.ABC):
         """A function that runs these inputs, already in the device's memory, and returns the microseconds it took."""
 
     @abc.abstractmethod
-    def _run(self, feeds: Mapping[str, Array]) -> dict[str, Array]: ...
+    def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """One run, on arrays that already have the right types and shapes."""
 
 
 def accept(inputs: list[TensorInfo], feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:

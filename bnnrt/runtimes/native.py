@@ -61,7 +61,7 @@ class NativeModel(Model):
     def __init__(self, model: ir.Model) -> None:
         graph = model.graph
         require_only_ours(graph)
-        super().__init__(graph)
+        super().__init__(model)
         self.device = cuda.gpu().name
         cuda.gpu().enter()
         self._threads = threading.local()
@@ -83,7 +83,7 @@ class NativeModel(Model):
         graph = cuda.Graph(lane.stream, lambda: self._enqueue(lane, batch))
         return lambda lane=lane: graph.microseconds()  # type: ignore[misc]  # the graph uses the lane's memory
 
-    def _run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         lane = self._lane
         batch = self._upload(lane, feeds)
         self._enqueue(lane, batch)

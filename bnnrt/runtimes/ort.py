@@ -34,6 +34,7 @@ def open_session(model: bytes, provider: Any = "CPUExecutionProvider", optimise:
     options.log_severity_level = 4  # errors reach us as exceptions
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False
     with _reported():
         options.register_custom_ops_library(str(library_path()))
         return onnxruntime.InferenceSession(model, options, [provider], enable_fallback=False)
@@ -47,22 +48,22 @@ class CpuModel(Model):
     backend = Backend.CPU
 
     def __init__(self, model: ir.Model, optimise: bool = True) -> None:
-        super().__init__(model.graph)
+        super().__init__(model)
         self.device = f"{platform.machine()} CPU ({cpu_kernels()})"
         self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=optimise)
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
-        return _wall_clock(lambda: self._run(feeds))
+        return _wall_clock(lambda: self.run_whole(feeds))
 
-    def _run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        return _run(self._session, feeds)
+    def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        return run_session(self._session, feeds)
 
 
 class CudaModel(Model):
     backend = Backend.CUDA
 
     def __init__(self, model: ir.Model, tf32: bool = False) -> None:
-        super().__init__(model.graph)
+        super().__init__(model)
         self.device = cuda.gpu().name
         if not has_cuda_provider():
             raise BnnrtError("ONNX Runtime has no CUDA provider: uninstall onnxruntime and reinstall onnxruntime-gpu")
@@ -75,10 +76,10 @@ class CudaModel(Model):
         return _wall_clock(replay.run)
 
     def captured(self, feeds: Mapping[str, Array]) -> "Replay":
-        return Replay(self._open(graph=True), feeds, self._run(feeds))
+        return Replay(self._open(graph=True), feeds, self.run_whole(feeds))
 
-    def _run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        return _run(self._session, feeds)
+    def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        return run_session(self._session, feeds)
 
     def _open(self, graph: bool) -> Any:
         with contextlib.redirect_stdout(io.StringIO()):  # it prints what it does not find
@@ -110,7 +111,7 @@ class Replay:
             self._session.run_with_iobinding(self._binding)
 
 
-def _run(session: Any, feeds: Mapping[str, Array]) -> dict[str, Array]:
+def run_session(session: Any, feeds: Mapping[str, Array]) -> dict[str, Array]:
     with _reported():
         return dict(zip([output.name for output in session.get_outputs()], session.run(None, dict(feeds)), strict=True))
 

@@ -1,0 +1,147 @@
+"""Decides what each Conv, Gemm and MatMul becomes, and why the others stay float."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnrt.converters import functions, weights
+from bnnrt.converters.functions import Domain
+from bnnrt.converters.signs import Activation, Recogniser
+from bnnrt.converters.tensors import Linear, Map, Pad, Tensor
+from bnnrt.converters.trace import Trace
+from bnnrt.converters.weights import BinaryWeights, FloatWeights
+from bnnrt.converters.windows import with_padding
+from bnnrt.layers import Array, Encoding, Op, Window
+from bnnrt.progress import track
+
+_MAX_FAN_IN = 1 << 23  # float32 holds every sum, and every ternary one
+
+
+@dataclass(frozen=True)
+class Product:
+    """A linear node that becomes one of our layers. Its value is `scales * sum + bias`."""
+
+    linear: Linear
+    weights: Array
+    scales: Array
+    window: Window
+    activation: Activation | None = None  # of a binary layer
+    image: Tensor | None = None  # of a float one
+
+    @property
+    def op(self) -> Op:
+        return Op.DIRECT_CONV if self.image else Op.BINARY_CONV if self.linear.node.op_type == "Conv" else Op.BINARY_FC
+
+    @property
+    def reachable(self) -> Domain | None:
+        if self.activation is None:
+            return None
+        # Signs keep the parity of their count, unless zero padding takes an odd number of them away.
+        whole = not self.window.padded or self.activation.pad_value or self.linear.weights.shape[3] % 2 == 0
+        return functions.sums(self.linear.weights[0].size, 2 if self.activation.steps.encoding is Encoding.SIGNS and whole else 1)
+
+    def lift(self, sums: Array) -> Array:
+        return self.scales * sums + self.linear.bias.astype(np.float32)
+
+
+class Verdict(NamedTuple):
+    reason: str  # why it is not a binary layer
+    binary_weights: bool = False
+    missed: bool = False  # it looks meant to be one
+
+
+class Classifier:
+    def __init__(self, trace: Trace, keep_float: Collection[Tensor], zero_arrives: Callable[[Map], bool] | None) -> None:
+        self.products: dict[Tensor, Product] = {}
+        self.verdicts: dict[Tensor, Verdict] = {}
+        self._trace, self._keep_float = trace, keep_float
+        linears = [tensor for tensor in trace.tensors.values() if isinstance(tensor, Linear)]
+        self._weights = {linear: weights.recognise(linear.weights) for linear in track(linears, "Reading weights", len(linears))}
+        self._regions = _regions(trace)
+
+        # A float layer is ours only beside a binary one, and a binary one's thresholds depend on whether the layer
+        # before it is ours. So take every float layer that could be, and go again if any turns out to lie apart.
+        self._hosted: set[Linear] = set()
+        while True:
+            self.products.clear()
+            self.recogniser = Recogniser(trace, self.products, zero_arrives)
+            for linear in track(linears, "Finding thresholds", len(linears)):
+                self._classify(linear)
+            near = {self._regions[t] for p in self.products.values() if p.activation for t in (p.linear, *p.linear.inputs)}
+            apart = {p.linear for p in self.products.values() if near.isdisjoint(self._regions[t] for t in (p.linear, *p.linear.inputs))}
+            self._hosted |= apart
+            if not any(p.activation and p.activation.tap in apart for p in self.products.values()):
+                break
+        for linear in apart:
+            del self.products[linear]
+
+    def _classify(self, linear: Linear) -> None:
+        found, image = self._weights[linear], linear.inputs[0]
+        binary = isinstance(found, BinaryWeights)
+        if linear in self._keep_float:
+            self.verdicts[linear] = Verdict("--keep-float names it", binary)
+        elif not linear.is_float or linear.weights[0].size > _MAX_FAN_IN:
+            why = f"it computes in {linear.dtype}" if not linear.is_float else f"it sums over {_MAX_FAN_IN:,} inputs"
+            self.verdicts[linear] = Verdict(why, binary, missed=binary)
+        elif isinstance(found, FloatWeights) and found.nearly_binary:
+            self.verdicts[linear] = Verdict(found.reason, missed=True)
+        elif isinstance(found, BinaryWeights) and (activation := self._activation(linear)):
+            scale = np.float32(activation.steps.scale) * np.float32(linear.gain)
+            signs = found.signs if scale >= 0 else _negated(linear)
+            window = with_padding(linear.window, activation.padding)
+            self.products[linear] = Product(linear, signs, found.scales * abs(scale), window, activation)
+        else:
+            first = self._is_first(image)
+            reason = found.reason if isinstance(found, FloatWeights) else "its input is not binary"
+            self.verdicts[linear] = Verdict(reason, binary, missed=binary and not first and linear.weights[0].size > 1)
+            small = linear.node.op_type != "Conv" or linear.window.taps == 1
+            if linear.groups == 1 and linear not in self._hosted and linear.gain > 0 and (binary or first or small):
+                self.products[linear] = _direct(linear, found)
+
+    def _activation(self, linear: Linear) -> Activation | None:
+        image, is_conv = linear.inputs[0], linear.node.op_type == "Conv"
+        activation = self.recogniser.activation(image, may_pad=is_conv)
+        if activation and activation.pad_value and linear.window.padded:  # two rings of padding, with two values
+            return self.recogniser.activation(image)
+        return activation
+
+    def _is_first(self, image: Tensor) -> bool:
+        while len(image.inputs) == 1 and not isinstance(image, Linear):
+            image = image.inputs[0]
+        return image.value.is_graph_input()
+
+
+def _negated(linear: Linear) -> Array:
+    found = weights.recognise(linear.weights, negate=True)
+    assert isinstance(found, BinaryWeights)
+    return found.signs
+
+
+def _direct(linear: Linear, found: BinaryWeights | FloatWeights) -> Product:
+    image, window = linear.inputs[0], linear.window
+    if isinstance(image, Pad) and image.fill == 0 and not image.pads_channels and linear.node.op_type == "Conv":
+        image, window = image.inputs[0], with_padding(window, image.pixels)
+    if isinstance(found, BinaryWeights):
+        return Product(linear, found.signs, found.scales * np.float32(linear.gain), window, image=image)
+    scales = np.full(len(linear.weights), linear.gain, np.float32)
+    return Product(linear, np.ascontiguousarray(linear.weights, np.float32), scales, window, image=image)
+
+
+def _regions(trace: Trace) -> dict[Tensor, Tensor]:
+    """For each tensor, one that stands for all those joined to it by anything but a linear node."""
+    leaders: dict[Tensor, Tensor] = {}
+
+    def leader(tensor: Tensor) -> Tensor:
+        while leaders.setdefault(tensor, tensor) is not tensor:
+            leaders[tensor] = leaders[leaders[tensor]]
+            tensor = leaders[tensor]
+        return tensor
+
+    for tensor in trace.tensors.values():
+        for source in tensor.inputs:
+            joined, own = leader(source), leader(tensor)
+            if not isinstance(tensor, Linear):
+                leaders[own] = joined
+    return {tensor: leader(tensor) for tensor in list(leaders)}

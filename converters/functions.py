@@ -1,0 +1,70 @@
+"""A run of elementwise nodes as one function for each channel, and the inputs that it can be given."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnrt.converters.evaluate import evaluate
+from bnnrt.converters.tensors import Map, Tensor
+from bnnrt.layers import Array
+
+_GRID = 512
+
+
+class Function:
+    """From `start` to `end`, by the source's own nodes. A pool or a pad on the way passes its input through."""
+
+    def __init__(self, start: Tensor, end: Tensor, opset: int, zero_is_plus: bool = False) -> None:
+        self.start, self.end, self._opset, self._zero_is_plus = start, end, opset, zero_is_plus
+        ordered: dict[Tensor, None] = {start: None}
+        pending = [end]
+        while pending:
+            if missing := [source for source in pending[-1].inputs if source not in ordered and pending[-1] not in ordered]:
+                pending.append(missing[0])
+            else:
+                ordered[pending.pop()] = None
+        self.tensors = list(ordered)[1:]
+
+    def __call__(self, x: Array) -> dict[Tensor, Array]:
+        """Every tensor's values [rows, channels], given those of `start`."""
+        values = {self.start: x}
+        for tensor in self.tensors:
+            if not isinstance(tensor, Map):
+                values[tensor] = values[tensor.inputs[0]]
+                continue
+            inputs = [values[operand] if isinstance(operand, Tensor) else operand for operand in tensor.operands]
+            if tensor.node.op_type == "BatchNormalization":
+                inputs[1:] = [np.broadcast_to(array, x.shape[1:]) for array in inputs[1:] if array is not None]
+            y = evaluate(tensor.node, inputs, self._opset)[0]
+            values[tensor] = np.where(y == 0, 1, y) if self._zero_is_plus and tensor.node.op_type == "Sign" else y
+        return values
+
+
+class Domain(NamedTuple):
+    """The values that a function's input can take, numbered in rising order so that they can be bisected."""
+
+    grid: Array  # numbers to look at first, including both ends
+    value: Callable[[Array], Array]  # float32, in the units that a threshold is compared with
+
+
+def sums(fan_in: int, step: int) -> Domain:
+    """What a binary layer can reach: every `step`-th integer from −fan_in to fan_in."""
+    last = 2 * fan_in // step
+    grid = np.unique(np.linspace(0, last, min(last + 1, _GRID)).round().astype(np.int64))
+    return Domain(grid, lambda numbers: (numbers * step - fan_in).astype(np.float32))
+
+
+def levels(values: Array) -> Domain:
+    return Domain(np.arange(len(values)), lambda numbers: values.astype(np.float32)[numbers])
+
+
+def floats(limit: float) -> Domain:
+    """Every float32 up to `limit` in size. The grid is densest where activations lie."""
+    sizes = np.concatenate([np.geomspace(1e-44, limit, _GRID // 8), np.geomspace(2**-8, min(limit, 2**10), _GRID // 2)])
+    numbers = np.append(sizes.clip(max=limit).astype(np.float32).view(np.int32), 0).astype(np.int64)
+
+    def value(numbers: Array) -> Array:
+        return np.copysign(np.abs(numbers).astype(np.int32).view(np.float32), numbers, dtype=np.float32)
+
+    return Domain(np.unique([numbers, -numbers]), value)

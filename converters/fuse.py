@@ -1,0 +1,205 @@
+"""Forms the layers: each takes a core and as much of what follows as nothing else needs, and becomes a node."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt import nodes
+from bnnrt.converters.classify import Classifier
+from bnnrt.converters.demand import Demand
+from bnnrt.converters.epilogue import Epilogue, steps_of
+from bnnrt.converters.graphs import dims, prune
+from bnnrt.converters.record import Origin
+from bnnrt.converters.signs import Activation
+from bnnrt.converters.tensors import Map, Pool, Softmax, Sum, Tensor
+from bnnrt.converters.trace import Trace
+from bnnrt.layers import UNIT_WINDOW, Layer, Op, Port, Reduce, Shortcut, Step
+from bnnrt.packing import float_encoding
+
+
+class _Slot(NamedTuple):
+    """A tensor of the converted graph."""
+
+    value: ir.Value
+    port: Port
+
+
+@dataclass
+class _Draft:
+    """A layer so far."""
+
+    name: str
+    layer: Layer
+    operands: list[ir.Value]
+    epilogue: Epilogue = field(init=False)
+    bits: _Slot | None = None
+    absorbed: list[Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.epilogue = Epilogue(self.layer.channels)
+
+
+class Fuser:
+    """Rewrites the traced graph in place."""
+
+    def __init__(self, trace: Trace, classifier: Classifier) -> None:
+        self._trace, self._products, self._demand = trace, classifier.products, Demand(trace, classifier)
+        self.origins: dict[str, Origin] = {}
+        self.fused: dict[Tensor, list[str]] = {}  # for each core, the types of the nodes that its layer took in
+        self.activations = [activation for taps in self._demand.taps.values() for activation in taps]
+        self._names = set(ir.convenience.create_value_mapping(trace.graph))
+        self._node_names: set[str] = set()
+        self._floats: dict[Tensor, _Slot] = {}
+        self._bits: dict[object, _Slot] = {}
+        self._replaced: dict[ir.Value, ir.Value] = {}
+        self._absorbed: set[Tensor] = set()
+
+        sources = (tensor for tensor in self._demand.taps if tensor not in self._demand.ours)
+        for tensor in list(sources):
+            self._pack(tensor, self._distinct_taps(tensor))
+        for tensor in trace.tensors.values():
+            if tensor in self._demand.ours and self._demand.is_needed(tensor) and tensor not in self._absorbed:
+                self._form_layer(tensor)
+        for old, new in self._replaced.items():
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        trace.graph.sort()
+        prune(trace.graph)
+
+    def _form_layer(self, core: Tensor) -> None:
+        draft, tensor = self._start(core), core
+        product = self._products.get(core)
+        while True:
+            taps = self._distinct_taps(tensor)
+            if taps and draft.bits is None and not isinstance(core, Softmax):
+                self._add_sign(draft, taps.pop(0))
+            if product and tensor is core:  # the raw sums were what a sign there compares
+                draft.epilogue.extend([(Step.SCALE, product.scales), (Step.SHIFT, product.linear.bias)])
+            readers, exposed = self._demand.readers[tensor], self._demand.exposed[tensor]
+            if taps or exposed or len(readers) != 1 or isinstance(core, Softmax) or not self._absorb(draft, tensor, readers[0]):
+                break
+            tensor = readers[0]
+        self._emit(draft, tensor if taps or exposed or readers else None)
+        self.fused[core] = list(dict.fromkeys(taken.node.op_type for taken in draft.absorbed))
+        self._pack(tensor, taps)
+
+    def _start(self, core: Tensor) -> _Draft:
+        name, channels = core.node.name or core.value.name or "", core.extent.channels
+        product, unpacked = self._products.get(core), self._demand.unpacked.get(core)
+        if product:
+            source = self._bits_of(product.activation) if product.activation else self._floats_of(product.image or core)
+            pad_value = product.activation.pad_value if product.activation else 0
+            layer = Layer(product.op, (source.port,), channels, product.window, product.linear.groups, pad_value, weights=product.weights)
+            return _Draft(name, layer, [source.value])
+        if unpacked:
+            source = self._bits_of(unpacked)
+            draft = _Draft(name, Layer(Op.UNPACK_BITS, (source.port,), channels), [source.value])
+            draft.epilogue.extend([(Step.SCALE, unpacked.steps.scale)])
+            return draft
+        inputs = [self._demand.residuals[core].main] if isinstance(core, Sum) else core.inputs
+        sources = [self._floats_of(tensor) for tensor in inputs]
+        op = Op(f"Row{core.node.op_type}") if isinstance(core, Softmax) else Op.POINTWISE
+        window, reduce = (core.window, core.reduce) if isinstance(core, Pool) else (UNIT_WINDOW, Reduce.MAX)
+        draft = _Draft(name, Layer(op, tuple(source.port for source in sources), channels, window, reduce=reduce), [source.value for source in sources])
+        if isinstance(core, Sum | Map):
+            self._absorb(draft, inputs[0], core)
+        return draft
+
+    def _absorb(self, draft: _Draft, tensor: Tensor, reader: Tensor) -> bool:
+        residual = self._demand.residuals.get(reader)
+        # After a sign, the shortcut could depend on this very layer's bits.
+        if residual and residual.main is tensor and draft.bits is None and draft.layer.shortcut is None:
+            source, pool = self._floats_of(residual.shortcut), residual.pool
+            shortcut = Shortcut(source.port, residual.first, residual.channels, *((pool.window, pool.reduce) if pool else ()))
+            draft.layer = replace(draft.layer, shortcut=shortcut)
+            draft.operands.append(source.value)
+            draft.epilogue.add(Step.SHORTCUT)
+            draft.absorbed += residual.absorbed
+        elif (steps := steps_of(reader)) is not None:
+            draft.epilogue.extend(steps)
+        else:
+            return False
+        draft.absorbed.append(reader)
+        self._absorbed.add(reader)
+        return True
+
+    def _add_sign(self, draft: _Draft, activation: Activation, lifted: bool = False) -> None:
+        steps, tap, end = activation.steps, activation.tap, activation.end
+        if lifted and tap in self._products:  # thresholds of raw sums, for a layer that reads the stored value instead
+            with np.errstate(invalid="ignore", over="ignore"):
+                stored = self._products[tap].lift(steps.thresholds).astype(tap.dtype)
+            steps = steps._replace(thresholds=np.where(np.isfinite(steps.thresholds), stored, steps.thresholds))
+        draft.bits = self._bits_of(activation)
+        draft.layer = replace(draft.layer, bits=draft.bits.port, pool=activation.pool)
+        draft.epilogue.add(Step.SIGN, steps.rows())
+        draft.absorbed += activation.function.tensors
+        padding = [side for slide in activation.padding for side in (slide.before, slide.after)]
+        self.origins[str(draft.bits.value.name)] = Origin(
+            str(end.value.name), end.channels_last, steps.scale, padding, str(tap.value.name), list(tap.extent), tap.channels_last, tap.dtype.name
+        )
+
+    def _pack(self, tensor: Tensor, activations: list[Activation]) -> None:
+        for activation in activations:
+            source = self._floats_of(tensor)
+            draft = _Draft(f"{activation.end.value.name}.pack", Layer(Op.PACK_BITS, (source.port,), tensor.extent.channels), [source.value])
+            self._add_sign(draft, activation, lifted=True)
+            self._emit(draft, None)
+
+    def _emit(self, draft: _Draft, stored: Tensor | None) -> None:
+        steps, table = draft.epilogue.finish(stored is not None)
+        layer, results = replace(draft.layer, steps=steps, table=table), []
+        if stored:
+            value, port = self._floats_of(stored)
+            layer = replace(layer, values=port, values_shape=(dims(value) or ())[1:])
+            results.append(value)
+        if draft.bits:
+            results.append(draft.bits.value)
+        if layer.op is Op.POINTWISE and not stored and layer.window == UNIT_WINDOW and steps == (Step.SIGN,):
+            layer = replace(layer, op=Op.PACK_BITS)
+        graph = self._trace.graph
+        graph.append(nodes.to_node(layer, _fresh(draft.name, self._node_names), draft.operands, results, graph))
+
+    def _distinct_taps(self, tensor: Tensor) -> list[Activation]:
+        return list({_identity(activation): activation for activation in self._demand.taps[tensor]}.values())
+
+    def _floats_of(self, tensor: Tensor) -> _Slot:
+        """Between our layers an image is channels-last. One that the host reads is as the source has it."""
+        if tensor not in self._floats:
+            exposed = self._demand.exposed[tensor]
+            shown = exposed[0] if len(exposed) == 1 and tensor in self._demand.ours else tensor.value
+            hidden = tensor in self._demand.ours and not exposed
+            channels_last = tensor.channels_last if shown is tensor.value else self._trace.views[shown].channels_last
+            channels, height, width = tensor.extent
+            order = height * width == 1 or (channels > 1 and (hidden or channels_last))
+            port, value = Port(float_encoding(tensor.dtype), channels, height, width, order), shown
+            if hidden:
+                value = self._new_value(f"{shown.name}.values", shown, port)
+            elif tensor in self._demand.ours:
+                value = self._replaced[shown] = ir.Value(name=shown.name, type=shown.type, shape=shown.shape)
+            if tensor in self._demand.ours:
+                self.origins[str(value.name)] = Origin(str(shown.name), channels_last)
+            self._floats[tensor] = _Slot(value, port)
+        return self._floats[tensor]
+
+    def _bits_of(self, activation: Activation) -> _Slot:
+        key = _identity(activation)
+        if key not in self._bits:
+            channels, height, width = activation.tap.extent
+            port = Port(activation.steps.encoding, channels, *activation.pool.outputs(height, width))
+            self._bits[key] = _Slot(self._new_value(f"{activation.end.value.name}.bits", activation.end.value, port), port)
+        return self._bits[key]
+
+    def _new_value(self, name: str, like: ir.Value, port: Port) -> ir.Value:
+        return nodes.result_value(_fresh(name, self._names), port, port.shape, (dims(like) or (0,))[0])
+
+
+def _identity(activation: Activation) -> object:
+    return activation.tap, activation.pool, activation.steps.encoding, activation.steps.rows().tobytes()
+
+
+def _fresh(name: str, taken: set[str]) -> str:
+    name = next(filter(lambda option: option not in taken, itertools.chain([name], (f"{name}.{i}" for i in itertools.count(2)))))
+    taken.add(name)
+    return name

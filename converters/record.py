@@ -1,0 +1,54 @@
+"""What a converted model remembers of its source, in its metadata: enough to report on it and to verify it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from bnnrt.converters.report import LayerReport
+from bnnrt.errors import BnnrtError
+from bnnrt.nodes import INDEPENDENT_ROWS_KEY
+
+KEY = "bnnrt.record"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The source's tensor that one result of ours stands for."""
+
+    source: str
+    channels_last: bool
+    # For bits: the source's is `scale` times ours, padded (top, bottom, left, right), and a step function of `tap`.
+    scale: float = 1.0
+    padding: list[int] = field(default_factory=lambda: [0, 0, 0, 0])
+    tap: str | None = None
+    tap_extent: list[int] | None = None
+    tap_channels_last: bool = False
+    tap_dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    options: dict[str, Any]  # of the conversion
+    origins: dict[str, Origin]
+    plus_signs: list[str]  # results of the source's Sign nodes whose zero is taken as +1
+    layers: list[LayerReport]
+    notes: list[str]
+    source_bytes: int
+
+    def store(self, model: ir.Model, independent_rows: bool) -> None:
+        model.metadata_props[KEY] = json.dumps(asdict(self), separators=(",", ":"))
+        model.metadata_props[INDEPENDENT_ROWS_KEY] = str(int(independent_rows))
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "Record | None":
+        if KEY not in model.metadata_props:
+            return None
+        try:
+            fields = json.loads(model.metadata_props[KEY])
+            fields["origins"] = {name: Origin(**origin) for name, origin in fields["origins"].items()}
+            fields["layers"] = [LayerReport(**layer) for layer in fields["layers"]]
+            return cls(**fields)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise BnnrtError(f"the model's metadata {KEY!r} is damaged, or from a newer release") from error

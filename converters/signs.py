@@ -1,0 +1,184 @@
+"""Recognises binary and ternary activations, however they are spelt, and decides where their bits are taken."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.converters import functions
+from bnnrt.converters.evaluate import CannotEvaluate
+from bnnrt.converters.functions import Domain, Function
+from bnnrt.converters.graphs import RESHAPES, attribute, op_of, setting
+from bnnrt.converters.tensors import Map, Pad, Pool, Tensor, root_of
+from bnnrt.converters.thresholds import Probe, Staircase
+from bnnrt.converters.trace import Trace
+from bnnrt.converters.weights import tolerance
+from bnnrt.layers import UNIT_WINDOW, Array, Encoding, Reduce, Window
+
+# These only pick among their first input's elements.
+_SELECTIONS = RESHAPES | {"DepthToSpace", "Expand", "Gather", "MaxPool", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose"}
+
+
+class Core(Protocol):
+    """A layer of ours whose raw sums, before its scale and bias, can be thresholded."""
+
+    @property
+    def reachable(self) -> Domain | None: ...
+
+    def lift(self, sums: Array) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """`end` is a staircase of `tap`, or of its raw sums if it is a core; then pooled, then padded."""
+
+    function: Function
+    steps: Staircase
+    pool: Window
+    padding: Window
+    pad_value: int
+    plus_signs: tuple[Map, ...]  # Sign nodes whose zero is taken as +1
+
+    @property
+    def tap(self) -> Tensor:
+        return self.function.start
+
+    @property
+    def end(self) -> Tensor:
+        return self.function.end
+
+
+class Recogniser:
+    def __init__(self, trace: Trace, cores: Mapping[Tensor, Core], zero_arrives: Callable[[Map], bool] | None) -> None:
+        """`zero_arrives` tells whether a Sign node sees zeros by design. Without it, every Sign's zero is +1."""
+        self._trace, self._cores, self._zero_arrives = trace, cores, zero_arrives
+        self._found: dict[tuple[Tensor, Tensor], Activation | None] = {}
+
+    def activation(self, end: Tensor, may_pad: bool = False) -> Activation | None:
+        chain = _chain(end, may_pad)
+        if not end.is_float:
+            return None
+        if (chain[0], end) not in self._found:
+            try:
+                self._found[chain[0], end] = self._recognise(chain)
+            except CannotEvaluate:
+                self._found[chain[0], end] = None
+        return self._found[chain[0], end] or (self.activation(end) if any(isinstance(t, Pad) for t in chain[1:]) else None)
+
+    def _recognise(self, chain: list[Tensor]) -> Activation | None:
+        tap, end = chain[0], chain[-1]
+        function = Function(tap, end, self._trace.opset)
+        steps, probe = self._staircase(function, chain)
+        if steps is None:  # it may yet be a step of what follows a bend, such as a PReLU with a negative slope
+            bends = [i for i, tensor in enumerate(chain[:-1]) if i and tensor.is_float and not probe.is_monotone(tensor)]
+            return self._recognise(chain[bends[-1] :]) if bends else None
+
+        pool = next((tensor for tensor in chain[1:] if isinstance(tensor, Pool)), None)
+        if pool and _is_needed_as_float(chain[chain.index(pool) :], function, probe):
+            return self._recognise(chain[chain.index(pool) :])
+
+        signs = tuple(t for t in function.tensors if isinstance(t, Map) and t.node.op_type == "Sign")
+        plus = bool(signs) and steps.encoding is Encoding.TERNARY and self._zero_is_accident(function, steps, signs)
+        if plus:
+            rounded = Function(tap, end, self._trace.opset, zero_is_plus=True)
+            two_levels, _ = self._staircase(rounded, chain)
+            plus = two_levels is not None and two_levels.encoding is Encoding.SIGNS
+            steps = two_levels if plus and two_levels else steps
+
+        activation = Activation(function, steps, pool.window if pool else UNIT_WINDOW, UNIT_WINDOW, 0, signs if plus else ())
+        for pad in (tensor for tensor in chain[1:] if isinstance(tensor, Pad)):
+            fill = np.full((1, pad.extent.channels), pad.fill, pad.dtype)
+            codes = Function(pad, end, self._trace.opset, plus)(fill)[end].astype(np.float32) / steps.scale
+            code = float(np.round(codes.flat[0]))
+            if code not in (-1, 0, 1) or not (np.abs(codes - code) <= tolerance(end.dtype)).all():
+                return None
+            activation = replace(activation, padding=pad.pixels, pad_value=int(code))
+        return activation
+
+    def _staircase(self, function: Function, chain: list[Tensor]) -> tuple[Staircase | None, Probe]:
+        core = self._cores.get(function.start)
+        lift = core.lift if core else np.asarray
+        reachable = core.reachable if core else None
+        if not core and (known := self._levels(function.start)) is not None:
+            reachable = functions.levels(known)
+        # A straight-through estimator breaks down on huge inputs, where x + (1 − x) is 0, and is then tried on fewer.
+        half = function.start.dtype == np.float16
+        domains = [reachable] if reachable else [functions.floats(x) for x in ((65504, 2**7) if half else (3e38, 2**14))]
+        largest = 0.0
+        for domain in domains:
+            probe = Probe(function, domain, lift)
+            largest = max(largest, float(np.abs(probe.results[np.isfinite(probe.results)]).max(initial=0)))
+            steps = probe.staircase()
+            if steps and largest <= 4 * abs(steps.scale) and all(map(probe.is_monotone, chain[1:-1])):
+                return steps, probe
+        return None, probe
+
+    def _zero_is_accident(self, function: Function, steps: Staircase, signs: tuple[Map, ...]) -> bool:
+        if self._zero_arrives is None:
+            return True
+        tap, core = function.start, self._cores.get(function.start)
+        if (core and core.reachable) or root_of(tap).value.producer() is None or self._levels(tap) is not None:
+            return False  # whole sums, and the user's own numbers, hit zero exactly
+        low, high = np.nan_to_num(steps.thresholds.astype(np.float64), nan=1e39, neginf=-1e39)
+        sliver = np.abs(high - low) <= 4 * tolerance(tap.dtype) * np.maximum(np.minimum(np.abs(low), np.abs(high)), 1)
+        return bool(sliver.all()) and not any(map(self._zero_arrives, signs))
+
+    def _levels(self, tensor: Tensor) -> Array | None:
+        """The few values that a tensor holds, if it only rearranges activations."""
+        found = None if isinstance(tensor, Map) else self._value_levels(tensor.value, tensor)
+        return np.array(sorted(found)) if found else None
+
+    def _value_levels(self, value: ir.Value | None, asking: Tensor) -> set[float] | None:
+        node = value.producer() if value is not None else None
+        if value is None or node is None:
+            return None
+        view = self._trace.views.get(value)
+        if view and isinstance(view.tensor, Map) and view.tensor is not asking:
+            found = self.activation(view.tensor)
+            if found is None:
+                return None
+            encoding = found.steps.encoding
+            return {found.steps.scale * code for code in range(encoding.low, 2, encoding.gain)}
+        op, extra = op_of(node), set()
+        if op == "Pad" and attribute(node, "mode", "constant") == "constant":
+            if (fill := setting(node, "value", 2, 0.0)) is None:
+                return None
+            extra = {float(np.ravel(fill)[0])}
+        elif op not in _SELECTIONS | {"Pad", "Concat"} and not (op == "Resize" and attribute(node, "mode", "nearest") == "nearest"):
+            return None
+        for source in node.inputs if op == "Concat" else node.inputs[:1]:
+            if (found_levels := self._value_levels(source, asking)) is None:
+                return None
+            extra |= found_levels
+        return extra
+
+
+def _chain(end: Tensor, may_pad: bool) -> list[Tensor]:
+    """The tensors that every path to `end` passes through, back over at most one pad and then one max-pool."""
+    chain, may_pool = [end], True
+    while True:
+        tensor = chain[-1]
+        if isinstance(tensor, Map):
+            chain.append(tensor.parent)
+        elif isinstance(tensor, Pad) and may_pad and not tensor.pads_channels:
+            chain.append(tensor.inputs[0])
+            may_pad = False
+        elif isinstance(tensor, Pool) and may_pool and tensor.reduce is Reduce.MAX:
+            chain.append(tensor.inputs[0])
+            may_pad = may_pool = False
+        else:
+            break
+    while len(chain) > 1 and not chain[-1].is_float:
+        chain.pop()
+    return chain[::-1]
+
+
+def _is_needed_as_float(from_pool: list[Tensor], function: Function, probe: Probe) -> bool:
+    """Whether something else reads the pooled floats, in which case the bits may as well be taken from them."""
+    inside = set(function.tensors)
+    return any(
+        not inside.issuperset(tensor.consumers) and len(np.unique(probe.values[tensor][:, 0])) > 3 and tensor is not function.end
+        for tensor in from_pool
+    )

@@ -1,0 +1,104 @@
+"""Asks of a function, by evaluating it, whether it is a step, and finds exactly where it steps.
+
+Let the function's values be `scale` times a code of −1, 0 or 1, monotone in v for each channel. Then a plane of bits is
+`code >= level`, which is `(v >= t) ^ falling`, where t is the first v at which it changes. Bisection over the inputs
+that can occur finds t by the source's own arithmetic, so no formula's rounding can move it.
+
+A max-pool on the way picks the largest v if what precedes the pool rises with v, and the smallest if that falls:
+  rising   (max v >= t)  =  any(v >= t)
+  falling  (min v >= t)  =  not any(v < t)
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnrt.converters.functions import Domain, Function
+from bnnrt.converters.tensors import Pool, Tensor
+from bnnrt.converters.weights import tolerance
+from bnnrt.layers import Array, Encoding
+
+Lift = Callable[[Array], Array]  # from the units of a threshold to the values of the function's first tensor
+
+
+class Staircase(NamedTuple):
+    encoding: Encoding
+    scale: float
+    thresholds: Array  # [plane, channel]; NaN is never reached and −inf always
+    below: Array
+    invert: Array
+
+    def rows(self) -> Array:
+        return np.vstack([self.thresholds, self.below, self.invert]).astype(np.float32)
+
+
+class Probe:
+    """A function, looked at on a domain's grid."""
+
+    def __init__(self, function: Function, domain: Domain, lift: Lift) -> None:
+        self._function, self._domain, self._lift = function, domain, lift
+        self._channels = function.start.extent.channels
+        self.values = self._at(np.repeat(domain.grid[:, None], self._channels, axis=1))
+        self.results = _numbers(self.values[function.end])
+
+    def is_monotone(self, tensor: Tensor) -> bool:
+        v = self.values[tensor].astype(np.float32)
+        with np.errstate(invalid="ignore", over="ignore"):
+            level = (v[1:] == v[:-1]) | (np.abs(v[1:] - v[:-1]) < tolerance(tensor.dtype) * np.abs(v[1:]))
+        return bool((((v[1:] > v[:-1]) | level).all(0) | ((v[1:] < v[:-1]) | level).all(0)).all())
+
+    def staircase(self) -> Staircase | None:
+        scale = float(np.abs(self.results).max())
+        if not 0 < scale < np.inf:
+            return None
+        sizes = np.abs(self.results[np.abs(self.results) > scale / 2])
+        scale = float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) * (1 if self.results.max() > scale / 2 else -1)
+        codes = self._codes(self.results, scale)
+        if codes is None:
+            return None
+        falling = codes[-1] < codes[0]
+        if (np.diff(codes, axis=0) * np.where(falling, -1, 1) < 0).any():
+            return None
+        thresholds = self._bisect(codes, scale, falling)
+        if thresholds is None:
+            return None
+        if np.array_equal(*thresholds, equal_nan=True):
+            encoding, thresholds = Encoding.SIGNS, thresholds[1:]
+        elif codes.min() == 0:
+            encoding, thresholds = Encoding.FLAGS, thresholds[1:]
+        else:
+            encoding = Encoding.TERNARY
+        below = np.zeros_like(falling)
+        for pool in (tensor for tensor in self._function.tensors if isinstance(tensor, Pool)):
+            below = self.values[pool][-1] < self.values[pool][0]
+        return Staircase(encoding, scale, thresholds, below, falling ^ below)
+
+    def _at(self, numbers: Array) -> dict[Tensor, Array]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self._function(self._lift(self._domain.value(numbers)).astype(self._function.start.dtype))
+
+    def _codes(self, results: Array, scale: float) -> Array | None:
+        codes = np.round(results / np.float32(scale))
+        whole = np.abs(results / np.float32(scale) - codes) <= tolerance(self._function.end.dtype)
+        return codes if whole.all() and np.abs(codes).max() <= 1 else None
+
+    def _bisect(self, codes: Array, scale: float, falling: Array) -> Array | None:
+        """For the levels 0 and 1: the first value at which `(code >= level) ^ falling` holds."""
+        level, grid = np.arange(2)[:, None], self._domain.grid
+        holds = (codes[:, None] >= level) ^ falling
+        first = holds.argmax(0)
+        low, high = grid[np.maximum(first - 1, 0)], grid[first]
+        while (high - low > 1).any():
+            middle = (low + high + 1) // 2
+            found = self._codes(_numbers(self._at(middle)[self._function.end]), scale)
+            if found is None:
+                return None
+            reached = (found >= level) ^ falling
+            low, high = np.where(reached, low, np.minimum(middle, high)), np.where(reached, middle, high)
+        return np.where(holds[0], -np.inf, np.where(holds[-1], self._domain.value(high), np.nan)).astype(np.float32)
+
+
+def _numbers(results: Array) -> Array:
+    """x / |x| is NaN at zero, and is taken as 0 there."""
+    return np.where(np.isnan(results), 0, results).astype(np.float32)

@@ -1,0 +1,28 @@
+"""Writing a model so that the oldest hosts that can run it will open it."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import EncodeError
+
+from bnnrt.errors import BnnrtError
+from bnnrt.files import replacing
+
+
+def stamp_versions(model: ir.Model) -> None:
+    imports = model.graph.opset_imports
+    used = {node.domain for node in ir.traversal.RecursiveGraphIterator(model.graph)}
+    for domain in set(imports) - used - {""}:
+        del imports[domain]
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", imports[""])], ignore_unknown=True)
+    model.ir_version = max(7, needed)
+
+
+def write(model: onnx.ModelProto, path: Path) -> None:
+    try:
+        content = model.SerializeToString(deterministic=True)
+    except (EncodeError, ValueError) as error:
+        raise BnnrtError(f"cannot write {path}: the model is past ONNX's limit of 2 GiB for one file") from error
+    with replacing(path) as draft:
+        draft.write_bytes(content)

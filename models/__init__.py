@@ -1,0 +1,1 @@
+"""The benchmark networks, and one small trained example."""
