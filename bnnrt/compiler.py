@@ -1,13 +1,14 @@
 """From a portable model to one with GPU code: each run of our layers becomes a node that carries a program."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from bnnrt import nodes
-from bnnrt.layers import Encoding, Port
+from bnnrt.errors import BnnrtError
+from bnnrt.layers import Array, Encoding, Port
 from bnnrt.plugins.specialiser import nvrtc, tiles
 from bnnrt.plugins.specialiser.assemble import Assembly, Call, Chooser, assemble
 from bnnrt.plugins.specialiser.program import Program, TensorType
@@ -39,6 +40,23 @@ def add_gpu_code(
 
 def program_of(node: ir.Node) -> Program:
     return Program.decode(node.attributes["program"].as_tensor().numpy())
+
+
+def constants_of(node: ir.Node) -> Array:
+    constants = node.inputs[-1]
+    if constants is None or constants.const_value is None:
+        raise BnnrtError(f"node {node.name!r} has lost its weights: its last input is not an initializer")
+    return constants.const_value.numpy()
+
+
+def precision_of(model: ir.Model) -> Precision:
+    return Precision.FP16 if model.metadata_props.get(PRECISION_KEY) == Precision.FP16 else Precision.EXACT
+
+
+def architectures(model: ir.Model) -> list[str]:
+    """The GPUs that a model holds code for."""
+    node = next(filter(nodes.is_compiled, model.graph), None)
+    return [] if node is None else [f"sm_{code.sm}" for code in program_of(node).targets]
 
 
 def narrow_inner_floats(graph: ir.Graph) -> None:
@@ -83,7 +101,9 @@ def _runs(graph: ir.Graph, merge: bool) -> Iterator[list[ir.Node]]:
 
 
 class _Run:
-    def __init__(self, members: list[ir.Node], targets: Sequence[Target], precision: Precision, choose: Chooser) -> None:
+    def __init__(
+        self, members: list[ir.Node], targets: Sequence[Target], precision: Precision, choose: Chooser
+    ) -> None:
         self._members, inside = members, set(members)
         calls: list[Call] = []
         inputs: dict[Hashable, TensorType] = {}
@@ -94,10 +114,10 @@ class _Run:
             calls.append(Call(layer, reads, node.outputs))
             for value, port in zip(reads, layer.operands, strict=True):
                 if value.producer() not in inside:
-                    inputs[value] = _type(port, port.shape)
+                    inputs[value] = TensorType.of(port)
             for value, port, shape in zip(node.outputs, layer.results, layer.result_shapes, strict=True):
                 if value.is_graph_output() or any(use.node not in inside for use in value.uses()):
-                    outputs[value] = _type(port, shape)
+                    outputs[value] = TensorType.of(port, shape)
         self.assembly: Assembly = assemble(calls, inputs, outputs, targets, precision, choose)
         self._outputs = [value for node in members for value in node.outputs if value in outputs]
         # Where each input is read, since replacing an earlier run changes the values themselves.
@@ -122,7 +142,3 @@ class _Run:
         graph.insert_after(last, node)
         ir.convenience.replace_all_uses_with(self._outputs, outputs, replace_graph_outputs=True)
         graph.remove(self._members, safe=True)
-
-
-def _type(port: Port, shape: Iterable[int]) -> TensorType:
-    return TensorType(int(ir.DataType.from_numpy(port.encoding.dtype)), tuple(shape))

@@ -154,11 +154,11 @@ class Step(enum.IntEnum):
 
 
 class Shortcut(NamedTuple):
-    """A float tensor to add. After pooling, its channels repeat over output channels [first, first + count)."""
+    """A float tensor to add. After pooling, its channels repeat over output channels [first, first + span)."""
 
     port: Port
     first: int
-    count: int
+    span: int
     window: Window = UNIT_WINDOW
     reduce: Reduce = Reduce.MAX
 

@@ -16,7 +16,7 @@ def library_path() -> Path:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    loaded, pointer = ctypes.CDLL(library_path()), ctypes.c_void_p
+    loaded, pointer = ctypes.CDLL(str(library_path())), ctypes.c_void_p
     signatures: dict[str, list[type]] = {
         "bnnrt_open": [pointer, ctypes.c_size_t, pointer],
         "bnnrt_load": [pointer, pointer],

@@ -31,7 +31,7 @@ def initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
     while name in graph.initializers:
         name += "_"
     tensor = ir.tensor(array, name=name)
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
 
@@ -56,7 +56,7 @@ def attributes(layer: Layer) -> list[ir.Attr]:
         "window": [*layer.window.y, *layer.window.x],
         "steps": layer.steps,
         "shortcut": shortcut
-        and [*shortcut.port, shortcut.first, shortcut.count, *shortcut.window.y, *shortcut.window.x, shortcut.reduce],
+        and [*shortcut.port, shortcut.first, shortcut.span, *shortcut.window.y, *shortcut.window.x, shortcut.reduce],
         "values": layer.values,
         "values_shape": layer.values_shape,
         "bits": layer.bits,

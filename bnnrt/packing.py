@@ -30,7 +30,7 @@ def decode(tensor: Array, port: Port) -> Array:
     encoding, tensor = port.encoding, tensor.reshape(-1, *port.shape)
     if encoding.packed:
         planes = [unpack(words, port.channels) for words in np.split(tensor, encoding.planes, axis=-1)]
-        return encoding.low + encoding.gain * np.sum(planes, axis=0, dtype=np.float32)
+        return encoding.low + encoding.gain * np.stack(planes).sum(0, np.float32)
     return (tensor if port.channels_last else tensor.transpose(0, 2, 3, 1)).astype(np.float32)
 
 

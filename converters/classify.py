@@ -40,7 +40,9 @@ class Product:
             return None
         # Signs keep the parity of their count, unless zero padding takes an odd number of them away.
         whole = not self.window.padded or self.activation.pad_value or self.linear.weights.shape[3] % 2 == 0
-        return functions.sums(self.linear.weights[0].size, 2 if self.activation.steps.encoding is Encoding.SIGNS and whole else 1)
+        return functions.sums(
+            self.linear.weights[0].size, 2 if self.activation.steps.encoding is Encoding.SIGNS and whole else 1
+        )
 
     def lift(self, sums: Array) -> Array:
         return self.scales * sums + self.linear.bias.astype(np.float32)
@@ -53,12 +55,16 @@ class Verdict(NamedTuple):
 
 
 class Classifier:
-    def __init__(self, trace: Trace, keep_float: Collection[Tensor], zero_arrives: Callable[[Map], bool] | None) -> None:
+    def __init__(
+        self, trace: Trace, keep_float: Collection[Tensor], zero_arrives: Callable[[Map], bool] | None
+    ) -> None:
         self.products: dict[Tensor, Product] = {}
         self.verdicts: dict[Tensor, Verdict] = {}
         self._trace, self._keep_float = trace, keep_float
         linears = [tensor for tensor in trace.tensors.values() if isinstance(tensor, Linear)]
-        self._weights = {linear: weights.recognise(linear.weights) for linear in track(linears, "Reading weights", len(linears))}
+        self._weights = {
+            linear: weights.recognise(linear.weights) for linear in track(linears, "Reading weights", len(linears))
+        }
         self._regions = _regions(trace)
 
         # A float layer is ours only beside a binary one, and a binary one's thresholds depend on whether the layer
@@ -69,8 +75,14 @@ class Classifier:
             self.recogniser = Recogniser(trace, self.products, zero_arrives)
             for linear in track(linears, "Finding thresholds", len(linears)):
                 self._classify(linear)
-            near = {self._regions[t] for p in self.products.values() if p.activation for t in (p.linear, *p.linear.inputs)}
-            apart = {p.linear for p in self.products.values() if near.isdisjoint(self._regions[t] for t in (p.linear, *p.linear.inputs))}
+            near = {
+                self._regions[t] for p in self.products.values() if p.activation for t in (p.linear, *p.linear.inputs)
+            }
+            apart = {
+                p.linear
+                for p in self.products.values()
+                if near.isdisjoint(self._regions[t] for t in (p.linear, *p.linear.inputs))
+            }
             self._hosted |= apart
             if not any(p.activation and p.activation.tap in apart for p in self.products.values()):
                 break
@@ -122,7 +134,7 @@ def _negated(linear: Linear) -> Array:
 def _direct(linear: Linear, found: BinaryWeights | FloatWeights) -> Product:
     image, window = linear.inputs[0], linear.window
     if isinstance(image, Pad) and image.fill == 0 and not image.pads_channels and linear.node.op_type == "Conv":
-        image, window = image.inputs[0], with_padding(window, image.pixels)
+        window, image = with_padding(window, image.pixels), image.inputs[0]
     if isinstance(found, BinaryWeights):
         return Product(linear, found.signs, found.scales * np.float32(linear.gain), window, image=image)
     scales = np.full(len(linear.weights), linear.gain, np.float32)

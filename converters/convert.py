@@ -12,6 +12,7 @@ from bnnrt.converters.batch import ANY_BATCH
 from bnnrt.converters.classify import Classifier
 from bnnrt.converters.fuse import Fuser
 from bnnrt.converters.graphs import LINEAR, activations, dims, op_of
+from bnnrt.converters.read import STORED_BYTES
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, LayerReport
 from bnnrt.converters.trace import Trace
@@ -33,7 +34,11 @@ class Zero(enum.StrEnum):
 class Options:
     shapes: prepare.Shapes = field(default_factory=dict)
     zero: Zero = Zero.KEEP
-    keep_float: Sequence[str] = ()
+    keep_float: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, record: Record) -> "Options":
+        return cls(record.options["shapes"], Zero(record.options["zero"]), tuple(record.options["keep_float"]))
 
 
 def is_converted(model: ir.Model) -> bool:
@@ -54,7 +59,7 @@ def runnable(source: ir.Model, shapes: prepare.Shapes) -> ir.Model:
 
 def convert(source: ir.Model, options: Options) -> ir.Model:
     model = source.clone()
-    graph, source_bytes = model.graph, _stored_bytes(source)
+    graph, source_bytes = model.graph, source.meta[STORED_BYTES]
     prepare.tidy(model, options.shapes)
     declared = _declared(graph)
     independent_rows = prepare.simplify(model)
@@ -82,16 +87,6 @@ def _declared(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:
     return {value.name: value.shape for value in (*graph.outputs, *graph.inputs)}
 
 
-def _stored_bytes(model: ir.Model) -> int:
-    """The size of the model's file, worked out without holding a second copy of its weights."""
-    bare, weights = model.clone(), 0
-    for value in bare.graph.initializers.values():
-        if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
-            weights += value.const_value.nbytes
-            value.const_value = ir.tensor([], value.const_value.dtype, name=value.name)
-    return weights + ir.to_proto(bare).ByteSize()
-
-
 def _named(linears: list[ir.Node], names: Sequence[str]) -> list[ir.Node]:
     by_name = {name: node for node in linears for name in (node.outputs[0].name, node.name)}
     for name in names:
@@ -110,7 +105,9 @@ def _why_untraced(node: ir.Node) -> str:
     return "its geometry is not supported (three spatial axes, a transposed input, or stacked weights)"
 
 
-def _describe(node: ir.Node, trace: Trace, classifier: Classifier, fuser: Fuser, reasons: dict[ir.Node, str]) -> LayerReport:
+def _describe(
+    node: ir.Node, trace: Trace, classifier: Classifier, fuser: Fuser, reasons: dict[ir.Node, str]
+) -> LayerReport:
     name = node.name or str(node.outputs[0].name)
     if node in reasons:
         return LayerReport(name, node.op_type, node.op_type, reason=reasons[node])
@@ -124,17 +121,29 @@ def _describe(node: ir.Node, trace: Trace, classifier: Classifier, fuser: Fuser,
     return LayerReport(name, node.op_type, op, fused=fused, reason=verdict.reason, missed=verdict.missed)
 
 
-def _notes(graph: ir.Graph, declared: dict[str | None, ir.Shape | None], classifier: Classifier, layers: list[LayerReport], options: Options) -> list[str]:
+def _notes(
+    graph: ir.Graph,
+    declared: dict[str | None, ir.Shape | None],
+    classifier: Classifier,
+    layers: list[LayerReport],
+    options: Options,
+) -> list[str]:
     notes = []
     if all(layer.reason for layer in layers):
         lost = any(verdict.binary_weights and verdict.missed for verdict in classifier.verdicts.values())
         notes.append(LOST_SIGN_HINT if lost else "No layer is binary, so none was converted.")
     if count := sum(layer.zero_is_plus for layer in layers):
-        why = "as --zero plus asks" if options.zero == Zero.PLUS else "where it follows float arithmetic and is a rounding accident"
+        why = (
+            "as --zero plus asks"
+            if options.zero == Zero.PLUS
+            else "where it follows float arithmetic and is a rounding accident"
+        )
         notes.append(f"Sign(0) is taken as +1 before {count} of the layers, {why}.")
     for value in graph.inputs[:1]:
         before, after = declared[value.name], dims(value)
         if before and after and isinstance(before[0], int):
             freed = after[0] == ANY_BATCH
-            notes.append(f"The fixed batch of {before[0]} " + ("now varies." if freed else "stays: some node may mix rows."))
+            notes.append(
+                f"The fixed batch of {before[0]} " + ("now varies." if freed else "stays: some node may mix rows.")
+            )
     return notes

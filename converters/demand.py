@@ -47,7 +47,9 @@ class Demand:
     def _claim(self, tensor: Tensor) -> None:
         """What follows a layer of ours is ours too, as far as we can compute it."""
         follows = any(source in self.ours for source in tensor.inputs) and tensor.is_float
-        if tensor in self._classifier.products or (follows and (isinstance(tensor, Pool | Sum | Concat | Softmax) or steps_of(tensor) is not None)):
+        if tensor in self._classifier.products or (
+            follows and (isinstance(tensor, Pool | Sum | Concat | Softmax) or steps_of(tensor) is not None)
+        ):
             self.ours.add(tensor)
 
     def _visit(self, node: ir.Node) -> None:
@@ -115,7 +117,8 @@ class Demand:
 
     def _residual(self, total: Sum) -> Residual:
         other, main = sorted(total.inputs, key=self._fusibility)
-        first, channels, pool, absorbed, spread = 0, total.extent.channels, None, [], False
+        first, channels, pool, spread = 0, total.extent.channels, None, False
+        absorbed: list[Tensor] = []
         while True:
             if isinstance(other, Pool) and pool is None and other.window.taps <= _MAX_SHORTCUT_TAPS:
                 pool = other

@@ -11,7 +11,12 @@ Steps = list[tuple[Step, Array | float]]
 
 def steps_of(tensor: Tensor) -> Steps | None:
     """The steps that compute a tensor from its one input, if there are such."""
-    if not isinstance(tensor, Map) or len(tensor.inputs) != 1 or not tensor.is_float or tensor.dtype != tensor.inputs[0].dtype:
+    if (
+        not isinstance(tensor, Map)
+        or len(tensor.inputs) != 1
+        or not tensor.is_float
+        or tensor.dtype != tensor.inputs[0].dtype
+    ):
         return None
     node, x_first = tensor.node, isinstance(tensor.operands[0], Tensor)
     c = [None if x is None else x.astype(np.float64) for x in tensor.operands if not isinstance(x, Tensor)]
@@ -41,7 +46,12 @@ def steps_of(tensor: Tensor) -> Steps | None:
         case "Clip", limits if x_first:
             low, high = [*limits, None, None][:2] if limits else (attribute(node, "min"), attribute(node, "max"))
             return [(step, limit) for step, limit in ((Step.FLOOR, low), (Step.CEILING, high)) if limit is not None]
-        case "BatchNormalization", [np.ndarray() as gamma, np.ndarray() as beta, np.ndarray() as mean, np.ndarray() as variance]:
+        case "BatchNormalization", [
+            np.ndarray() as gamma,
+            np.ndarray() as beta,
+            np.ndarray() as mean,
+            np.ndarray() as variance,
+        ]:
             spread = variance + attribute(node, "epsilon", 1e-5)
             scale = gamma / np.sqrt(spread) if (spread > 0).all() else None
             return None if scale is None else [(Step.SCALE, scale), (Step.SHIFT, beta - mean * scale)]

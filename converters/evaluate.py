@@ -28,7 +28,9 @@ def evaluate(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> list[
 
 
 @functools.lru_cache(maxsize=512)
-def _session(op_type: str, attributes: tuple[bytes, ...], types: tuple[np.dtype[Any] | None, ...], outputs: int, opset: int) -> Any:
+def _session(
+    op_type: str, attributes: tuple[bytes, ...], types: tuple[np.dtype[Any] | None, ...], outputs: int, opset: int
+) -> Any:
     names = ["" if dtype is None else f"x{i}" for i, dtype in enumerate(types)]
     node = helper.make_node(op_type, names, [f"y{i}" for i in range(outputs)])
     node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
@@ -42,4 +44,6 @@ def _session(op_type: str, attributes: tuple[bytes, ...], types: tuple[np.dtype[
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.enable_cpu_mem_arena, options.log_severity_level = 1, False, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False)
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+    )

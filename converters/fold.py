@@ -84,7 +84,11 @@ class Folder:
         fills = [self._seeds.get(value, constant(value)) for value in node.inputs if value is not None]
         shapes = [shape for value in node.inputs if (shape := dims(value))]
         data = [index for index, fill in enumerate(fills) if fill is None]
-        if len(data) != 1 or len(shapes) != len(fills) or any(fill is not None and (fill.dtype.kind != "f" or fill.any()) for fill in fills):
+        if (
+            len(data) != 1
+            or len(shapes) != len(fills)
+            or any(fill is not None and (fill.dtype.kind != "f" or fill.any()) for fill in fills)
+        ):
             return None
         rank, x = len(shapes[0]), node.inputs[data[0]]
         axis, pads = attribute(node, "axis") % rank, [0] * 2 * rank
@@ -114,7 +118,8 @@ class Folder:
         for value in node.outputs:
             if value.name in inferred:
                 value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name]) or value.type
-                value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name]) or value.shape
+                if (found := ir.serde.deserialize_type_proto_for_shape(inferred[value.name])) is not None:
+                    value.shape = found
             shape = dims(value)
             if shape and batched and op_of(node) not in ("Shape", "Size") and not _trustworthy(shape):
                 value.shape = ir.Shape([None] * len(shape))
@@ -140,7 +145,9 @@ class Folder:
 
     def _follow_shape(self, node: ir.Node) -> None:
         if (shape := dims(node.inputs[0])) is not None:
-            sizes = math.prod(shape) if node.op_type == "Size" else shape[attribute(node, "start") : attribute(node, "end")]
+            sizes = (
+                math.prod(shape) if node.op_type == "Size" else shape[attribute(node, "start") : attribute(node, "end")]
+            )
             self._learn(node, [np.array(sizes, np.int64)], moved_only=True)
 
     def _follow_arithmetic(self, node: ir.Node) -> None:

@@ -20,7 +20,9 @@ class Function:
         ordered: dict[Tensor, None] = {start: None}
         pending = [end]
         while pending:
-            if missing := [source for source in pending[-1].inputs if source not in ordered and pending[-1] not in ordered]:
+            if missing := [
+                source for source in pending[-1].inputs if source not in ordered and pending[-1] not in ordered
+            ]:
                 pending.append(missing[0])
             else:
                 ordered[pending.pop()] = None

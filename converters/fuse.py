@@ -78,7 +78,13 @@ class Fuser:
             if product and tensor is core:  # the raw sums were what a sign there compares
                 draft.epilogue.extend([(Step.SCALE, product.scales), (Step.SHIFT, product.linear.bias)])
             readers, exposed = self._demand.readers[tensor], self._demand.exposed[tensor]
-            if taps or exposed or len(readers) != 1 or isinstance(core, Softmax) or not self._absorb(draft, tensor, readers[0]):
+            if (
+                taps
+                or exposed
+                or len(readers) != 1
+                or isinstance(core, Softmax)
+                or not self._absorb(draft, tensor, readers[0])
+            ):
                 break
             tensor = readers[0]
         self._emit(draft, tensor if taps or exposed or readers else None)
@@ -91,7 +97,15 @@ class Fuser:
         if product:
             source = self._bits_of(product.activation) if product.activation else self._floats_of(product.image or core)
             pad_value = product.activation.pad_value if product.activation else 0
-            layer = Layer(product.op, (source.port,), channels, product.window, product.linear.groups, pad_value, weights=product.weights)
+            layer = Layer(
+                product.op,
+                (source.port,),
+                channels,
+                product.window,
+                product.linear.groups,
+                pad_value,
+                weights=product.weights,
+            )
             return _Draft(name, layer, [source.value])
         if unpacked:
             source = self._bits_of(unpacked)
@@ -102,7 +116,11 @@ class Fuser:
         sources = [self._floats_of(tensor) for tensor in inputs]
         op = Op(f"Row{core.node.op_type}") if isinstance(core, Softmax) else Op.POINTWISE
         window, reduce = (core.window, core.reduce) if isinstance(core, Pool) else (UNIT_WINDOW, Reduce.MAX)
-        draft = _Draft(name, Layer(op, tuple(source.port for source in sources), channels, window, reduce=reduce), [source.value for source in sources])
+        draft = _Draft(
+            name,
+            Layer(op, tuple(source.port for source in sources), channels, window, reduce=reduce),
+            [source.value for source in sources],
+        )
         if isinstance(core, Sum | Map):
             self._absorb(draft, inputs[0], core)
         return draft
@@ -112,7 +130,9 @@ class Fuser:
         # After a sign, the shortcut could depend on this very layer's bits.
         if residual and residual.main is tensor and draft.bits is None and draft.layer.shortcut is None:
             source, pool = self._floats_of(residual.shortcut), residual.pool
-            shortcut = Shortcut(source.port, residual.first, residual.channels, *((pool.window, pool.reduce) if pool else ()))
+            shortcut = Shortcut(
+                source.port, residual.first, residual.channels, *((pool.window, pool.reduce) if pool else ())
+            )
             draft.layer = replace(draft.layer, shortcut=shortcut)
             draft.operands.append(source.value)
             draft.epilogue.add(Step.SHORTCUT)
@@ -137,13 +157,24 @@ class Fuser:
         draft.absorbed += activation.function.tensors
         padding = [side for slide in activation.padding for side in (slide.before, slide.after)]
         self.origins[str(draft.bits.value.name)] = Origin(
-            str(end.value.name), end.channels_last, steps.scale, padding, str(tap.value.name), list(tap.extent), tap.channels_last, tap.dtype.name
+            str(end.value.name),
+            end.channels_last,
+            steps.scale,
+            padding,
+            str(tap.value.name),
+            list(tap.extent),
+            tap.channels_last,
+            tap.dtype.name,
         )
 
     def _pack(self, tensor: Tensor, activations: list[Activation]) -> None:
         for activation in activations:
             source = self._floats_of(tensor)
-            draft = _Draft(f"{activation.end.value.name}.pack", Layer(Op.PACK_BITS, (source.port,), tensor.extent.channels), [source.value])
+            draft = _Draft(
+                f"{activation.end.value.name}.pack",
+                Layer(Op.PACK_BITS, (source.port,), tensor.extent.channels),
+                [source.value],
+            )
             self._add_sign(draft, activation, lifted=True)
             self._emit(draft, None)
 
@@ -188,7 +219,9 @@ class Fuser:
         if key not in self._bits:
             channels, height, width = activation.tap.extent
             port = Port(activation.steps.encoding, channels, *activation.pool.outputs(height, width))
-            self._bits[key] = _Slot(self._new_value(f"{activation.end.value.name}.bits", activation.end.value, port), port)
+            self._bits[key] = _Slot(
+                self._new_value(f"{activation.end.value.name}.bits", activation.end.value, port), port
+            )
         return self._bits[key]
 
     def _new_value(self, name: str, like: ir.Value, port: Port) -> ir.Value:
@@ -200,6 +233,8 @@ def _identity(activation: Activation) -> object:
 
 
 def _fresh(name: str, taken: set[str]) -> str:
-    name = next(filter(lambda option: option not in taken, itertools.chain([name], (f"{name}.{i}" for i in itertools.count(2)))))
+    name = next(
+        filter(lambda option: option not in taken, itertools.chain([name], (f"{name}.{i}" for i in itertools.count(2))))
+    )
     taken.add(name)
     return name

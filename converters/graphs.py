@@ -84,7 +84,9 @@ class Builder:
         self._added: list[ir.Node] = []
 
     def op(self, op_type: str, *inputs: ir.Value | Array | None, **attributes: Any) -> ir.Value:
-        values = [v if v is None or isinstance(v, ir.Value) else initializer(self._graph, self._name(), v) for v in inputs]
+        values = [
+            v if v is None or isinstance(v, ir.Value) else initializer(self._graph, self._name(), v) for v in inputs
+        ]
         name = self._name()
         node = ir.node(op_type, values, attributes, outputs=[ir.Value(name=name)], name=name)
         self._graph.insert_before(self._anchor, node)

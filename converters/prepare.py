@@ -52,7 +52,9 @@ def simplify(model: ir.Model) -> bool:
     for value in (value for node in graph for value in node.outputs):
         # Declared shapes go stale, so they serve only where inference has nothing to say, and only if they vary too.
         named = value.shape and value.shape[0] in batch_names and value.shape[0] != ir.SymbolicDim(None)
-        value.shape = ir.Shape([ANY_BATCH, *value.shape[1:]]) if named and value.shape else None if batch_names else value.shape
+        value.shape = (
+            ir.Shape([ANY_BATCH, *value.shape[1:]]) if named and value.shape else None if batch_names else value.shape
+        )
     Folder(graph).run()
     prune(graph)
     for domain in qonnx.DOMAINS:
@@ -66,7 +68,7 @@ def simplify(model: ir.Model) -> bool:
 
 def restore_shapes(graph: ir.Graph, declared: Mapping[str | None, ir.Shape | None]) -> None:
     """Gives the batch a name again. The inputs and outputs keep the names that their axes had."""
-    names = (shape[0] for value in graph.inputs if (shape := declared[value.name]))
+    names = (given[0] for value in graph.inputs if (given := declared[value.name]))
     name = next((axis for axis in names if isinstance(axis, ir.SymbolicDim) and axis.value), ir.SymbolicDim("batch"))
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         old, shape = declared.get(value.name), dims(value)
@@ -84,11 +86,14 @@ def _lower_opset(graph: ir.Graph) -> None:
 
     def signature(op_type: str, opset: int) -> object:
         schema = onnx.defs.get_schema(op_type, min(opset, onnx.defs.onnx_opset_version()))
-        return [parameter.name for parameter in (*schema.inputs, *schema.outputs)], set(schema.attributes) - {"round_mode"}
+        return [parameter.name for parameter in (*schema.inputs, *schema.outputs)], set(schema.attributes) - {
+            "round_mode"
+        }
 
     standard = [node for node in ir.traversal.RecursiveGraphIterator(graph) if node.domain == ""]
     if all(
-        onnx.defs.has(op_type, NEWEST_OPSET) and signature(op_type, NEWEST_OPSET) == signature(op_type, graph.opset_imports[""])
+        onnx.defs.has(op_type, NEWEST_OPSET)
+        and signature(op_type, NEWEST_OPSET) == signature(op_type, graph.opset_imports[""])
         for op_type in {node.op_type for node in standard}
     ):
         graph.opset_imports[""] = NEWEST_OPSET
@@ -100,13 +105,17 @@ def _fix_axes(graph: ir.Graph, shapes: Shapes) -> None:
     known = {name for value in graph.inputs for name in (value.name, *map(str, value.shape or ()))}
     for name in shapes:
         if name not in known:
-            raise BnnrtError(f"--shape: the model has no input or axis {name!r}; its inputs are {[v.name for v in graph.inputs]}")
+            raise BnnrtError(
+                f"--shape: the model has no input or axis {name!r}; its inputs are {[v.name for v in graph.inputs]}"
+            )
     for value in graph.inputs:
         given = shapes.get(str(value.name))
         sizes = None if given is None else [given] if isinstance(given, int) else list(given)
         if value.shape is None and sizes is None:
             raise BnnrtError(f"input {value.name!r} has no shape: give it with --shape {value.name}=1x3x224x224, say")
-        axes = list(value.shape) if value.shape is not None else [ir.SymbolicDim(None) for _ in sizes or ()]
+        axes: list[int | ir.SymbolicDim] = (
+            list(value.shape) if value.shape is not None else [ir.SymbolicDim(None) for _ in sizes or ()]
+        )
         if sizes is not None and len(sizes) not in (len(axes), len(axes) - 1):
             raise BnnrtError(f"--shape: input {value.name!r} has {len(axes)} axes, and {len(sizes)} sizes were given")
         for index, axis in enumerate(axes):
@@ -118,7 +127,8 @@ def _fix_axes(graph: ir.Graph, shapes: Shapes) -> None:
             if not isinstance(size, int):
                 label = axis.value if isinstance(axis, ir.SymbolicDim) else None
                 how = f"{label}=SIZE" if label else f"{value.name}=SIZExSIZEx…"
-                raise BnnrtError(f"axis {index}{f' ({label})' if label else ''} of input {value.name!r} varies: fix it with --shape {how}")
+                which = f"{index} ({label})" if label else index
+                raise BnnrtError(f"axis {which} of input {value.name!r} varies: fix it with --shape {how}")
             if size < 1 or (fixed and size != axis):
                 raise BnnrtError(f"--shape: axis {index} of input {value.name!r} is {axis}, and cannot be {size}")
             axes[index] = size

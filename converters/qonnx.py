@@ -87,7 +87,9 @@ def _round(build: _Arithmetic, node: ir.Node, y: ir.Value) -> ir.Value:
     whole = build.op("Floor", size)
     part = build.op("Sub", size, whole)
     if mode in ("ROUND", "HALF_EVEN"):  # up if past the half, or if at it and odd
-        odd = build.op("Sub", whole, build.op("Mul", build.op("Floor", build.op("Div", whole, build.number(2))), build.number(2)))
+        odd = build.op(
+            "Sub", whole, build.op("Mul", build.op("Floor", build.op("Div", whole, build.number(2))), build.number(2))
+        )
         up = build.op("Max", build.test("Greater", part, 0.5), build.op("Sub", odd, build.test("Less", part, 0.5)))
     elif mode == "HALF_UP":
         up = build.op("Sub", build.number(1), build.test("Less", part, 0.5))

@@ -7,17 +7,23 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx.external_data_helper import uses_external_data
 
 from bnnrt.errors import BnnrtError, one_line
 from bnnrt.files import StrPath
 
 ModelLike = StrPath | onnx.ModelProto
 
+STORED_BYTES = "stored bytes"  # a key of `Model.meta`
+
 _EXPORT = "export it with torch.onnx.export"
 _NOT_ONNX = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model: run `git lfs pull`",
     b"PK\x03\x04": f"is a zip archive, such as a PyTorch checkpoint, not ONNX: {_EXPORT}",
-    **{bytes([0x80, protocol]): f"is a pickle, such as a PyTorch checkpoint, not ONNX: {_EXPORT}" for protocol in (2, 3, 4, 5)},
+    **{
+        bytes([0x80, protocol]): f"is a pickle, such as a PyTorch checkpoint, not ONNX: {_EXPORT}"
+        for protocol in (2, 3, 4, 5)
+    },
     b"\x89HDF": "is an HDF5 file, such as a Keras model, not ONNX: export it with tf2onnx",
     b"ftrt": "is a TensorRT engine, not ONNX",
 }
@@ -32,7 +38,7 @@ def read(source: ModelLike) -> ir.Model:
         raise BnnrtError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an opset")
     try:
         model = ir.from_proto(proto)
-        _load_tensors(model, path)
+        model.meta[STORED_BYTES] = (path.stat().st_size if path else proto.ByteSize()) + _load_tensors(model, path)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise BnnrtError(f"{label} is damaged: {one_line(error.__cause__ or error)}") from error
     for value in (*(value for node in model.graph for value in node.inputs), *model.graph.outputs):
@@ -43,6 +49,18 @@ def read(source: ModelLike) -> ir.Model:
     except ValueError as error:
         raise BnnrtError(f"{label} is not a valid model: its graph has a cycle") from error
     return model
+
+
+def files_of(source: ModelLike) -> list[Path]:
+    """The model's file and those that hold its weights, which no output may replace."""
+    if isinstance(source, onnx.ModelProto):
+        return []
+    path = Path(source)
+    stored = (tensor for tensor in _parse(path).graph.initializer if uses_external_data(tensor))
+    return [
+        path,
+        *{path.parent / entry.value for tensor in stored for entry in tensor.external_data if entry.key == "location"},
+    ]
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -60,12 +78,17 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         yield from ir.traversal.RecursiveGraphIterator(graph)
 
 
-def _load_tensors(model: ir.Model, path: Path | None) -> None:
+def _load_tensors(model: ir.Model, path: Path | None) -> int:
+    """Returns how many bytes came from other files."""
+    external = 0
+
     def loaded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        nonlocal external
+        external += tensor.nbytes if isinstance(tensor, ir.ExternalTensor) else 0
         if tensor.dtype == ir.DataType.STRING:
             return tensor
         array = _external(tensor, path) if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
@@ -79,6 +102,7 @@ def _load_tensors(model: ir.Model, path: Path | None) -> None:
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                 node.attributes[name] = ir.AttrTensor(name, loaded(attribute.as_tensor()))
+    return external
 
 
 def _external(tensor: ir.ExternalTensor, model: Path | None) -> np.ndarray:

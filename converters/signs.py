@@ -18,7 +18,17 @@ from bnnrt.converters.weights import tolerance
 from bnnrt.layers import UNIT_WINDOW, Array, Encoding, Reduce, Window
 
 # These only pick among their first input's elements.
-_SELECTIONS = RESHAPES | {"DepthToSpace", "Expand", "Gather", "MaxPool", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose"}
+_SELECTIONS = RESHAPES | {
+    "DepthToSpace",
+    "Expand",
+    "Gather",
+    "MaxPool",
+    "Slice",
+    "SpaceToDepth",
+    "Split",
+    "Tile",
+    "Transpose",
+}
 
 
 class Core(Protocol):
@@ -65,15 +75,19 @@ class Recogniser:
                 self._found[chain[0], end] = self._recognise(chain)
             except CannotEvaluate:
                 self._found[chain[0], end] = None
-        return self._found[chain[0], end] or (self.activation(end) if any(isinstance(t, Pad) for t in chain[1:]) else None)
+        return self._found[chain[0], end] or (
+            self.activation(end) if any(isinstance(t, Pad) for t in chain[1:]) else None
+        )
 
     def _recognise(self, chain: list[Tensor]) -> Activation | None:
         tap, end = chain[0], chain[-1]
         function = Function(tap, end, self._trace.opset)
         steps, probe = self._staircase(function, chain)
         if steps is None:  # it may yet be a step of what follows a bend, such as a PReLU with a negative slope
-            bends = [i for i, tensor in enumerate(chain[:-1]) if i and tensor.is_float and not probe.is_monotone(tensor)]
-            return self._recognise(chain[bends[-1] :]) if bends else None
+            bends = [
+                i for i, tensor in enumerate(chain[:-1]) if i and tensor.is_float and not probe.is_monotone(tensor)
+            ]
+            return self._recognise(chain[bends[0] :]) if bends else None
 
         pool = next((tensor for tensor in chain[1:] if isinstance(tensor, Pool)), None)
         if pool and _is_needed_as_float(chain[chain.index(pool) :], function, probe):
@@ -87,7 +101,9 @@ class Recogniser:
             plus = two_levels is not None and two_levels.encoding is Encoding.SIGNS
             steps = two_levels if plus and two_levels else steps
 
-        activation = Activation(function, steps, pool.window if pool else UNIT_WINDOW, UNIT_WINDOW, 0, signs if plus else ())
+        activation = Activation(
+            function, steps, pool.window if pool else UNIT_WINDOW, UNIT_WINDOW, 0, signs if plus else ()
+        )
         for pad in (tensor for tensor in chain[1:] if isinstance(tensor, Pad)):
             fill = np.full((1, pad.extent.channels), pad.fill, pad.dtype)
             codes = Function(pad, end, self._trace.opset, plus)(fill)[end].astype(np.float32) / steps.scale
@@ -105,7 +121,9 @@ class Recogniser:
             reachable = functions.levels(known)
         # A straight-through estimator breaks down on huge inputs, where x + (1 − x) is 0, and is then tried on fewer.
         half = function.start.dtype == np.float16
-        domains = [reachable] if reachable else [functions.floats(x) for x in ((65504, 2**7) if half else (3e38, 2**14))]
+        domains = (
+            [reachable] if reachable else [functions.floats(x) for x in ((65504, 2**7) if half else (3e38, 2**14))]
+        )
         largest = 0.0
         for domain in domains:
             probe = Probe(function, domain, lift)
@@ -146,7 +164,9 @@ class Recogniser:
             if (fill := setting(node, "value", 2, 0.0)) is None:
                 return None
             extra = {float(np.ravel(fill)[0])}
-        elif op not in _SELECTIONS | {"Pad", "Concat"} and not (op == "Resize" and attribute(node, "mode", "nearest") == "nearest"):
+        elif op not in _SELECTIONS | {"Pad", "Concat"} and not (
+            op == "Resize" and attribute(node, "mode", "nearest") == "nearest"
+        ):
             return None
         for source in node.inputs if op == "Concat" else node.inputs[:1]:
             if (found_levels := self._value_levels(source, asking)) is None:
@@ -179,6 +199,8 @@ def _is_needed_as_float(from_pool: list[Tensor], function: Function, probe: Prob
     """Whether something else reads the pooled floats, in which case the bits may as well be taken from them."""
     inside = set(function.tensors)
     return any(
-        not inside.issuperset(tensor.consumers) and len(np.unique(probe.values[tensor][:, 0])) > 3 and tensor is not function.end
+        not inside.issuperset(tensor.consumers)
+        and len(np.unique(probe.values[tensor][:, 0])) > 3
+        and tensor is not function.end
         for tensor in from_pool
     )

@@ -16,13 +16,21 @@ _LARGE = 1 << 16  # bytes from which a constant is fed to the session, which the
 
 
 class SourceRunner:
-    def __init__(self, source: ir.Model, shown: Iterable[str], nudged: Mapping[str, np.dtype[np.generic]] = {}, plus_signs: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        source: ir.Model,
+        shown: Iterable[str],
+        nudged: Mapping[str, np.dtype[np.generic]] = {},
+        plus_signs: Iterable[str] = (),
+    ) -> None:
         """A `nudged` tensor can have something added to it. The Sign nodes that yield `plus_signs` give +1 for 0."""
         model = source.clone()
         graph = model.graph
         values = ir.convenience.create_value_mapping(graph)
         for value in graph.inputs:
-            value.shape = ir.Shape([None if isinstance(size, int) and varies(size) else size for size in value.shape or ()])
+            value.shape = ir.Shape(
+                [None if isinstance(size, int) and varies(size) else size for size in value.shape or ()]
+            )
         self.inputs = [TensorInfo.of(value) for value in graph.inputs]
         self.fixed_batch = next((info.shape[0] for info in self.inputs if info.shape), None)
         self._names = list(dict.fromkeys([*shown, *(str(value.name) for value in graph.outputs)]))
@@ -48,7 +56,9 @@ class SourceRunner:
         self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=False)
 
     def run(self, feeds: Mapping[str, Array], nudges: Mapping[str, Array] = {}) -> dict[str, Array]:
-        return run_session(self._session, {**feeds, **self._feeds, **{f"{name}/nudge": x for name, x in nudges.items()}})
+        return run_session(
+            self._session, {**feeds, **self._feeds, **{f"{name}/nudge": x for name, x in nudges.items()}}
+        )
 
 
 def _zero_to_plus(value: ir.Value) -> ir.Value:

@@ -53,7 +53,9 @@ class Probe:
         if not 0 < scale < np.inf:
             return None
         sizes = np.abs(self.results[np.abs(self.results) > scale / 2])
-        scale = float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) * (1 if self.results.max() > scale / 2 else -1)
+        scale = float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) * (
+            1 if self.results.max() > scale / 2 else -1
+        )
         codes = self._codes(self.results, scale)
         if codes is None:
             return None
@@ -63,7 +65,7 @@ class Probe:
         thresholds = self._bisect(codes, scale, falling)
         if thresholds is None:
             return None
-        if np.array_equal(*thresholds, equal_nan=True):
+        if np.array_equal(thresholds[0], thresholds[1], equal_nan=True):
             encoding, thresholds = Encoding.SIGNS, thresholds[1:]
         elif codes.min() == 0:
             encoding, thresholds = Encoding.FLAGS, thresholds[1:]

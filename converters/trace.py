@@ -113,14 +113,19 @@ class Trace:
         if aligned and len({root_of(view.tensor) for view in views}) == 1:
             mapped = self._map(node, views, shape)
             if mapped is None and len(given) == 1:  # its constants may yet go with the channels of another layout
-                mapped = next(filter(None, (self._map(node, [view], shape, given[0]) for view in _own_layouts(given[0], shape))), None)
+                mapped = next(
+                    filter(None, (self._map(node, [view], shape, given[0]) for view in _own_layouts(given[0], shape))),
+                    None,
+                )
             return mapped
         if node.op_type not in ("Add", "Sum") or len(given) != 2 or len(node.inputs) != 2:
             return None
         if not aligned:  # a guess at the layout of a value from the host gives way to a known one
             known = views[type(views[0].tensor) is Tensor]
             extent, channels_last = known.tensor.extent, known.channels_last
-            views = [v if v is known else self._source(x, extent, channels_last) for x, v in zip(given, views, strict=True)]
+            views = [
+                v if v is known else self._source(x, extent, channels_last) for x, v in zip(given, views, strict=True)
+            ]
         return Sum(result, extent, channels_last, [view.tensor for view in views])
 
     def _map(self, node: ir.Node, views: list[View], shape: Shape, anew: ir.Value | None = None) -> Map | None:
@@ -135,9 +140,21 @@ class Trace:
         extent, channels_last = views[0].tensor.extent, views[0].channels_last
         inputs = [view.tensor for view in ([self._source(anew, extent, channels_last)] if anew else views)]
         remaining = iter(inputs)
-        operands = [constants[i] if i in constants else value and next(remaining) for i, value in enumerate(node.inputs)]
+        operands = [
+            constants[i] if i in constants else next(remaining) if value else None
+            for i, value in enumerate(node.inputs)
+        ]
         parent = _common_parent(inputs)
-        return Map(node.outputs[0], extent, channels_last, inputs, operands=operands, root=root_of(parent), parent=parent, depth=_depth(parent) + 1)
+        return Map(
+            node.outputs[0],
+            extent,
+            channels_last,
+            inputs,
+            operands=operands,
+            root=root_of(parent),
+            parent=parent,
+            depth=_depth(parent) + 1,
+        )
 
     def _conv(self, node: ir.Node, shape: Shape, result: Shape) -> Tensor | None:
         weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
@@ -145,11 +162,22 @@ class Trace:
         groups = attribute(node, "group", 1)
         if len(shape) not in (2, 3) or weights.shape[1] * groups != shape[0] or len(weights) % groups:
             return None
-        if (bias is not None and bias.shape != result[:1]) or not (window := window_of(node, weights.shape[2:], shape[1:], result[1:])):
+        if (bias is not None and bias.shape != result[:1]) or not (
+            window := window_of(node, weights.shape[2:], shape[1:], result[1:])
+        ):
             return None
         filters = weights.reshape(*weights.shape[:2], window.y.size, window.x.size).transpose(0, 2, 3, 1)
         image, bias = self._image(node.inputs[0], False), np.zeros(result[0], weights.dtype) if bias is None else bias
-        return Linear(node.outputs[0], extent_of(result, False), False, [image], weights=filters, window=window, groups=groups, bias=bias)
+        return Linear(
+            node.outputs[0],
+            extent_of(result, False),
+            False,
+            [image],
+            weights=filters,
+            window=window,
+            groups=groups,
+            bias=bias,
+        )
 
     def _dense(self, node: ir.Node, shape: Shape, result: Shape) -> Tensor | None:
         weights, added = constant(node.inputs[1]), constant(input_at(node, 2))
@@ -165,11 +193,26 @@ class Trace:
             image, channels_last = self._view(node.inputs[0])
             channels, height, width = image.extent
             window = Window(Slide(height), Slide(width))
-            filters = rows.reshape(-1, height, width, channels) if channels_last else rows.reshape(-1, *image.extent).transpose(0, 2, 3, 1)
+            filters = (
+                rows.reshape(-1, height, width, channels)
+                if channels_last
+                else rows.reshape(-1, *image.extent).transpose(0, 2, 3, 1)
+            )
         else:
             image, window, filters = self._image(node.inputs[0], True), UNIT_WINDOW, rows[:, None, None]
-        bias = np.zeros(len(rows), np.float32) + (0 if added is None else np.float32(attribute(node, "beta", 1.0)) * added.ravel())
-        return Linear(node.outputs[0], extent_of(result, True), True, [image], weights=filters, window=window, gain=attribute(node, "alpha", 1.0), bias=bias)
+        bias = np.zeros(len(rows), np.float32) + (
+            0 if added is None else np.float32(attribute(node, "beta", 1.0)) * added.ravel()
+        )
+        return Linear(
+            node.outputs[0],
+            extent_of(result, True),
+            True,
+            [image],
+            weights=filters,
+            window=window,
+            gain=attribute(node, "alpha", 1.0),
+            bias=bias,
+        )
 
     def _pool(self, node: ir.Node, shape: Shape, result: Shape) -> Tensor | None:
         if len(shape) not in (2, 3):
@@ -178,10 +221,19 @@ class Trace:
         counts_padding = attribute(node, "count_include_pad")
         if window is None or (counts_padding and attribute(node, "ceil_mode") and window.padded):
             return None
-        if any(max(slide.before, slide.after) >= slide.size or (slide.dilation > 1 and window.padded) for slide in window):
+        if any(
+            max(slide.before, slide.after) >= slide.size or (slide.dilation > 1 and window.padded) for slide in window
+        ):
             return None  # a window might see nothing but padding
         reduce = Reduce.MAX if "Max" in node.op_type else Reduce.MEAN if counts_padding else Reduce.MEAN_INSIDE
-        return Pool(node.outputs[0], extent_of(result, False), False, [self._image(node.inputs[0], False)], window=window, reduce=reduce)
+        return Pool(
+            node.outputs[0],
+            extent_of(result, False),
+            False,
+            [self._image(node.inputs[0], False)],
+            window=window,
+            reduce=reduce,
+        )
 
     def _reduce(self, node: ir.Node, shape: Shape, _: Shape) -> Tensor | None:
         axes = sorted(axis % (len(shape) + 1) for axis in setting(node, "axes", 1) or ())
@@ -202,7 +254,14 @@ class Trace:
         window = Window(Slide(stride=strides.get(2, 1)), Slide(stride=strides.get(3, 1)))
         if (shape[0], *window.outputs(*shape[1:])) != result:
             return None
-        return Pool(node.outputs[0], Extent(*result), False, [self._image(node.inputs[0], False)], window=window, reduce=Reduce.MAX)
+        return Pool(
+            node.outputs[0],
+            Extent(*result),
+            False,
+            [self._image(node.inputs[0], False)],
+            window=window,
+            reduce=Reduce.MAX,
+        )
 
     def _pad(self, node: ir.Node, shape: Shape, result: Shape) -> Tensor | None:
         rank, listed = len(shape) + 1, setting(node, "pads", 1)
@@ -217,12 +276,24 @@ class Trace:
         if any(channels) and pixels.padded:
             return None
         fill, image = float(np.ravel(setting(node, "value", 2, 0.0))[0]), self._image(node.inputs[0], channels_last)
-        return Pad(node.outputs[0], extent_of(result, channels_last), channels_last, [image], fill=fill, pixels=pixels, first_channel=channels[0])
+        return Pad(
+            node.outputs[0],
+            extent_of(result, channels_last),
+            channels_last,
+            [image],
+            fill=fill,
+            pixels=pixels,
+            first_channel=channels[0],
+        )
 
     def _concat(self, node: ir.Node, shape: Shape, result: Shape) -> Tensor | None:
         axis = attribute(node, "axis") % (len(shape) + 1)
         channels_last = axis == len(shape) and any(map(self._order, activations(node)))
-        if len(activations(node)) < len(node.inputs) or len(node.inputs) > MAX_INPUTS or not (channels_last or axis == 1):
+        if (
+            len(activations(node)) < len(node.inputs)
+            or len(node.inputs) > MAX_INPUTS
+            or not (channels_last or axis == 1)
+        ):
             return None
         images = [self._image(value, channels_last) for value in node.inputs]
         return Concat(node.outputs[0], extent_of(result, channels_last), channels_last, images)

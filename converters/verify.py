@@ -1,8 +1,8 @@
 """Checks a converted model against its source, layer by layer and then end to end.
 
 Comparing final outputs is both too strict and too weak: one bit that rounding flips can change most of a deep network's
-predictions, and one wrong weight can change almost none. So the converted graph is cut at every result of ours, and each
-layer reads the source's own tensors. A bit may then differ only if the source itself gives it either way when the
+predictions, and one wrong weight can change almost none. So the converted graph is cut at every result of ours, and
+each layer reads the source's own tensors. A bit may then differ only if the source itself gives it either way when the
 value that it is taken from moves by a rounding error.
 """
 
@@ -54,7 +54,9 @@ class Check:
 
     @property
     def problem(self) -> str | None:
-        return self.fault or (f"{self.wrong} of {self.elements} {self.kind} differ from the source's" if self.wrong else None)
+        return self.fault or (
+            f"{self.wrong} of {self.elements} {self.kind} differ from the source's" if self.wrong else None
+        )
 
 
 @dataclass
@@ -101,7 +103,11 @@ class Verifier:
         nudged = {origin.tap: np.dtype(origin.tap_dtype) for origin in origins if origin.tap}
         self._source = SourceRunner(source, shown, nudged, record.plus_signs)
 
-        half = half or np.dtype(np.float16) in nudged.values() or any(r.port.encoding is Encoding.FLOAT16 for r in self._results)
+        half = (
+            half
+            or np.dtype(np.float16) in nudged.values()
+            or any(r.port.encoding is Encoding.FLOAT16 for r in self._results)
+        )
         self._bound = FLOAT16_BOUND if half else FLOAT32_BOUND
         self._host_checks = {
             str(value.name): Check(str(value.name), "output", "values")
@@ -109,18 +115,29 @@ class Verifier:
             if value.name not in record.origins and value.dtype is not None and value.dtype.is_floating_point()
         }
         self._cut, self.whole = load(_cut(converted)), load(converted.clone())
-        elements = sum(result.port.pixels * result.port.channels for result in self._results) + sum(math.prod(size or 1 for size in info.shape[1:]) for info in self._source.inputs)
+        elements = sum(result.port.pixels * result.port.channels for result in self._results) + sum(
+            math.prod(size or 1 for size in info.shape[1:]) for info in self._source.inputs
+        )
         self._rows = self._source.fixed_batch or int(np.clip(_CHUNK_ELEMENTS // elements, 2, _MAX_CHUNK_ROWS))
 
-    def run(self, inputs: Mapping[str, Any] | None, labels: Array | None) -> Verification:
+    def run(
+        self, inputs: Mapping[str, Any] | None, labels: Array | None, deployed: Model | None = None
+    ) -> Verification:
+        """`deployed` is a model that must equal the converted one bit for bit, such as one compiled from it earlier."""
         chunks = self._generated() if inputs is None else self._given(inputs)
         checks = [result.check for result in self._results] + list(self._host_checks.values())
-        verification = Verification(checks, self.whole.backend.value)
+        twins = {
+            info.name: Check(info.name, "compiled output", "values") for info in (deployed.outputs if deployed else ())
+        }
+        verification = Verification(checks + list(twins.values()), self.whole.backend.value)
         theirs, ours = [], []
         for feeds, rows in track(chunks, "Verifying", len(chunks)):
             expected = self._source.run(feeds)
             self._check_layers(feeds, expected)
             outputs = self.whole.run(feeds)
+            for name, found in (deployed.run(feeds) if deployed else {}).items():
+                twins[name].elements += found.size
+                twins[name].wrong += int(np.count_nonzero((found != outputs[name]) & (outputs[name] == outputs[name])))
             verification.rows += rows
             verification.matching_rows += self._matching(outputs, expected, _rows(feeds), rows)
             first = self.whole.outputs[0].name
@@ -128,12 +145,18 @@ class Verifier:
                 theirs.append(expected[first][:rows])
                 ours.append(outputs[first][:rows])
         if labels is not None:
-            verification.source_accuracy, verification.accuracy = (accuracy(np.concatenate(y), labels) for y in (theirs, ours))
+            verification.source_accuracy, verification.accuracy = (
+                accuracy(np.concatenate(y), labels) for y in (theirs, ours)
+            )
         return verification
 
     def _generated(self) -> list[tuple[dict[str, Array], int]]:
         repeats = range(-(-16 // self._rows) if self._source.fixed_batch else 1)
-        return [(generated(self._source.inputs, self._rows, kind, seed), self._rows) for kind in get_args(Kind) for seed in repeats]
+        return [
+            (generated(self._source.inputs, self._rows, kind, seed), self._rows)
+            for kind in get_args(Kind)
+            for seed in repeats
+        ]
 
     def _given(self, inputs: Mapping[str, Any]) -> list[tuple[dict[str, Array], int]]:
         """Slices of the rows, and how many of each are real: the last is filled up if the source's batch is fixed."""
@@ -151,19 +174,28 @@ class Verifier:
         images = {result.name: _image(result, expected) for result in self._results}
         given = {_fed(r.name): encode(images[r.name], r.port) for r in self._results}
         shapes = {info.name: info.shape[1:] for info in self._cut.inputs}
-        got = self._cut.run_whole({name: x.reshape(-1, *shapes[name]) if name in given else x for name, x in (feeds | given).items() if name in shapes})
+        got = self._cut.run_whole(
+            {
+                name: x.reshape(-1, *shapes[name]) if name in given else x
+                for name, x in (feeds | given).items()
+                if name in shapes
+            }
+        )
         for result in self._results:
             wanted, found, check = images[result.name], decode(got[result.name], result.port), result.check
             check.elements += wanted.size
             if not result.port.encoding.packed:
-                check.wrong += np.count_nonzero(~self._close(found, wanted))
+                check.wrong += int(np.count_nonzero(~self._close(found, wanted)))
             elif (differ := (found != wanted) & np.isfinite(wanted)).any():
                 low, high = self._range(result, feeds, expected)
                 wrong = np.count_nonzero(differ & ((found < np.minimum(low, high)) | (found > np.maximum(low, high))))
-                check.wrong, check.rounded = check.wrong + int(wrong), check.rounded + int(np.count_nonzero(differ) - wrong)
+                check.wrong, check.rounded = (
+                    check.wrong + int(wrong),
+                    check.rounded + int(np.count_nonzero(differ) - wrong),
+                )
         for name, check in self._host_checks.items():
             check.elements += expected[name].size
-            check.wrong += np.count_nonzero(~self._close(got[name], expected[name]))
+            check.wrong += int(np.count_nonzero(~self._close(got[name], expected[name])))
 
     def _range(self, result: _Result, feeds: dict[str, Array], expected: dict[str, Array]) -> Iterator[Array]:
         """The source's activations when the value that they are taken from is a rounding error lower, and higher."""
@@ -173,7 +205,9 @@ class Verifier:
         image = np.nan_to_num(as_image(tap, Extent(*origin.tap_extent), origin.tap_channels_last).astype(np.float64))
         # The channel's own rms, since a gamma folded into the weights can make channels differ a millionfold.
         error = self._bound.before_sign * np.maximum(np.abs(image), np.sqrt(np.mean(image**2, axis=(0, 1, 2))))
-        error = (error if origin.tap_channels_last else error.transpose(0, 3, 1, 2)).reshape(tap.shape).astype(tap.dtype)
+        error = (
+            (error if origin.tap_channels_last else error.transpose(0, 3, 1, 2)).reshape(tap.shape).astype(tap.dtype)
+        )
         for nudge in (-error, error):
             yield _image(result, self._source.run(feeds, {origin.tap: nudge}))
 
@@ -211,11 +245,20 @@ def compare_constants(converted: ir.Model, fresh: ir.Model, verification: Verifi
         layer, wanted = nodes.to_layer(node), layers.get(node.name)
         if wanted != layer or wanted is None:  # another release may fuse differently
             continue
-        for what, found, right in (("weights", layer.weights, wanted.weights), ("thresholds or scales", layer.table.T, wanted.table.T)):
+        for what, found, right in (
+            ("weights", layer.weights, wanted.weights),
+            ("thresholds or scales", layer.table.T, wanted.table.T),
+        ):
             if found is not None and right is not None:
-                same = found == right if found.dtype.kind == "i" else np.isclose(found, right, rtol=1e-5, atol=1e-6, equal_nan=True)
+                same = (
+                    found == right
+                    if found.dtype.kind == "i"
+                    else np.isclose(found, right, rtol=1e-5, atol=1e-6, equal_nan=True)
+                )
                 if not same.all():
-                    checks[str(node.name)].fault = f"its {what} for channel {np.argwhere(~same)[0][0]} are not the source's"
+                    checks[
+                        str(node.name)
+                    ].fault = f"its {what} for channel {np.argwhere(~same)[0][0]} are not the source's"
 
 
 def _rows(feeds: Mapping[str, Array]) -> int:

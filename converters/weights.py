@@ -34,14 +34,16 @@ def recognise(weights: Array, negate: bool = False) -> BinaryWeights | FloatWeig
         scale = sizes.max(1, keepdims=True)
         if (sizes.min(1, keepdims=True) < scale).any():
             scale = np.nan_to_num(_median_of_nonzero(sizes))
-            zeros += np.count_nonzero((sizes == 0) & (scale > 0))
-            strays += np.count_nonzero((sizes > 0) & (np.abs(sizes - scale) > tolerance(weights.dtype) * scale))
+            zeros += int(np.count_nonzero((sizes == 0) & (scale > 0)))
+            strays += int(np.count_nonzero((sizes > 0) & (np.abs(sizes - scale) > tolerance(weights.dtype) * scale)))
         signs.append(pack(block < 0 if negate else block > 0))
         scales.append(scale.ravel())
     if strays > weights.size // 10:
         return FloatWeights("its weights are not binary", nearly_binary=False)
     if strays:
-        return FloatWeights(f"its weights are nearly binary, but {strays} of {weights.size} are not ±α", nearly_binary=True)
+        return FloatWeights(
+            f"its weights are nearly binary, but {strays} of {weights.size} are not ±α", nearly_binary=True
+        )
     if zeros:
         return FloatWeights(f"its weights are ±α, but for {zeros} of {weights.size} that are zero", nearly_binary=True)
     return BinaryWeights(np.concatenate(signs), np.concatenate(scales))

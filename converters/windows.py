@@ -24,7 +24,9 @@ def window_of(node: ir.Node, sizes: Sequence[int], lengths: Sequence[int], outpu
         if attribute(node, "ceil_mode"):  # the last window hangs over the edge, but must start inside the image
             if (outputs[axis] - 1) * slide.stride - slide.before >= length:
                 return None
-            slide = slide._replace(after=max(slide.after, (outputs[axis] - 1) * slide.stride + span - length - slide.before))
+            slide = slide._replace(
+                after=max(slide.after, (outputs[axis] - 1) * slide.stride + span - length - slide.before)
+            )
         if min(slide.before, slide.after) < 0 or slide.outputs(length) != outputs[axis] or outputs[axis] < 1:
             return None
         slides.append(slide)
@@ -32,4 +34,9 @@ def window_of(node: ir.Node, sizes: Sequence[int], lengths: Sequence[int], outpu
 
 
 def with_padding(window: Window, padding: Window) -> Window:
-    return Window(*(own._replace(before=own.before + more.before, after=own.after + more.after) for own, more in zip(window, padding, strict=True)))
+    return Window(
+        *(
+            own._replace(before=own.before + more.before, after=own.after + more.after)
+            for own, more in zip(window, padding, strict=True)
+        )
+    )

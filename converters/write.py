@@ -19,6 +19,15 @@ def stamp_versions(model: ir.Model) -> None:
     model.ir_version = max(7, needed)
 
 
+def serialise(model: ir.Model) -> onnx.ModelProto:
+    """Constants need no value_info, and in a small converted model it would outweigh them."""
+    proto = ir.to_proto(model)
+    described = [info for info in proto.graph.value_info if info.name not in model.graph.initializers]
+    del proto.graph.value_info[:]
+    proto.graph.value_info.extend(described)
+    return proto
+
+
 def write(model: onnx.ModelProto, path: Path) -> None:
     try:
         content = model.SerializeToString(deterministic=True)

@@ -30,6 +30,8 @@ def zero_arrives(model: ir.Model) -> Callable[[Map], bool]:
 
     def arrives(sign: Map) -> bool:
         found = by_design()
-        return found is None or any(value.name in found for value in activations(sign.node))  # keeping it is never wrong
+        return found is None or any(
+            value.name in found for value in activations(sign.node)
+        )  # keeping it is never wrong
 
     return arrives

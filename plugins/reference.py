@@ -1,6 +1,7 @@
 """What every layer computes, in plain NumPy. The CPU and GPU kernels are tested against this, bit for bit."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -53,14 +54,14 @@ def _core(layer: Layer, image: Array) -> Array:
 
 
 def _shortcut(shortcut: Shortcut, image: Array, channels: int) -> Array:
-    pooled = _pool(image, shortcut.window, shortcut.reduce)[..., np.arange(shortcut.count) % shortcut.port.channels]
-    return np.pad(pooled, [(0, 0)] * 3 + [(shortcut.first, channels - shortcut.first - shortcut.count)])
+    pooled = _pool(image, shortcut.window, shortcut.reduce)[..., np.arange(shortcut.span) % shortcut.port.channels]
+    return np.pad(pooled, [(0, 0)] * 3 + [(shortcut.first, channels - shortcut.first - shortcut.span)])
 
 
 def _pool(image: Array, window: Window, reduce: Reduce) -> Array:
     if reduce is Reduce.MAX:
         return np.max(list(_taps(image, window, -np.inf)), axis=0)
-    total = sum(_taps(image, window, 0), np.float32(0))  # in float32, tap by tap, as the kernels add
+    total: Any = sum(_taps(image, window, 0), np.float32(0))  # in float32, tap by tap, as the kernels add
     return total / sum(_taps(np.ones_like(image), window, reduce is Reduce.MEAN), np.float32(0))
 
 

@@ -39,7 +39,9 @@ def make(op, inputs, channels=None, window=UNIT_WINDOW, *, steps=SIGN, bits=SIGN
     spread, weights = 1, None
     if op.is_binary or op is Op.DIRECT_CONV:
         shape = (channels, window.y.size, window.x.size, inputs[0].channels // layer.groups)
-        weights = (rng.integers(-4, 5, shape) / 4).astype(np.float32) if float_weights else pack(rng.random(shape) < 0.5)
+        weights = (
+            (rng.integers(-4, 5, shape) / 4).astype(np.float32) if float_weights else pack(rng.random(shape) < 0.5)
+        )
         spread = np.sqrt(layer.fan_in)
     rows = []
     for step in steps:

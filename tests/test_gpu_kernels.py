@@ -39,7 +39,9 @@ def launcher(layer, target, precision=Precision.EXACT, tile=None):
             stream.upload(buffer, operand)
         for buffer in (*outputs, workspace):
             stream.fill(buffer, 0xA5)
-        executor.enqueue(batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle)
+        executor.enqueue(
+            batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
+        )
         *written, _ = dumps = [stream.download(b, (b.nbytes,), np.dtype(np.uint8)) for b in (*outputs, workspace)]
         assert all((dump[-GUARD:] == 0xA5).all() for dump in dumps)
         return [

@@ -89,6 +89,17 @@ class Stream:
         self.wait()
         return array
 
+    def tile(self, buffer: Buffer, array: Array) -> None:
+        """Fills the buffer with copies of the array, doubling them on the device."""
+        self.upload(buffer, array)
+        done = array.nbytes
+        while more := min(done, buffer.nbytes - done):
+            self.copy(buffer.address + done, buffer.address, more)
+            done += more
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        call(driver.cuMemcpyDtoDAsync, destination, source, nbytes, self.handle)
+
     def fill(self, buffer: Buffer, byte: int) -> None:
         call(driver.cuMemsetD8Async, buffer.address, byte, buffer.nbytes, self.handle)
 

@@ -34,7 +34,9 @@ class TensorInfo(NamedTuple):
     def of(cls, value: ir.Value) -> "TensorInfo":
         if value.dtype is None:
             raise BnnrtError(f"the model does not say what type {value.name!r} has")
-        return cls(str(value.name), value.dtype.numpy(), tuple(d if isinstance(d, int) else None for d in value.shape or ()))
+        return cls(
+            str(value.name), value.dtype.numpy(), tuple(d if isinstance(d, int) else None for d in value.shape or ())
+        )
 
     def describe(self) -> str:
         return f"{self.dtype}[{', '.join('N' if size is None else str(size) for size in self.shape)}]"
@@ -49,7 +51,9 @@ class TensorInfo(NamedTuple):
         if array.ndim != len(self.shape) or any(
             wanted not in (None, size) for wanted, size in zip(self.shape[1:], array.shape[1:], strict=True)
         ):
-            raise BnnrtError(f"input {self.name!r} has the shape {list(np.shape(given))}, and the model takes {self.describe()}")
+            raise BnnrtError(
+                f"input {self.name!r} has the shape {list(np.shape(given))}, and the model takes {self.describe()}"
+            )
         with np.errstate(invalid="ignore", over="ignore"):
             cast = array.astype(self.dtype, order="C", copy=False)
         if cast.dtype != array.dtype and (
@@ -94,7 +98,10 @@ class Model(abc.ABC):
         step = fixed or max(1, _SLICE_BYTES // sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays.values()))
         if rows <= step:
             return self.run_whole(arrays)
-        parts = [self.run_whole({name: a[first : first + step] for name, a in arrays.items()}) for first in range(0, rows, step)]
+        parts = [
+            self.run_whole({name: a[first : first + step] for name, a in arrays.items()})
+            for first in range(0, rows, step)
+        ]
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
     @property

@@ -1,21 +1,25 @@
 """The `native` backend: the library's executor, called with nothing but the driver."""
 
 import ctypes
-import math
+import statistics
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from bnnrt import nodes
-from bnnrt.compiler import program_of
+from bnnrt.compiler import constants_of, program_of
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
 from bnnrt.library import check, library
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.model import Backend, Model, Timer
+
+_NOISE_BYTES = 1 << 20
+_REPEATS = 10
 
 
 def foreign_nodes(graph: ir.Graph) -> list[ir.Node]:
@@ -35,7 +39,9 @@ class Executor:
     def __init__(self, program: Program, constants: Array, stream: cuda.Stream) -> None:
         self.program, self._handle = program, ctypes.c_void_p()
         if constants.nbytes != 4 * program.constant_words:
-            raise BnnrtError(f"the weights are not the {program.constant_words} words that the program was compiled with")
+            raise BnnrtError(
+                f"the weights are not the {program.constant_words} words that the program was compiled with"
+            )
         words = program.encode()
         check(library().bnnrt_open(words.ctypes.data, words.size, ctypes.byref(self._handle)))
         weakref.finalize(self, library().bnnrt_close, self._handle).atexit = False
@@ -51,8 +57,32 @@ class Executor:
         check(library().bnnrt_enqueue(self._handle, batch, reads, pointers(*outputs), workspace, stream))
 
 
-def sample_bytes(tensor: TensorType) -> int:
-    return math.prod(tensor.shape) * ir.DataType(tensor.element).numpy().itemsize
+def time_program(program: Program, constants: Array, batch: int) -> float:
+    """Microseconds for one of many runs back to back, on random inputs."""
+    cuda.gpu().enter()
+    stream, rng = cuda.Stream(), np.random.default_rng(0)
+    executor, workspace = Executor(program, constants, stream), cuda.Buffer(program.workspace_bytes(batch))
+    inputs, outputs = (
+        [cuda.Buffer(batch * t.nbytes) for t in tensors] for tensors in (program.inputs, program.outputs)
+    )
+    for buffer, tensor in zip(inputs, program.inputs, strict=True):
+        count = min(buffer.nbytes, _NOISE_BYTES) // tensor.dtype.itemsize
+        packed = tensor.dtype.kind == "i"
+        stream.tile(
+            buffer,
+            rng.integers(1 << 32, size=count, dtype=np.uint32)
+            if packed
+            else rng.normal(size=count).astype(tensor.dtype),
+        )
+
+    def enqueue() -> None:
+        for _ in range(_REPEATS):
+            executor.enqueue(
+                batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
+            )
+
+    graph = cuda.Graph(stream, enqueue)
+    return statistics.median(graph.microseconds(1) for _ in range(5)) / _REPEATS
 
 
 class NativeModel(Model):
@@ -68,10 +98,8 @@ class NativeModel(Model):
         self._types: dict[str, TensorType] = {}
         self._steps: list[tuple[Executor, list[str], list[str]]] = []
         for node in graph:
-            *reads, constants = node.inputs
-            assert constants and constants.const_value
-            executor = Executor(program_of(node), constants.const_value.numpy(), self._lane.stream)
-            inputs, outputs = _names(reads), _names(node.outputs[:-1])
+            executor = Executor(program_of(node), constants_of(node), self._lane.stream)
+            inputs, outputs = _names(node.inputs[:-1]), _names(node.outputs[:-1])
             self._types |= zip(inputs, executor.program.inputs, strict=True)
             self._steps.append((executor, inputs, outputs))
         for executor, _, outputs in self._steps:
@@ -88,7 +116,9 @@ class NativeModel(Model):
         batch = self._upload(lane, feeds)
         self._enqueue(lane, batch)
         return {
-            name: feeds[name] if name in feeds else lane.stream.download(lane.buffers[name], (batch, *self._types[name].shape), dtype)
+            name: feeds[name]
+            if name in feeds
+            else lane.stream.download(lane.buffers[name], (batch, *self._types[name].shape), dtype)
             for name, dtype, _ in self.outputs
         }
 
@@ -103,14 +133,16 @@ class NativeModel(Model):
         used = {name: array for name, array in feeds.items() if name in self._types}
         batch = len(next(iter(used.values())))
         for name, array in used.items():
-            if array.nbytes != batch * sample_bytes(self._types[name]):
-                raise BnnrtError(f"input {name!r} has the shape {list(array.shape)}, which the compiled model does not take")
+            if array.nbytes != batch * self._types[name].nbytes:
+                raise BnnrtError(
+                    f"input {name!r} has the shape {list(array.shape)}, which the compiled model does not take"
+                )
         if batch > (limit := min(executor.program.max_batch for executor, _, _ in self._steps)):
             raise BnnrtError(f"a batch of {batch} is past this model's limit of {limit}")
         if batch > lane.capacity:
             lane.capacity, lane.buffers = -1, {}
             lane.workspace = cuda.Buffer(max(executor.program.workspace_bytes(batch) for executor, _, _ in self._steps))
-            lane.buffers = {name: cuda.Buffer(batch * sample_bytes(tensor)) for name, tensor in self._types.items()}
+            lane.buffers = {name: cuda.Buffer(batch * tensor.nbytes) for name, tensor in self._types.items()}
             lane.capacity = batch
         for name, array in used.items():
             lane.stream.upload(lane.buffers[name], array)

@@ -87,7 +87,9 @@ class CudaModel(Model):
         options = {"use_tf32": int(self._tf32), "enable_cuda_graph": int(graph)}
         session = open_session(self._model, (_CUDA, options))
         if _CUDA not in session.get_providers():
-            raise BnnrtError("ONNX Runtime's CUDA provider did not load: install the `cudnn` extra for cuDNN and cuBLAS")
+            raise BnnrtError(
+                "ONNX Runtime's CUDA provider did not load: install the `cudnn` extra for cuDNN and cuBLAS"
+            )
         return session
 
 

@@ -21,12 +21,13 @@ class Epilogue {
   static constexpr bool kBinary = Operand<L>::kBits;
   static constexpr u32 kGain = L::input.gain(), kMatchGain = Operand<L>::kGrouped ? kGain : 2 * kGain;
   // A first layer that only thresholds has registers to spare for the thresholds, and no time to reload them.
-  static constexpr bool kFloatSign = !kBinary && kStepCount<L> == 1 && L::bits.present() && kPlanes == 1 && !L::values.present();
+  static constexpr bool kFloatSign =
+      !kBinary && kStepCount<L> == 1 && L::bits.present() && kPlanes == 1 && !L::values.present();
   static constexpr Source kShortcut = L::shortcut;
   static constexpr bool kEarlyShortcut = kShortcut.port.present() && kWholeOctets<kShortcut.port> &&
                                          kShortcut.window.taps() == 1 && kShortcut.port.height == L::height &&
                                          kShortcut.port.width == L::width && !kShortcut.window.padded() &&
-                                         kShortcut.count == L::channels && kShortcut.port.channels == L::channels;
+                                         kShortcut.span == L::channels && kShortcut.port.channels == L::channels;
   static_assert(!L::integer_sign || L::narrow);
 
  public:
@@ -76,13 +77,15 @@ class Epilogue {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const int channel = channel_ + 32 * group;
-          shortcuts_[group][half].load(arguments_.shortcut, sites[half], L::channels % Columns ? least(channel, L::channels - 8) : channel);
+          shortcuts_[group][half].load(arguments_.shortcut, sites[half],
+                                       L::channels % Columns ? least(channel, L::channels - 8) : channel);
         }
     }
   }
 
   // `ones` is this lane's share of pop(a). Only rows that are `live` are stored.
-  __forceinline__ void finish(const Sums& sums, const int (&ones)[2], const Site (&sites)[2], const bool (&live)[2]) const {
+  __forceinline__ void finish(const Sums& sums, const int (&ones)[2], const Site (&sites)[2],
+                              const bool (&live)[2]) const {
     u32 row_terms[2] = {L::narrow ? u32(ones[0]) + (u32(ones[1]) << 16) : u32(ones[0]), u32(ones[1])};
     if constexpr (kBinary && !Operand<L>::kGrouped) {
       for (int i = 0; i < (L::narrow ? 1 : 2); ++i) {
@@ -99,7 +102,8 @@ class Epilogue {
       if constexpr (L::integer_sign) {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-          signs[0] |= top_bits_as_bytes(both_rows(sums, row_terms, first, i), both_rows(sums, row_terms, last, i)) & 0x01010101 << i;
+          signs[0] |= top_bits_as_bytes(both_rows(sums, row_terms, first, i), both_rows(sums, row_terms, last, i)) &
+                      0x01010101 << i;
       } else {
 #pragma unroll
         for (int group = last; group >= first; --group) float_group(signs, sums, row_terms, group, sites, live);
@@ -109,7 +113,9 @@ class Epilogue {
   }
 
  private:
-  static u32 sum_at(const Sums& sums, int group, int half, int i) { return sums[16 * group + i / 2 * 4 + 2 * half + i % 2]; }
+  static u32 sum_at(const Sums& sums, int group, int half, int i) {
+    return sums[16 * group + i / 2 * 4 + 2 * half + i % 2];
+  }
 
   __forceinline__ u32 both_rows(const Sums& sums, const u32 (&row_terms)[2], int group, int i) const {
     const u32 second = sum_at(sums, group, 1, i) * (kMatchGain << 16) + offsets_[0][8 * group + i];
@@ -151,7 +157,8 @@ class Epilogue {
     }
   }
 
-  __forceinline__ void store_bits(const u32 (&signs)[kPlanes], int pair, const Site (&sites)[2], const bool (&live)[2]) const {
+  __forceinline__ void store_bits(const u32 (&signs)[kPlanes], int pair, const Site (&sites)[2],
+                                  const bool (&live)[2]) const {
     const int t = threadIdx.x % 4;
     u32* to = bits_ + (t % 2 ? sites[1].image : sites[0].image) * (L::bits.bytes() / 4) + 2 * pair;
     const bool real = L::bits.words() % kGroups == 0 || word_ + 2 * pair < L::bits.words();

@@ -33,7 +33,8 @@ class Gather {
       return kPort.offset(row * kWindow.y.dilation, column * kWindow.x.dilation, channel * L::vector);
     }
     constexpr bool readable(Site site) const {
-      return real() && (!kWindow.padded() || kPort.contains(kWindow.y.input(site.y, row), kWindow.x.input(site.x, column)));
+      return real() &&
+             (!kWindow.padded() || kPort.contains(kWindow.y.input(site.y, row), kWindow.x.input(site.x, column)));
     }
   };
 

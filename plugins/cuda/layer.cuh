@@ -82,10 +82,10 @@ struct Window {
   constexpr bool padded() const { return y.padded() || x.padded(); }
 };
 
-// A tensor read value by value. After pooling, its channels repeat over output channels [first, first + count).
+// A tensor read value by value. After pooling, its channels repeat over output channels [first, first + span).
 struct Source {
   Port port;
-  int first = 0, count = 0;
+  int first = 0, span = 0;
   Window window;
   Reduce reduce = Reduce::kMax;
 };

@@ -16,9 +16,9 @@ enum class Math { kBits, kHalf, kBfloat };  // bits sum pop(a & b) as int; the o
 // m16n8: `d` holds the bits of four ints or floats.
 template <Math kMath>
 __forceinline__ void mma_sync(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
-#define BNNRT_MMA(shape, types)                                                                                 \
+#define BNNRT_MMA(shape, types)                                                                            \
   asm("mma.sync.aligned." shape ".row.col." types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                          \
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                     \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kMath == Math::kBits)
     BNNRT_MMA("m16n8k256", "s32.b1.b1.s32.and.popc");
@@ -107,5 +107,8 @@ class WarpgroupProduct {
  private:
   u32 low_;
 };
+
+template <bool Wgmma, Math kMath, int Columns, int Chunks>
+using Product = Choose<Wgmma, WarpgroupProduct<kMath, Columns, Chunks>, WarpProduct<kMath, Columns, Chunks>>;
 
 }  // namespace bnnrt

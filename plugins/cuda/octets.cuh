@@ -51,18 +51,21 @@ template <Source kSource>
 __forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int channel) {
   constexpr Port kPort = kSource.port;
   constexpr Window kWindow = kSource.window;
-  constexpr bool kVectors = !kPort.packed() && kWholeOctets<kPort> && kSource.first % 8 == 0 && kSource.count % 8 == 0;
+  constexpr bool kVectors = !kPort.packed() && kWholeOctets<kPort> && kSource.first % 8 == 0 && kSource.span % 8 == 0;
   const int first = channel - kSource.first;
-  if (first <= -8 || first >= kSource.count) return;
-  const auto covers = [&](int i) { return kVectors || u32(first + i) < kSource.count; };
-  const auto source_channel = [&](int i) { return kSource.count > kPort.channels ? (first + i) % kPort.channels : first + i; };
+  if (first <= -8 || first >= kSource.span) return;
+  const auto covers = [&](int i) { return kVectors || u32(first + i) < kSource.span; };
+  const auto source_channel = [&](int i) {
+    return kSource.span > kPort.channels ? (first + i) % kPort.channels : first + i;
+  };
 
   Octet pooled;
   for (float& value : pooled) value = kSource.reduce == Reduce::kMax ? __uint_as_float(0xFF800000) : 0;
   int inside = 0;
 #pragma unroll 9
   for (int tap = 0; tap < kWindow.taps(); ++tap) {
-    const Site from{site.image, kWindow.y.input(site.y, tap / kWindow.x.size), kWindow.x.input(site.x, tap % kWindow.x.size)};
+    const Site from{site.image, kWindow.y.input(site.y, tap / kWindow.x.size),
+                    kWindow.x.input(site.x, tap % kWindow.x.size)};
     if (kWindow.padded() && !kPort.contains(from.y, from.x)) continue;
     ++inside;
     Octet seen = {};
@@ -104,7 +107,8 @@ __forceinline__ void write_octet(char* tensor, Site site, int channel, const Oct
     if (channel >= kPort.channels) return;
     char* to = tensor + offset_of<kPort>(site, channel);
     if constexpr (kPort.half()) {
-      *reinterpret_cast<uint4*>(to) = {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]), to_halves(v[6], v[7])};
+      *reinterpret_cast<uint4*>(to) = {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]),
+                                       to_halves(v[6], v[7])};
     } else {
       reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
       reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};

@@ -22,7 +22,8 @@ struct Pointwise {
     if (site.image >= arguments.batch) return;
 
     Octet v[1] = {};
-    unrolled<kInputs>([&](auto i) BNNRT_INLINE { read_pooled<L::sources[i]>(v[0], arguments.inputs[i], site, 8 * octet); });
+    unrolled<kInputs>([&](auto i)
+                          BNNRT_INLINE { read_pooled<L::sources[i]>(v[0], arguments.inputs[i], site, 8 * octet); });
     u32 signs[L::bits.planes()] = {};
     apply_steps<L, L::columns>(v, signs, arguments.table + 8 * octet, [&](int, Octet& added) {
       for (float& x : added) x = 0;

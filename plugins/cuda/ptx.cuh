@@ -107,15 +107,17 @@ class BlockCopy {
                  : "memory");
 #else
 #pragma unroll 8
-    for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x) static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
+    for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x)
+      static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
 #endif
   }
 
   void wait() const {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again; }" ::"r"(
-                     shared_address(&barrier_))
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again; }" ::"r"(
+            shared_address(&barrier_))
+        : "memory");
 #endif
   }
 

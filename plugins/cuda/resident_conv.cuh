@@ -14,7 +14,7 @@ namespace bnnrt {
 template <class L, class T>
 class ResidentConv {
   using A = Operand<L>;
-  using Product = Choose<T::wgmma, WarpgroupProduct<L::math, T::columns, A::kChunks>, WarpProduct<L::math, T::columns, A::kChunks>>;
+  using Product = bnnrt::Product<T::wgmma, L::math, T::columns, A::kChunks>;
   using Plan = Schedule<64, Rows<L>::kPerImage>;
   static constexpr int kStages = ceil_div(A::kSteps, T::stage_steps), kStageLoads = A::loads(T::stage_steps);
   static_assert(kStages == 1 || T::stage_steps * A::kElements % L::vector == 0, "a stage is a whole number of loads");
@@ -36,7 +36,8 @@ class ResidentConv {
     shared.copy.start(shared.filters, arguments.filters + blockIdx.y * sizeof shared.filters, sizeof shared.filters);
     if constexpr (!L::integer_sign)
       for (int i = threadIdx.x; i < kTableRows<L> * T::columns; i += blockDim.x)
-        shared.table[i / T::columns][i % T::columns] = arguments.table[i / T::columns * L::columns + first_column + i % T::columns];
+        shared.table[i / T::columns][i % T::columns] =
+            arguments.table[i / T::columns * L::columns + first_column + i % T::columns];
     __syncthreads();
 
     const u32 team = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0), teams = T::teams * gridDim.x;
@@ -50,7 +51,8 @@ class ResidentConv {
   }
 
  private:
-  static __forceinline__ void walk(const Arguments<1>& arguments, const Shared& shared, int first_column, typename Plan::Run run) {
+  static __forceinline__ void walk(const Arguments<1>& arguments, const Shared& shared, int first_column,
+                                   typename Plan::Run run) {
     const u32 first_row = run.first_row + threadIdx.x % 128 / 32 * 16;
     Site sites[2] = {Rows<L>::site(first_row, 0), Rows<L>::site(first_row, 1)};
     const Gather<L> gather(arguments.inputs[0], sites);
@@ -93,17 +95,20 @@ class ResidentConv {
   }
 
   template <int First, int Count>
-  static __forceinline__ void multiply(const Product& product, u32 (&sums)[T::columns / 2], u32 (&a)[Count][A::kParts][4]) {
+  static __forceinline__ void multiply(const Product& product, u32 (&sums)[T::columns / 2],
+                                       u32 (&a)[Count][A::kParts][4]) {
     if constexpr (T::wgmma) {
 #pragma unroll
-      for (int i = 0; i < Count * A::kParts * 4; ++i) asm volatile("" : "+r"((&a[0][0][0])[i]));  // ready before the fence
+      for (int i = 0; i < Count * A::kParts * 4; ++i)
+        asm volatile("" : "+r"((&a[0][0][0])[i]));  // ready before the fence
     }
     product.begin();
     unrolled<Count * A::kParts * L::filter_parts>([&](auto index) BNNRT_INLINE {
       constexpr int kStep = index / L::filter_parts / A::kParts, kPart = index / L::filter_parts % A::kParts;
       constexpr int kFilterPart = index % L::filter_parts;
       if constexpr (A::multiplies(kPart, kFilterPart))
-        product.template step<(First + index > 0)>(sums, a[kStep][kPart], (First + kStep) * L::filter_parts + kFilterPart);
+        product.template step<(First + index > 0)>(sums, a[kStep][kPart],
+                                                   (First + kStep) * L::filter_parts + kFilterPart);
     });
     product.end(sums);
   }

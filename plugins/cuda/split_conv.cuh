@@ -10,7 +10,7 @@ template <class L, class T>
 class SplitConv {
   using A = Operand<L>;
   static constexpr int kSteps = T::stage_steps, kLoads = A::loads(kSteps), kRegisters = Gather<L>::kLoadRegisters;
-  static constexpr int kTurns = ceil_div(A::kSteps, kSteps * T::warps);
+  static constexpr int kTurns = ceil_div(A::kSteps, kSteps* T::warps);
   static_assert(kSteps * A::kElements % L::vector == 0, "a stage is a whole number of loads");
 
   using Filters = u32[kSteps * L::filter_parts][4][2];
@@ -45,7 +45,8 @@ class SplitConv {
       u32 loaded[2][kLoads * kRegisters];
 #pragma unroll
       for (int i = 0; i < 2 * kLoads; ++i)
-        Gather<L>::fetch_one(loaded[i % 2] + i / 2 * kRegisters, arguments.inputs[0], sites[i % 2], stage * kLoads + i / 2);
+        Gather<L>::fetch_one(loaded[i % 2] + i / 2 * kRegisters, arguments.inputs[0], sites[i % 2],
+                             stage * kLoads + i / 2);
       multiply(sums, ones, loaded, b);
     }
 
@@ -75,11 +76,13 @@ class SplitConv {
       const int chunk = 2 * (stage * kSteps * L::filter_parts + step);
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        load_if<4>(&b[step][i / 2][i % 2], filters + (i64(i / 2) * A::kChunks + chunk + i % 2) * 128, chunk < A::kChunks, 1);
+        load_if<4>(&b[step][i / 2][i % 2], filters + (i64(i / 2) * A::kChunks + chunk + i % 2) * 128,
+                   chunk < A::kChunks, 1);
     }
   }
 
-  static __forceinline__ void multiply(u32 (&sums)[16], int (&ones)[2], const u32 (&loaded)[2][kLoads * kRegisters], const Filters& b) {
+  static __forceinline__ void multiply(u32 (&sums)[16], int (&ones)[2], const u32 (&loaded)[2][kLoads * kRegisters],
+                                       const Filters& b) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       u32 a[A::kParts][4];

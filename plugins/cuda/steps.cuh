@@ -31,7 +31,8 @@ __forceinline__ u32 shift_in_signs(u32 bits, const Octet& v, const Octet& just_b
 // `shortcut(pixel, octet)` fetches what to add. Each plane of `signs` is shifted up by a byte for each pixel, with the
 // first pixel lowest.
 template <class L, int TableStride, int Pixels, class Shortcut>
-__forceinline__ void apply_steps(Octet (&v)[Pixels], u32 (&signs)[L::bits.planes()], const float* table, Shortcut shortcut) {
+__forceinline__ void apply_steps(Octet (&v)[Pixels], u32 (&signs)[L::bits.planes()], const float* table,
+                                 Shortcut shortcut) {
   unrolled<kStepCount<L>>([&](auto index) BNNRT_INLINE {
     constexpr Step kStep = L::steps[index];
     constexpr int kRow = first_row<L>(index);

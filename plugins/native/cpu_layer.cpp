@@ -116,7 +116,8 @@ class CpuLayer::Worker {
     Pixel at{first / pixels, rest / layer_.width, rest % layer_.width};
     for (int i = 0; i < count; ++i) {
       pixels_[i] = at;
-      if (++at.x == layer_.width) at = at.y + 1 < layer_.height ? Pixel{at.image, at.y + 1, 0} : Pixel{at.image + 1, 0, 0};
+      if (++at.x == layer_.width)
+        at = at.y + 1 < layer_.height ? Pixel{at.image, at.y + 1, 0} : Pixel{at.image + 1, 0, 0};
     }
     if (layer_.core == Core::kBinary)
       binary_core(count);
@@ -132,7 +133,8 @@ class CpuLayer::Worker {
   void multiply(Product product, const std::vector<T>& patches, const std::vector<T>& panels, int count, Sum* sums) {
     for (int column = 0; column < stride_; column += kPanel)
       for (int row = 0; row < count; row += kRows)
-        product(&patches[row * depth_], &panels[size_t(column) * depth_], depth_, sums + row * stride_ + column, stride_);
+        product(&patches[row * depth_], &panels[size_t(column) * depth_], depth_, sums + row * stride_ + column,
+                stride_);
   }
 
   void binary_core(int count) {
@@ -160,7 +162,8 @@ class CpuLayer::Worker {
       if (owner_.outside_.empty()) continue;
       for (int row = 0; row < window.y.size; ++row)
         for (int column = 0; column < window.x.size; ++column)
-          if (!inside(window.y.input(pixels_[i].y, row), window.x.input(pixels_[i].x, column), input.height, input.width)) {
+          if (!inside(window.y.input(pixels_[i].y, row), window.x.input(pixels_[i].x, column), input.height,
+                      input.width)) {
             const int32_t* outside = &owner_.outside_[size_t(row * window.x.size + column) * stride];
             for (int c = 0; c < stride; ++c) v[c] += outside[c];
           }
@@ -280,7 +283,8 @@ void CpuLayer::arrange_bits(const uint32_t* weights) {
   const Window& window = layer_.window;
   const int taps = window.taps(), inputs = input.channels / layer_.groups, words = ceil_div(inputs, 32);
   const int half = taps * input.depth();
-  const bool grouped = layer_.groups > 1, padded = window.y.before || window.y.after || window.x.before || window.x.after;
+  const bool grouped = layer_.groups > 1,
+             padded = window.y.before || window.y.after || window.x.before || window.x.after;
   depth_ = grouped ? 2 * half : half;
   bit_panels_.resize(size_t(stride_) * depth_);
   offsets_.resize(stride_);
@@ -290,7 +294,8 @@ void CpuLayer::arrange_bits(const uint32_t* weights) {
     for (int tap = 0; tap < taps; ++tap, weights += words) {
       const int plus = products_.population(weights, words), minus = inputs - plus;
       offsets_[channel] += input.low() * (plus - minus) - (grouped ? input.gain() * input.planes() * minus : 0);
-      if (!outside_.empty()) outside_[size_t(tap) * stride_ + channel] = (layer_.pad_value - input.low()) * (plus - minus);
+      if (!outside_.empty())
+        outside_[size_t(tap) * stride_ + channel] = (layer_.pad_value - input.low()) * (plus - minus);
       const int first = channel / (layer_.channels / layer_.groups) * inputs;
       for (int plane = 0; plane < input.planes(); ++plane) {
         const int k = tap * input.depth() + plane * input.words();

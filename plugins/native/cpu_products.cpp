@@ -128,7 +128,8 @@ BNNRT_AVX512 void bits(const uint32_t* patches, const uint32_t* panel, int depth
   for (int k = 0; k < depth; ++k)
     for (int row = 0; row < kRows; ++row)
       for (int v = 0; v < kVectors; ++v) {
-        const __m512i both = _mm512_set1_epi32(patches[row * depth + k]) & _mm512_loadu_si512(panel + k * kPanel + 16 * v);
+        const __m512i both =
+            _mm512_set1_epi32(patches[row * depth + k]) & _mm512_loadu_si512(panel + k * kPanel + 16 * v);
         sum[row][v] = _mm512_add_epi32(sum[row][v], _mm512_popcnt_epi32(both));
       }
   for (int row = 0; row < kRows; ++row)

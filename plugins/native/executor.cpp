@@ -60,8 +60,9 @@ struct Executor::Loaded {
       check(driver().module_function(&functions.emplace_back(), module, "bnnrt_kernel"), "finding a kernel");
     }
     for (const Launch& launch : target.launches)
-      check(driver().set_function_attribute(functions[launch.kernel], cuda::kMaxDynamicSharedBytes, launch.shared_bytes),
-            "reserving shared memory");
+      check(
+          driver().set_function_attribute(functions[launch.kernel], cuda::kMaxDynamicSharedBytes, launch.shared_bytes),
+          "reserving shared memory");
   }
 
   cuda::Context context;

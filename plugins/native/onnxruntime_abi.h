@@ -51,10 +51,10 @@ struct CustomOp;
 // clang-format on
 
 struct Api {
-#define BNNRT_ORT_METHOD(name, slot, Result, ...)                                           \
-  template <class... Given>                                                                 \
-  Result name(Given... given) const {                                                       \
-    return reinterpret_cast<Result (*const*)(__VA_ARGS__)>(this)[slot](given...);           \
+#define BNNRT_ORT_METHOD(name, slot, Result, ...)                                 \
+  template <class... Given>                                                       \
+  Result name(Given... given) const {                                             \
+    return reinterpret_cast<Result (*const*)(__VA_ARGS__)>(this)[slot](given...); \
   }
   BNNRT_ORT_FUNCTIONS(BNNRT_ORT_METHOD)
 #undef BNNRT_ORT_METHOD

@@ -21,7 +21,8 @@ uint32_t checksum(const int32_t* words, size_t count) {
     return remainders;
   }();
   uint32_t crc = ~0u;
-  for (size_t i = 0; i < 4 * count; ++i) crc = crc >> 8 ^ table[(crc ^ reinterpret_cast<const uint8_t*>(words)[i]) & 255];
+  for (size_t i = 0; i < 4 * count; ++i)
+    crc = crc >> 8 ^ table[(crc ^ reinterpret_cast<const uint8_t*>(words)[i]) & 255];
   return ~crc;
 }
 

@@ -29,7 +29,9 @@ int32_t guarded(const char* op, const char* layer, Action action) noexcept {
 }
 
 DataType data_type(Element element) {
-  return element == Element::kFloat32 ? DataType::kFLOAT : element == Element::kFloat16 ? DataType::kHALF : DataType::kINT32;
+  return element == Element::kFloat32   ? DataType::kFLOAT
+         : element == Element::kFloat16 ? DataType::kHALF
+                                        : DataType::kINT32;
 }
 
 TensorType tensor_type(DataType type, const Dims& dims) {
@@ -85,7 +87,8 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* all, int32_t inputs,
                                  int32_t) noexcept override {
-    const DataType type = position < inputs ? type_at(program_.inputs, position) : type_at(program_.outputs, position - inputs);
+    const DataType type =
+        position < inputs ? type_at(program_.inputs, position) : type_at(program_.outputs, position - inputs);
     return all[position].desc.format == TensorFormat::kLINEAR && all[position].desc.type == type;
   }
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import MAX_INPUTS, Array, Layer, round_up
-from bnnrt.plugins.specialiser import kernels, operands, tiles
+from bnnrt.plugins.specialiser import kernels, nvrtc, operands, tiles
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Kernel
 from bnnrt.plugins.specialiser.problem import Math, Problem
-from bnnrt.plugins.specialiser.program import Code, Launch, Pointer, Program, Space, TensorType
+from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
 from bnnrt.plugins.specialiser.target import Precision, Target
 
-Chooser = Callable[[Problem, Target], list[tuple[int, tiles.Tile]]]
+Chooser = Callable[[Problem, Target], tiles.Choices]
 NULL = Pointer()
 
 
@@ -43,14 +43,13 @@ class Assembly:
         codes = []
         for target, planned in self.launches.items():
             numbers = {source: number for number, source in enumerate(self.sources(target))}
-            launches = [
-                Launch(numbers[k.source], k.min_batch, k.max_batch, k.threads, k.shared_bytes, k.items, k.items_per_block, k.grid_y, k.blocks_per_sm, pointers)
-                for k, pointers in planned
-            ]  # fmt: skip
+            launches = [kernel.launch(numbers[kernel.source], pointers) for kernel, pointers in planned]
             codes.append(Code(target.sm, tuple(cubins[target][source] for source in numbers), tuple(launches)))
         # Kernels count their items in 32 bits, and round the count up to whole tiles and runs of them.
         max_batch = max(1, MAX_INDEX // 2 // max(launch.items for code in codes for launch in code.launches))
-        return Program(self.inputs, self.outputs, self.constants.size, self.workspace_per_sample, max_batch, tuple(codes))
+        return Program(
+            self.inputs, self.outputs, self.constants.size, self.workspace_per_sample, max_batch, tuple(codes)
+        )
 
 
 def assemble(
@@ -91,11 +90,23 @@ def assemble(
             own = kernels.products(problem, target, choose(problem, target)) if problem else [kernels.weightless(layer)]
             planned += [(kernel, pointers) for kernel in own]
             if unpooled and scratch:
-                planned.append((kernels.pool_bits(layer, unpooled), (NULL, NULL, NULL, masks, NULL, bits, NULL, scratch)))
+                planned.append(
+                    (kernels.pool_bits(layer, unpooled), (NULL, NULL, NULL, masks, NULL, bits, NULL, scratch))
+                )
         for pointer in {scratch or NULL, *(places[key] for key in (*reads, *writes) if last_use[key] == index)}:
             workspace.release(pointer)
 
     return Assembly(tuple(inputs.values()), tuple(outputs.values()), constants.words(), workspace.peak, launches)
+
+
+def assemble_alone(problem: Problem, target: Target, tile: tiles.Tile) -> tuple[Program, Array]:
+    """A program of one layer with one tile, and its constants."""
+    layer = problem.layer
+    inputs: dict[Hashable, TensorType] = dict(enumerate(map(TensorType.of, layer.operands)))
+    outputs: dict[Hashable, TensorType] = dict(enumerate(map(TensorType.of, layer.results), len(inputs)))
+    call = Call(layer, list(inputs), list(outputs))
+    assembly = assemble([call], inputs, outputs, [target], problem.precision, lambda *_: [(1, tile)])
+    return assembly.link({target: nvrtc.cubins(assembly.sources(target), target)}), assembly.constants
 
 
 def _check_limits(layer: Layer) -> None:

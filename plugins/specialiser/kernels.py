@@ -7,7 +7,8 @@ from typing import NamedTuple
 from bnnrt.layers import UNIT_WINDOW, Layer, Op, Port, Reduce, Window, ceil_div
 from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.operands import pools
-from bnnrt.plugins.specialiser.problem import Problem, padded_columns
+from bnnrt.plugins.specialiser.problem import Math, Problem, padded_columns
+from bnnrt.plugins.specialiser.program import Launch, Pointer
 from bnnrt.plugins.specialiser.source import instantiate
 from bnnrt.plugins.specialiser.target import Target
 
@@ -20,7 +21,7 @@ class Source(NamedTuple):
 
     port: Port | None = None
     first: int = 0
-    count_: int = 0
+    span: int = 0
     window: Window = UNIT_WINDOW
     reduce: Reduce = Reduce.MAX
 
@@ -45,6 +46,9 @@ class Kernel:
     min_batch: int = 1
     max_batch: int = MAX_INDEX
 
+    def launch(self, number: int, pointers: tuple[Pointer, ...]) -> Launch:
+        return Launch._make([number, *(getattr(self, name) for name in Launch._fields[1:-1]), pointers])
+
 
 def unpooled_bits(layer: Layer, problem: Problem | None) -> Port | None:
     """Where the layer's own kernel cannot pool its bits: what it writes instead, for `pool_bits` to read."""
@@ -54,7 +58,7 @@ def unpooled_bits(layer: Layer, problem: Problem | None) -> Port | None:
     return layer.bits._replace(height=height, width=width)
 
 
-def products(problem: Problem, target: Target, choices: list[tuple[int, tiles.Tile]]) -> list[Kernel]:
+def products(problem: Problem, target: Target, choices: tiles.Choices) -> list[Kernel]:
     ends = [start - 1 for start, _ in choices[1:]] + [MAX_INDEX]
     return [
         replace(product(problem, target, tile), min_batch=start, max_batch=end)
@@ -98,7 +102,9 @@ def weightless(layer: Layer) -> Kernel:
     for port in layer.inputs:
         sources.append(Source(port, first, port.channels, layer.window, layer.reduce))
         first += port.channels
-    source = instantiate("pointwise.cuh", "Pointwise", constants | {"sources": sources}, tile, (_THREADS, 1), len(sources))
+    source = instantiate(
+        "pointwise.cuh", "Pointwise", constants | {"sources": sources}, tile, (_THREADS, 1), len(sources)
+    )
     octets = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
     return Kernel(source, _THREADS, height * width * octets, _THREADS)
 
@@ -108,6 +114,14 @@ def pool_bits(layer: Layer, unpooled: Port) -> Kernel:
     constants = {"input": unpooled, "window": layer.pool, "bits": layer.bits, "columns": padded_columns(layer.channels)}
     source = instantiate("pool_bits.cuh", "PoolBits", constants, {"threads": _THREADS}, (_THREADS, 1))
     return Kernel(source, _THREADS, layer.bits.pixels * layer.bits.depth, _THREADS)
+
+
+def peak(math: Math, target: Target) -> tuple[Kernel, int]:
+    """A kernel that takes a block for each sample, and the operations that the block does."""
+    steps, rounds, teams = 8, 32, 4
+    constants = {"math": math, "steps": steps, "rounds": rounds}
+    source = instantiate("peak.cuh", "Peak", constants, {"wgmma": target.wgmma}, (128 * teams, 1))
+    return Kernel(source, 128 * teams, 1, 1), 2 * teams * 64 * 128 * rounds * steps * (256 if math is Math.BITS else 16)
 
 
 def _epilogue(layer: Layer, problem: Problem | None) -> dict[str, object]:

@@ -19,7 +19,7 @@ _HEADERS = Path(__file__).parent.parent / "cuda"
 
 def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
     unique = list(dict.fromkeys(sources))
-    _toolchain()  # loads NVRTC before the threads race to
+    toolchain()  # loads NVRTC before the threads race to
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         built = threads.map(lambda source: _cached(source, target), unique)
         return dict(zip(unique, track(built, f"Compiling for {target.arch}", len(unique)), strict=True))
@@ -44,7 +44,7 @@ def compile_source(source: str, target: Target, *options: str) -> tuple[bytes, s
 
 
 def _cached(source: str, target: Target) -> bytes:
-    key = hashlib.sha256(f"{_toolchain()} {target.nvrtc_arch} {source}".encode()).hexdigest()
+    key = hashlib.sha256(f"{toolchain()} {target.nvrtc_arch} {source}".encode()).hexdigest()
     path = cache_folder() / f"{key}.cubin"
     if path.exists():
         stored = path.read_bytes()
@@ -62,7 +62,7 @@ def _headers() -> dict[bytes, bytes]:
 
 
 @functools.cache
-def _toolchain() -> str:
+def toolchain() -> str:
     """All that a cubin depends on besides its source and target."""
     try:
         _, major, minor = nvrtc.nvrtcVersion()

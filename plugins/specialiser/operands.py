@@ -49,9 +49,9 @@ def _lane_words(problem: Problem, part: Array) -> Array:
     if problem.lanes_along_x or (problem.flat and not problem.layer.inputs[0].channels_last):
         part = part.transpose(0, 3, 1, 2)
     units = part.reshape(channels, outer, -1)
-    units = np.pad(units, [(0, 0), (0, 0), (0, run * vector - units.shape[2])]).reshape(channels, -1)
-    units = np.pad(units, [(0, 0), (0, 4 * problem.steps * problem.step_elements - units.shape[1])])
-    lanes = units.reshape(channels, -1, 4, vector).transpose(0, 2, 1, 3)
+    k = np.pad(units, [(0, 0), (0, 0), (0, run * vector - units.shape[2])]).reshape(channels, -1)
+    k = np.pad(k, [(0, 0), (0, 4 * problem.steps * problem.step_elements - k.shape[1])])
+    lanes = k.reshape(channels, -1, 4, vector).transpose(0, 2, 1, 3)
     return np.ascontiguousarray(lanes).reshape(channels, 4, -1).view(np.int32)
 
 
@@ -75,15 +75,15 @@ def offsets(problem: Problem) -> Array:
 
 
 def _taps_inside(slide: Slide, length: int, interior: Interior) -> Array:
-    seen = np.array(interior.positions())[:, None] * slide.stride + np.arange(slide.size) * slide.dilation - slide.before
+    seen = (
+        np.array(interior.positions())[:, None] * slide.stride + np.arange(slide.size) * slide.dilation - slide.before
+    )
     return ((seen >= 0) & (seen < length)).astype(np.int64)
 
 
 def table(layer: Layer) -> Array:
     """float32 [row][column], as steps.cuh reads it. Padding is NaN, which sets no bit."""
-    rows = [
-        np.nextafter(own[:-2], np.float32(-np.inf)) if step is Step.SIGN else own for step, own in layer.epilogue()
-    ]
+    rows = [np.nextafter(own[:-2], np.float32(-np.inf)) if step is Step.SIGN else own for step, own in layer.epilogue()]
     stacked = np.concatenate([np.zeros((0, layer.channels), np.float32), *rows])
     return np.pad(stacked, [(0, 0), (0, padded_columns(layer.channels) - layer.channels)], constant_values=np.nan)
 
@@ -96,4 +96,6 @@ def masks(layer: Layer) -> Array:
 
 
 def pools(layer: Layer) -> bool:
-    return layer.bits is not None and (layer.pool.taps > 1 or (layer.bits.height, layer.bits.width) != layer.extent or layer.pool.padded)
+    return layer.bits is not None and (
+        layer.pool.taps > 1 or (layer.bits.height, layer.bits.width) != layer.extent or layer.pool.padded
+    )

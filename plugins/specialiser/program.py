@@ -1,16 +1,18 @@
 """A compiled node's program, and its encoding as int32 words. docs/formats.md has the layout."""
 
 import enum
+import math
 import struct
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
 from bnnrt.errors import BnnrtError
-from bnnrt.layers import Array, round_up
+from bnnrt.layers import Array, Port, round_up
 
 MAGIC = b"BNRT"
 VERSION = 1
@@ -34,6 +36,18 @@ class Pointer(NamedTuple):
 class TensorType(NamedTuple):
     element: int  # ONNX's number
     shape: tuple[int, ...]  # less the batch
+
+    @classmethod
+    def of(cls, port: Port, shape: tuple[int, ...] | None = None) -> "TensorType":
+        return cls(np_dtype_to_tensor_dtype(port.encoding.dtype), port.shape if shape is None else shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return tensor_dtype_to_np_dtype(self.element)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Launch(NamedTuple):
@@ -123,7 +137,9 @@ class Program:
             raise BnnrtError("attribute 'program' is not a bnnrt program")
         version, checksum = fields("4xiI")
         if version != VERSION:
-            raise BnnrtError(f"the program has format version {version} and this release reads {VERSION}: upgrade bnnrt")
+            raise BnnrtError(
+                f"the program has format version {version} and this release reads {VERSION}: upgrade bnnrt"
+            )
         if checksum != zlib.crc32(data[position:]):
             raise BnnrtError("the program is damaged or truncated: its checksum is wrong")
         inputs, outputs, (constants, workspace, max_batch) = each(tensor), each(tensor), fields("qqi")

@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from bnnrt.layers import Port
 
 
-def instantiate(header: str, kernel: str, layer: Mapping[str, object], tile: Mapping[str, object], bounds: tuple[int, int], inputs: int = 1) -> str:
+def instantiate(
+    header: str,
+    kernel: str,
+    layer: Mapping[str, object],
+    tile: Mapping[str, object],
+    bounds: tuple[int, int],
+    inputs: int = 1,
+) -> str:
     """`bounds` are the threads of a block and the blocks that must fit on a multiprocessor."""
     return "\n".join(
         [

@@ -28,6 +28,11 @@ class Split:
 
 
 Tile = Resident | Split
+Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in rising order
+
+
+def at(choices: Choices, batch: int) -> Tile:
+    return next(tile for start, tile in reversed(choices) if start <= batch)
 
 
 def shared_bytes(problem: Problem, columns: int) -> int:
@@ -78,14 +83,13 @@ def split(problem: Problem) -> Split:
     return Split(min(8, ceil_div(problem.steps, stage_steps)), stage_steps)
 
 
-def choose(problem: Problem, target: Target) -> list[tuple[int, Tile]]:
-    """Tiles with the batch from which each applies, in rising order."""
+def choose(problem: Problem, target: Target) -> Choices:
     layer, fitting = problem.layer, widths(problem, target)
     if layer.shortcut and layer.shortcut.port.encoding is Encoding.FLOAT32:
         fitting = [columns for columns in fitting if columns <= 64]
     if 128 in fitting and 64 in fitting and layer.channels % 128 in range(1, 65) and layer.channels < 384:
         fitting.remove(128)
-    # Float sums depend on their order, so a float layer keeps to one kernel: a sample's result is the same in any batch.
+    # Float sums depend on their order, so a float layer keeps to one kernel: any batch gives the same result.
     if not fitting or (problem.math is not Math.BITS and problem.flat):
         return [(1, split(problem))]
 
@@ -98,3 +102,7 @@ def choose(problem: Problem, target: Target) -> list[tuple[int, Tile]]:
     choices[start] = resident(problem, target, fitting[-1])
     choices[max(start, batch_that_fills(64, fitting[0], sms))] = resident(problem, target, fitting[0])
     return list(choices.items())
+
+
+def candidates(problem: Problem, target: Target, batch: int) -> list[Tile]:
+    return [resident(problem, target, columns) for columns in widths(problem, target)]

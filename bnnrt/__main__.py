@@ -1,0 +1,3 @@
+from bnnrt.cli import main
+
+main()

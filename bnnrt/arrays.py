@@ -1,0 +1,46 @@
+"""Arrays in `.npy` and `.npz` files. Nothing here loads a pickle."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from bnnrt.errors import BnnrtError
+from bnnrt.files import replacing
+from bnnrt.layers import Array
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """The one array of a `.npy` file takes the file's name."""
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as error:
+        raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise BnnrtError(f"{path} is not a whole .npy or .npz file of numbers; pickles are never loaded") from error
+    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise BnnrtError(f"{path} is a zip archive, but not one of NumPy arrays: save them with numpy.savez")
+    return arrays
+
+
+def read_labels(path: Path) -> Array:
+    arrays = read_arrays(path)
+    if len(arrays) > 1 and "labels" not in arrays:
+        raise BnnrtError(f"{path} holds {list(arrays)}, and none is named 'labels'")
+    return arrays["labels"] if len(arrays) > 1 else next(iter(arrays.values()))
+
+
+def write_arrays(arrays: Mapping[str, Array], path: Path) -> None:
+    """As `numpy.savez` would, which takes names as keywords and so cannot store one called `file`."""
+    with replacing(path) as draft:
+        if path.suffix == ".npy":
+            np.save(draft, next(iter(arrays.values())), allow_pickle=False)
+            return
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)

@@ -1,0 +1,56 @@
+"""The options that several commands share, and their parsers."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from bnnrt.converters.convert import Zero
+from bnnrt.errors import BnnrtError
+from bnnrt.plugins.specialiser.target import Precision
+from bnnrt.runtimes.model import Backend
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file: trained, converted or compiled.")]
+Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME=SIZE", help="Fix an axis (height=224) or an input (images=1x3x224x224)."),
+]
+ZeroRule = Annotated[Zero, Option("--zero", help="Keep Sign(0) = 0 where zeros really arrive, or always take +1.")]
+KeepFloat = Annotated[list[str] | None, Option("--keep-float", metavar="NAME", help="Leave this layer as it is.")]
+
+Archs = Annotated[
+    list[str] | None,
+    Option("--arch", metavar="SM", help="Such as sm_90; repeat it or use commas. Default: the GPU present."),
+]
+FloatPrecision = Annotated[Precision | None, Option("--precision", help="Of float parts on a GPU. Default: exact.")]
+Merge = Annotated[bool, Option("--merge/--no-merge", help="Make one node of each run of layers.")]
+Wgmma = Annotated[bool, Option("--wgmma/--no-wgmma", help="--no-wgmma runs other GPUs' kernels on sm_90.")]
+Tune = Annotated[bool, Option("--tune", help="Time candidate kernels on the GPU present, and cache the choice.")]
+BackendName = Annotated[Backend | None, Option("--backend", help="Default: the best one present.")]
+
+
+def conversion(shapes: list[str] | None, zero: Zero, keep_float: list[str] | None) -> dict[str, Any]:
+    return {"shapes": dict(map(_shape, shapes or ())), "zero": zero, "keep_float": keep_float or ()}
+
+
+def architectures(given: list[str] | None) -> list[str]:
+    return [arch.strip() for listed in given or () for arch in listed.split(",")]
+
+
+def batch_range(text: str) -> tuple[int, int, int]:
+    if not re.fullmatch(r"\d{1,9}(:\d{1,9}:\d{1,9})?", text):
+        raise BnnrtError(f"--batch {text!r} is not MIN:OPT:MAX, such as 1:32:256, or one size")
+    least, usual, most = map(int, text.split(":") if ":" in text else [text] * 3)
+    return least, usual, most
+
+
+def _shape(text: str) -> tuple[str, int | list[int]]:
+    match = re.fullmatch(r"(.+)=(\d{1,9}(?:[x×,]\d{1,9})*)", text)
+    if not match:
+        raise BnnrtError(f"--shape {text!r} is not NAME=SIZE or NAME=SIZExSIZEx…, such as images=1x3x224x224")
+    sizes = list(map(int, re.findall(r"\d+", match[2])))
+    return match[1], sizes if len(sizes) > 1 else sizes[0]

@@ -1,0 +1,96 @@
+"""What the commands print."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from bnnrt.benchmark import Benchmark, Timing
+from bnnrt.converters.report import Report
+from bnnrt.converters.verify import Verification
+
+
+def as_json(fields: dict[str, Any]) -> None:
+    print(json.dumps(fields, indent=2))
+
+
+def wrote(path: Path) -> None:
+    print(f"Wrote {path} ({decimal(path.stat().st_size)}).")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(box=None, pad_edge=False)
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(str, row))
+    console = Console(markup=False, emoji=False, highlight=False)  # the names are the user's text
+    if not console.is_terminal:
+        console.width = 10_000  # a line for each row, for grep
+    console.print(grid)
+
+
+def report(report: Report) -> None:
+    rows = [
+        (
+            layer.name,
+            layer.source_op,
+            "unchanged" if layer.op == layer.source_op else layer.op,
+            layer.inputs + (", Sign(0) as +1" if layer.zero_is_plus else ""),
+            "; ".join(filter(None, [layer.reason and f"float: {layer.reason}", " ".join(layer.fused)])),
+        )
+        for layer in report.layers
+    ]
+    table(("Layer", "Was", "Now", "Input", "Why float; what it fused"), rows)
+    binary = sum(layer.reason is None for layer in report.layers)
+    print(f"\n{binary} of {len(report.layers)} layers are binary.", end=" ")
+    print(f"Size: {decimal(report.source_bytes)} before, {decimal(report.converted_bytes)} after.")
+    if report.host_ops:
+        print(f"Left to the host: {', '.join(f'{count} {op}' for op, count in report.host_ops.items())}.")
+    for note in report.notes:
+        print(note)
+
+
+def checks(verification: Verification) -> None:
+    rows = [
+        (check.layer, check.op, f"{check.elements:,} {check.kind}", check.rounded, check.problem or "ok")
+        for check in verification.checks
+    ]
+    table(("Layer", "Op", "Compared", "Within rounding", "Result"), rows)
+    print()
+
+
+def verdict(verification: Verification) -> None:
+    layers = "every layer matches" if verification.passed else f"{len(verification.failures)} checks fail"
+    rows = f"{verification.matching_rows:,} of {verification.rows:,} inputs give the source's outputs"
+    print(f"On the {verification.backend} backend {layers}, and {rows}.")
+    if verification.accuracy is not None:
+        print(f"Accuracy: {verification.source_accuracy:.2%} before, {verification.accuracy:.2%} after.")
+
+
+def benchmark(result: Benchmark) -> None:
+    def row(label: str, timing: Timing) -> tuple[str, ...]:
+        times = (f"{time:,.1f}" for time in (timing.median_us, timing.p90_us, timing.p99_us))
+        return label, *times, f"{timing.samples_per_second:,.0f}"
+
+    print(f"Batch {result.batch} on {result.device}, {result.precision} precision")
+    rows = [row(f"bnnrt, {result.backend} backend", result.timing)]
+    rows += [row("source, ONNX Runtime", result.source)] if result.source else []
+    table(("Model", "Median µs", "p90", "p99", "Samples/s"), rows)
+    if result.source:
+        print(f"Speed-up: {result.source.median_us / result.timing.median_us:.1f}×")
+    for note in result.notes:
+        print(note)
+    if result.layers:
+        print()
+        table(
+            ("Layer", "Op", "µs", "Floor µs", "Bound by", "Share of floor"),
+            [
+                (k.name, k.op, f"{k.us:,.1f}", f"{k.floor_us:,.1f}", k.bound, f"{k.floor_us / k.us:.0%}")
+                for k in result.layers
+            ],
+        )

@@ -1,0 +1,40 @@
+"""The present GPU's peak rates, measured."""
+
+import functools
+
+import numpy as np
+
+from bnnrt.layers import Encoding, Port
+from bnnrt.plugins.specialiser import kernels, nvrtc
+from bnnrt.plugins.specialiser.problem import Math
+from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
+from bnnrt.plugins.specialiser.target import Target
+from bnnrt.runtimes import cuda
+from bnnrt.runtimes.native import time_program
+
+_COPY_BYTES = 256 << 20  # well past any L2 cache
+_BLOCKS = 4096
+
+
+@functools.cache
+def bytes_per_microsecond() -> float:
+    """Read plus written, in a large copy."""
+    cuda.gpu().enter()
+    stream, source, destination = cuda.Stream(), cuda.Buffer(_COPY_BYTES), cuda.Buffer(_COPY_BYTES)
+    copy = cuda.Graph(stream, lambda: stream.copy(destination.address, source.address, _COPY_BYTES))
+    return 2 * _COPY_BYTES / min(copy.microseconds() for _ in range(3))
+
+
+@functools.cache
+def operations_per_microsecond(math: Math) -> float:
+    """Of the tensor cores, doing nothing but products."""
+    target = Target.parse(f"sm_{cuda.gpu().sm}")
+    kernel, operations = kernels.peak(math, target)
+    word = TensorType.of(Port(Encoding.SIGNS, 32 * kernel.threads))
+    launch = kernel.launch(0, (*[Pointer()] * 5, Pointer(Space.OUTPUT), Pointer(), Pointer(Space.INPUT)))
+    code = Code(target.sm, tuple(nvrtc.cubins([kernel.source], target).values()), (launch,))
+    return (
+        _BLOCKS
+        * operations
+        / time_program(Program((word,), (word,), 1, 0, _BLOCKS, (code,)), np.zeros(1, np.int32), _BLOCKS)
+    )

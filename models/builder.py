@@ -1,0 +1,92 @@
+"""Writes a network as plain ONNX with seeded weights, running each node as it is added to calibrate the batch norms."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.converters.evaluate import evaluate
+from bnnrt.layers import Array
+from bnnrt.nodes import initializer
+
+_OPSET = 17
+
+
+class Flow(NamedTuple):
+    """A tensor of the network, and what it holds for the calibration batch."""
+
+    value: ir.Value
+    sample: Array
+
+    @property
+    def channels(self) -> int:
+        return self.sample.shape[1]
+
+
+class NetworkBuilder:
+    def __init__(self, name: str, shape: tuple[int, ...], seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+        value = ir.val("input", ir.DataType.FLOAT, ir.Shape(["batch", *shape]))
+        self._graph = ir.Graph([value], [], nodes=[], name=name, opset_imports={"": _OPSET})
+        rows = 4 if shape[-1] > 64 else 32
+        self.input = Flow(value, self._rng.standard_normal((rows, *shape), np.float32))
+
+    def op(self, op_type: str, *inputs: Flow | Array, **attributes: Any) -> Flow:
+        name = f"{op_type.lower()}{len(self._graph)}"
+        values = [
+            x.value if isinstance(x, Flow) else initializer(self._graph, f"{name}.{i}", x) for i, x in enumerate(inputs)
+        ]
+        node = ir.node(op_type, values, attributes, outputs=[ir.Value(name=f"{name}.out")], name=name)
+        self._graph.append(node)
+        return Flow(
+            node.outputs[0], evaluate(node, [x.sample if isinstance(x, Flow) else x for x in inputs], _OPSET)[0]
+        )
+
+    def finish(self, **outputs: Flow) -> ir.Model:
+        for name, (value, sample) in outputs.items():
+            value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(["batch", *sample.shape[1:]])
+            self._graph.outputs.append(value)
+        return ir.Model(self._graph, ir_version=8, producer_name="bnnrt zoo")
+
+    def uniform(self, low: float, high: float, *shape: int) -> Array:
+        return self._rng.uniform(low, high, shape).astype(np.float32)
+
+    def sign(self, x: Flow) -> Flow:
+        """Zero goes to +1."""
+        zero, plus, minus = (np.array(number, np.float32) for number in (0, 1, -1))
+        return self.op("Where", self.op("GreaterOrEqual", x, zero), plus, minus)
+
+    def conv(self, x: Flow, channels: int, size: int, stride: int = 1, weights: str = "±1") -> Flow:
+        filters = self._weights(weights, channels, x.channels, size, size)
+        return self.op("Conv", x, filters, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4)
+
+    def dense(self, x: Flow, channels: int, weights: str = "±1") -> Flow:
+        x = self.op("Flatten", x) if x.sample.ndim > 2 else x
+        return self.op("Gemm", x, self._weights(weights, channels, x.channels), transB=1)
+
+    def pool(self, x: Flow, kind: str = "Max", size: int = 2, pad: int = 0) -> Flow:
+        return self.op(f"{kind}Pool", x, kernel_shape=[size] * 2, strides=[2, 2], pads=[pad] * 4)
+
+    def shift(self, x: Flow) -> Flow:
+        return self.op("Add", x, self.uniform(-0.3, 0.3, x.channels, *[1] * (x.sample.ndim - 2)))
+
+    def batch_norm(self, x: Flow) -> Flow:
+        """One gamma in eight is negative. A flat tensor has too few samples for a channel's own statistics."""
+        axes = (0, *range(2, x.sample.ndim)) if x.sample.ndim > 2 else None
+        mean, variance = (
+            np.broadcast_to(statistic(x.sample, axes, np.float64), x.channels) for statistic in (np.mean, np.var)
+        )
+        # Coarse statistics make the file the same on every CPU, whatever order it sums in.
+        deviation = 2 ** (np.round(np.log2(variance + 1e-3)) / 2)
+        mean = np.round(mean / deviation * 4) / 4 * deviation + 0.0
+        gamma = self.uniform(0.5, 1.5, x.channels) * np.where(self.uniform(0, 1, x.channels) < 1 / 8, -1, 1)
+        rows = gamma, self.uniform(-0.3, 0.3, x.channels), mean, deviation**2
+        return self.op("BatchNormalization", x, *(row.astype(np.float32) for row in rows))
+
+    def _weights(self, kind: str, *shape: int) -> Array:
+        if kind == "float":
+            return self._rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
+        signs = self._rng.integers(0, 2, shape, np.int8).astype(np.float32)
+        signs *= 2
+        signs -= 1
+        return signs * self.uniform(0.02, 0.06, shape[0], *[1] * (len(shape) - 1)) if kind == "±α" else signs

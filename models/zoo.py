@@ -1,0 +1,99 @@
+"""The benchmark networks: the six of TC-BNN (arXiv 2006.16578), Bi-Real Net (1808.00278) and ReActNet (2003.03488)."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.errors import BnnrtError
+from bnnrt.models.builder import Flow, NetworkBuilder
+
+_CIFAR, _IMAGENET = (3, 32, 32), (3, 224, 224)
+
+
+def _classifier(net: NetworkBuilder, x: Flow, widths: Sequence[int]) -> ir.Model:
+    for width in widths[:-1]:
+        x = net.sign(net.batch_norm(net.dense(x, width)))
+    scores = net.op("Mul", net.dense(x, widths[-1]), net.uniform(0.02, 0.04, widths[-1]))
+    return net.finish(logits=net.shift(scores))
+
+
+def _plain(net: NetworkBuilder, stages: Sequence[Sequence[tuple[int, int, int]]], widths: Sequence[int]) -> ir.Model:
+    """A stage is convolutions (size, channels, stride), the last of which is pooled."""
+    x = net.input
+    for stage in stages:
+        for index, (size, channels, stride) in enumerate(stage, 1):
+            x = net.conv(x, channels, size, stride)
+            x = net.sign(net.batch_norm(net.pool(x) if index == len(stage) else x))
+    return _classifier(net, x, widths)
+
+
+def _vgg(net: NetworkBuilder, stages: Sequence[tuple[int, int]], widths: Sequence[int]) -> ir.Model:
+    return _plain(net, [[(3, channels, 1)] * count for count, channels in stages], widths)
+
+
+def _alexnet(net: NetworkBuilder) -> ir.Model:
+    return _plain(net, [[(11, 64, 4)], [(5, 192, 1)], [(3, 384, 1), (3, 256, 1), (3, 256, 1)]], [4096, 4096, 1000])
+
+
+def _resnet(net: NetworkBuilder, size: int, stride: int, stages: Sequence[int], widths: Sequence[int]) -> ir.Model:
+    total = net.conv(net.input, stages[0], size, stride)
+    x = net.sign(net.batch_norm(total))
+    for channels in (channels for channels in stages for _ in range(2)):
+        more = channels - total.channels
+        if more:
+            total = net.op("Pad", net.pool(total), np.array([0, 0, 0, 0, 0, more, 0, 0]))
+        x = net.sign(net.batch_norm(net.conv(x, channels, 3, 2 if more else 1)))
+        total = net.op("Add", net.conv(x, channels, 3), total)
+        x = net.sign(net.batch_norm(total))
+    return _classifier(net, x, widths)
+
+
+def _float_head(net: NetworkBuilder, x: Flow) -> ir.Model:
+    return net.finish(logits=net.shift(net.dense(net.op("GlobalAveragePool", x), 1000, "float")))
+
+
+def _birealnet18(net: NetworkBuilder) -> ir.Model:
+    x = net.pool(net.batch_norm(net.conv(net.input, 64, 7, 2, "float")), size=3, pad=1)
+    for channels in (channels for channels in (64, 128, 256, 512) for _ in range(4)):
+        halves = channels != x.channels
+        shortcut = net.batch_norm(net.conv(net.pool(x, "Average"), channels, 1, weights="float")) if halves else x
+        x = net.op("Add", net.batch_norm(net.conv(net.sign(x), channels, 3, 2 if halves else 1, "±α")), shortcut)
+    return _float_head(net, x)
+
+
+def _reactnet_a(net: NetworkBuilder) -> ir.Model:
+    def branch(bits: Flow, shortcut: Flow, size: int, stride: int = 1) -> Flow:
+        return net.op("Add", net.batch_norm(net.conv(bits, bits.channels, size, stride, "±α")), shortcut)
+
+    def rprelu(x: Flow) -> Flow:
+        return net.shift(net.op("PRelu", net.shift(x), net.uniform(0.1, 0.4, x.channels, 1, 1)))
+
+    x = net.batch_norm(net.conv(net.input, 32, 3, 2, "float"))
+    for channels in (64, 128, 128, 256, 256, *[512] * 6, 1024, 1024):
+        halves = channels not in (x.channels, 64)
+        x = rprelu(branch(net.sign(net.shift(x)), net.pool(x, "Average") if halves else x, 3, 2 if halves else 1))
+        bits = net.sign(net.shift(x))
+        parts = [branch(bits, x, 1) for _ in range(channels // x.channels)]
+        x = rprelu(net.op("Concat", *parts, axis=1) if len(parts) > 1 else parts[0])
+    return _float_head(net, x)
+
+
+_NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]]] = {
+    "mlp-mnist": ((1, 28, 28), lambda net: _classifier(net, net.sign(net.input), [1024, 1024, 1024, 10])),
+    "vgg-cifar": (_CIFAR, lambda net: _vgg(net, [(2, 128), (2, 256), (2, 512)], [1024, 1024, 10])),
+    "resnet14-cifar": (_CIFAR, lambda net: _resnet(net, 3, 1, [128, 256, 512], [512, 10])),
+    "alexnet": (_IMAGENET, _alexnet),
+    "vgg16": (_IMAGENET, lambda net: _vgg(net, [(2, 64), (2, 128), (3, 256), (3, 512), (3, 512)], [4096, 4096, 1000])),
+    "resnet18": (_IMAGENET, lambda net: _resnet(net, 7, 4, [64, 128, 256, 512], [512, 1000])),
+    "birealnet18": (_IMAGENET, _birealnet18),
+    "reactnet-a": (_IMAGENET, _reactnet_a),
+}
+NAMES = tuple(_NETWORKS)
+
+
+def network(name: str, seed: int = 0) -> ir.Model:
+    if name not in _NETWORKS:
+        raise BnnrtError(f"the zoo has no network {name!r}: choose from {', '.join(NAMES)}")
+    shape, define = _NETWORKS[name]
+    return define(NetworkBuilder(name, shape, seed))

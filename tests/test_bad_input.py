@@ -1,0 +1,151 @@
+"""Bad input gets one line that names the cause, exit status 2, and no output."""
+
+import pickle
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from networks import Net, assert_matches
+
+import bnnrt
+from bnnrt.models import EXAMPLE
+from bnnrt.runtimes import cuda, tensorrt
+
+no_gpu = pytest.mark.skipif(cuda.has_gpu(), reason="needs a machine without a GPU")
+
+
+def small():
+    net = Net(64)
+    return net.model(net.MatMul(net.sign(net.x), net.signs(64, 32)))
+
+
+def save_with_data(path):
+    onnx.save(small(), path, save_as_external_data=True, location="model.onnx.data")
+    return path.with_name("model.onnx.data")
+
+
+def checkpoint(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({}))
+
+
+def data_elsewhere(location):
+    def write(path):
+        outside = save_with_data(path).rename(path.parent.parent / "secret")
+        model = onnx.load(path, load_external_data=False)
+        model.graph.initializer[-1].external_data[0].value = location or str(outside)
+        path.write_bytes(model.SerializeToString())
+
+    return write
+
+
+def linked_data(path):
+    data = save_with_data(path)
+    data.symlink_to(data.rename(path.parent.parent / "secret"))
+
+
+def cyclic(path):
+    model = small()
+    model.graph.node[0].input[0] = model.graph.node[1].output[0]
+    onnx.save(model, path)
+
+
+def huge_constant(path):
+    net = Net(4)
+    onnx.save(net.model(net.Add(net.x, net.ReduceSum(net.Expand(1, [1 << 20, 1 << 20]), keepdims=0))), path)
+
+
+BAD_FILES = {
+    "missing": (lambda path: None, "No such file"),
+    "folder": (lambda path: path.mkdir(), "Is a directory"),
+    "empty": (lambda path: path.touch(), "not an ONNX model"),
+    "text": (lambda path: path.write_text("<!DOCTYPE html>"), "not an ONNX model"),
+    "truncated": (lambda path: path.write_bytes(EXAMPLE.read_bytes()[:-5000]), "truncated"),
+    "lfs": (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n"), "Git LFS"),
+    "checkpoint": (checkpoint, "PyTorch checkpoint"),
+    "old checkpoint": (lambda path: path.write_bytes(pickle.dumps({}, 2)), "PyTorch checkpoint"),
+    "data missing": (lambda path: save_with_data(path).unlink(), "'model.onnx.data', which is missing"),
+    "data truncated": (lambda path: save_with_data(path).write_bytes(b"0"), "model.onnx.data is truncated"),
+    "data above": (data_elsewhere("../secret"), "outside its own folder"),
+    "data absolute": (data_elsewhere(None), "outside its own folder"),
+    "data linked": (linked_data, "outside its own folder"),
+    "cyclic": (cyclic, "cycle"),
+    "huge constant": (huge_constant, "constant of 1,099,511,627,776 elements"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_model_leaves_the_old_output_alone(cli, tmp_path, name):
+    write, cause = BAD_FILES[name]
+    (folder := tmp_path / "model").mkdir()
+    write(folder / "model.onnx")
+    (output := tmp_path / "out.onnx").write_text("old")
+    cli.refuses(cause, "convert", folder / "model.onnx", "-o", output)
+    assert output.read_text() == "old"
+
+
+def test_external_data_converts(tmp_path):
+    save_with_data(tmp_path / "model.onnx")
+    assert_matches(small(), bnnrt.convert(tmp_path / "model.onnx").model, Net(64).inputs(3))
+
+
+@pytest.mark.parametrize("command", [["convert"], ["compile", "--arch", "sm_89"], ["build", "--arch", "sm_89"]])
+@pytest.mark.parametrize("output", ["model.onnx", "model.onnx.data", "link"])
+def test_the_source_is_never_overwritten(cli, tmp_path, command, output):
+    save_with_data(tmp_path / "model.onnx")
+    (tmp_path / "link").symlink_to("model.onnx")
+    cli.refuses("refusing to overwrite the input", *command, "model.onnx", "-o", output)
+
+
+@pytest.mark.parametrize(
+    ("cause", "arguments"),
+    [
+        ("there is no folder", ["convert", EXAMPLE, "-o", "nowhere/out.onnx"]),
+        ("is not NAME=SIZE", ["convert", EXAMPLE, "-o", "out", "--shape", "image"]),
+        ("no input or axis 'depth'", ["convert", EXAMPLE, "-o", "out", "--shape", "depth=3"]),
+        ("'sm_61' is not supported", ["compile", EXAMPLE, "-o", "out", "--arch", "sm_61"]),
+        ("is not MIN:OPT:MAX", ["build", EXAMPLE, "-o", "out", "--batch", "1:8"]),
+        ("no network 'lenet'", ["zoo", "lenet", "-o", "out"]),
+        ("cannot read x.npy", ["run", EXAMPLE, "-o", "out", "--input", "x.npy"]),
+        ("not one of NumPy|not a whole .npy", ["run", EXAMPLE, "-o", "out", "--input", EXAMPLE]),
+    ],
+)
+def test_a_bad_option(cli, cause, arguments):
+    cli.refuses(cause, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("cause", "save"),
+    [
+        ("pickles are never loaded", lambda file: np.save(file, np.array([{}]))),
+        (r"has the shape \[2, 27, 28\]", lambda file: np.save(file, np.zeros((2, 27, 28)))),
+        ("not numbers", lambda file: np.save(file, np.full((1, 1, 28, 28), "a"))),
+        ("input 'image' is missing", lambda file: np.savez(file, a=0, b=1)),
+    ],
+)
+def test_bad_arrays(cli, tmp_path, cause, save):
+    with (tmp_path / "x").open("wb") as file:
+        save(file)
+    cli.refuses(cause, "run", EXAMPLE, "--input", "x", "-o", "y.npz", "--backend", "cpu")
+
+
+@no_gpu
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["compile", EXAMPLE, "-o", "out"],
+        ["compile", EXAMPLE, "-o", "out", "--arch", "sm_90", "--tune"],
+        ["bench", EXAMPLE, "--backend", "native"],
+        ["bench", EXAMPLE, "--layers"],
+        ["verify", EXAMPLE, "--backend", "cuda"],
+    ],
+)
+def test_a_missing_gpu(cli, arguments):
+    cli.refuses("no NVIDIA driver|no GPU", *arguments)
+
+
+def test_a_missing_tensorrt(cli, monkeypatch):
+    monkeypatch.setattr(tensorrt, "_tensorrt", tensorrt._tensorrt.__wrapped__)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    cli.refuses("TensorRT is not installed", "build", EXAMPLE, "-o", "out.plan", "--arch", "sm_89")

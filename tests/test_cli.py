@@ -1,0 +1,126 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from networks import Net
+from onnx import numpy_helper
+
+import bnnrt
+from bnnrt.models import EXAMPLE
+
+IMAGES = np.random.default_rng(0).integers(0, 2, (3, 1, 28, 28)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    path = tmp_path_factory.mktemp("converted") / "digits.onnx"
+    bnnrt.convert(EXAMPLE, verify=False).save(path)
+    return path
+
+
+def test_convert_prints_a_line_for_each_layer(cli):
+    lines = cli("convert", EXAMPLE, "-o", "out.onnx").splitlines()
+    assert [line.split()[2] for line in lines[1:6]] == [
+        "DirectConv",
+        "BinaryConv",
+        "BinaryConv",
+        "BinaryFC",
+        "BinaryFC",
+    ]
+    assert any("every layer matches" in line for line in lines)
+
+
+def test_convert_as_json(cli, tmp_path):
+    report = json.loads(cli("convert", EXAMPLE, "-o", "out.onnx", "--json"))
+    assert report["verification"]["passed"]
+    assert "MaxPool" in report["layers"][2]["fused"]
+    assert report["converted_bytes"] == (tmp_path / "out.onnx").stat().st_size
+    assert report["source_bytes"] == EXAMPLE.stat().st_size
+
+
+def test_the_same_input_gives_the_same_bytes_in_any_process(converted, tmp_path):
+    command = [sys.executable, "-m", "bnnrt", "convert", EXAMPLE, "--no-verify", "-o", tmp_path / "again.onnx"]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONHASHSEED": "7"})
+    assert (tmp_path / "again.onnx").read_bytes() == converted.read_bytes()
+
+
+def test_names_stay_text(cli, tmp_path):
+    net, name = Net(8), '[/bold] :smile: "*/ #error'
+    onnx.save(net.model(net.MatMul(net.sign(net.x), net.signs(8, 2), name=name)), tmp_path / "odd.onnx")
+    assert name in cli("convert", "odd.onnx", "-o", "out.onnx")
+    assert "Wrote" in cli("compile", "out.onnx", "-o", "gpu.onnx", "--arch", "sm_89")
+
+
+def test_a_failed_verification_exits_with_1(cli, converted, tmp_path):
+    model = onnx.load(converted)
+    weights = next(tensor for tensor in model.graph.initializer if tensor.name == f"{model.graph.node[2].name}.weights")
+    weights.CopyFrom(numpy_helper.from_array(~numpy_helper.to_array(weights), weights.name))
+    onnx.save(model, tmp_path / "wrong.onnx")
+    status, _, error = cli.attempt("verify", EXAMPLE, "wrong.onnx", "--backend", "cpu")
+    assert status == 1
+    assert model.graph.node[2].name in error
+
+
+@pytest.mark.parametrize(
+    ("rows", "save"),
+    [
+        (3, lambda file: np.save(file, IMAGES)),
+        (3, lambda file: np.save(file, IMAGES.astype(">f8"))),
+        (3, lambda file: np.save(file, IMAGES.astype(np.uint8))),
+        (3, lambda file: np.save(file, np.asfortranarray(IMAGES))),
+        (3, lambda file: np.savez_compressed(file, IMAGES)),
+        (3, lambda file: np.savez(file, image=IMAGES, labels=[1, 2, 3])),
+        (1, lambda file: np.save(file, IMAGES[0])),
+        (0, lambda file: np.save(file, IMAGES[:0])),
+    ],
+)
+def test_run_takes_inputs_as_people_save_them(cli, converted, tmp_path, rows, save):
+    with (tmp_path / "x").open("wb") as file:
+        save(file)
+    assert "cpu backend" in cli("run", converted, "--input", "x", "-o", "y.npz", "--backend", "cpu")
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["logits"], bnnrt.load(converted, "cpu")(IMAGES)[:rows])
+
+
+def test_bench_compares_with_the_source(cli):
+    result = json.loads(cli("bench", EXAMPLE, "--batch", 4, "--backend", "cpu", "--seconds", 0, "--json"))
+    assert "CPU" in result["device"]
+    assert 0 < result["median_us"] <= result["p99_us"]
+    assert result["samples_per_second"] == pytest.approx(4e6 / result["median_us"])
+    assert result["source"]["runs"] >= 9
+
+
+@pytest.mark.gpu
+def test_bench_times_each_layer(cli, converted):
+    result = json.loads(cli("bench", converted, "--batch", 64, "--layers", "--seconds", 0, "--json"))
+    assert result["backend"] == "native"
+    assert [layer["name"] for layer in result["layers"]] == [node.name for node in onnx.load(converted).graph.node]
+    assert all(layer["us"] > 0 and layer["floor_us"] > 0 for layer in result["layers"])
+
+
+def test_zoo_repeats_and_converts(cli, tmp_path):
+    for name in ("a.onnx", "b.onnx"):
+        cli("zoo", "mlp-mnist", "-o", name)
+    assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()
+    assert "4 of 4 layers are binary" in cli("convert", "a.onnx", "-o", "c.onnx", "--strict")
+
+
+def test_options_that_come_too_late_are_refused(cli, converted):
+    cli.refuses("already converted", "convert", converted, "-o", "out.onnx", "--zero", "plus")
+    cli("compile", converted, "-o", "gpu.onnx", "--arch", "sm_89")
+    cli.refuses("holds code for sm_89, not sm_80", "compile", "gpu.onnx", "-o", "out.onnx", "--arch", "sm_80")
+    cli.refuses(
+        "compiled with --precision exact",
+        "compile",
+        "gpu.onnx",
+        "-o",
+        "out.onnx",
+        "--arch",
+        "sm_89",
+        "--precision",
+        "fp16",
+    )
+    cli.refuses("runs only on a GPU", "bench", "gpu.onnx", "--backend", "cpu")

@@ -1,0 +1,139 @@
+"""Each plugin through TensorRT's life cycle, in a host that is compiled against NVIDIA's own headers."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from layer_cases import CASES, assert_same, model_of, operands_of
+
+import bnnrt
+from bnnrt import compiler, nodes
+from bnnrt.converters.read import read
+from bnnrt.models import EXAMPLE
+from bnnrt.plugins import reference
+from bnnrt.plugins.specialiser.target import Target
+from bnnrt.runtimes import cuda
+
+INCLUDES = os.environ.get("BNNRT_TENSORRT_INCLUDE")
+TYPES = {0: np.dtype(np.float32), 1: np.dtype(np.float16), 3: np.dtype(np.int32)}
+MAX_BATCH = 300
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not INCLUDES, reason="BNNRT_TENSORRT_INCLUDE does not name the TensorRT and CUDA headers"),
+]
+
+
+class TensorDesc(ctypes.Structure):
+    _fields_ = (
+        ("rank", ctypes.c_int32),
+        ("sizes", ctypes.c_int64 * 8),
+        ("type", ctypes.c_int32),
+        ("format", ctypes.c_int32),
+        ("scale", ctypes.c_float),
+    )
+
+    @classmethod
+    def of(cls, dtype, shape):
+        return cls(len(shape), shape, next(code for code in TYPES if TYPES[code] == dtype))
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    source, built = Path(__file__).parent / "native/tensorrt_host.cpp", tmp_path_factory.mktemp("host") / "host.so"
+    includes = [f"-isystem{folder}" for folder in INCLUDES.split(";")]
+    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", *includes, source, "-o", built], check=True)
+    library = ctypes.CDLL(built)
+    library.host_build.restype, library.host_tensor.restype = ctypes.c_char_p, ctypes.POINTER(TensorDesc)
+    library.host_workspace_bytes.restype = ctypes.c_size_t
+    return library
+
+
+def build(host, node):
+    program, engine = compiler.program_of(node), ctypes.c_void_p()
+    inputs = [TensorDesc.of(tensor.dtype, (-1, *tensor.shape)) for tensor in program.inputs]
+    inputs.append(TensorDesc.of(np.int32, (program.constant_words,)))
+    words = program.encode()
+    failure = host.host_build(
+        bytes(bnnrt.library_path()),
+        node.op_type.encode(),
+        words.ctypes,
+        words.size,
+        (TensorDesc * len(inputs))(*inputs),
+        len(inputs),
+        ctypes.c_int64(MAX_BATCH),
+        ctypes.byref(engine),
+    )
+    assert failure is None
+    return engine
+
+
+def run(host, engine, node, operands, captured):
+    assert host.host_set_batch(engine, ctypes.c_int64(len(operands[0]))) == 0
+    stream, given = cuda.Stream(), [*operands, compiler.constants_of(node)]
+    described = [host.host_tensor(engine, len(given) + i).contents for i in range(len(node.outputs))]
+    results = [np.empty(desc.sizes[: desc.rank], TYPES[desc.type]) for desc in described]
+    buffers = [cuda.Buffer(array.nbytes) for array in (*given, *results)]
+    workspace = cuda.Buffer(host.host_workspace_bytes(engine))
+    for buffer in (*buffers, workspace):
+        stream.fill(buffer, 0x5B)
+    for buffer, array in zip(buffers, given, strict=False):
+        stream.upload(buffer, array)
+
+    def enqueue():
+        addresses = (ctypes.c_void_p * len(buffers))(*(buffer.address for buffer in buffers))
+        assert host.host_enqueue(engine, addresses, *map(ctypes.c_void_p, (workspace.address, stream.handle))) == 0
+
+    if captured:
+        graph = cuda.Graph(stream, enqueue)
+        graph.launch()
+        graph.launch()
+    else:
+        enqueue()
+    return [
+        stream.download(b, like.shape, like.dtype) for b, like in zip(buffers[len(given) : -1], results, strict=False)
+    ]
+
+
+def check_life_cycle(host, model, operands, expected):
+    cuda.gpu().enter()
+    compiler.add_gpu_code(model, [Target.parse(f"sm_{cuda.gpu().sm}")])
+    (node,) = model.graph
+    engine = build(host, node)
+    for batch, captured in ((MAX_BATCH, True), (1, False), (37, False), (8, True)):
+        results = run(host, engine, node, [operand[:batch] for operand in operands], captured)
+        assert_same(results, [result[:batch] for result in expected])
+    host.host_free(engine)
+    return node
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fc-odd",
+        "conv-overlapping-pool",
+        "residual-half",
+        "direct",
+        "pack",
+        "unpack",
+        "max-pool",
+        "softmax",
+        "log-softmax",
+    ],
+)
+def test_a_plugin_gives_the_references_results(host, name):
+    layer = CASES[name]
+    operands = operands_of(layer, MAX_BATCH)
+    check_life_cycle(host, model_of(layer), operands, reference.run(layer, operands))
+
+
+def test_merged_layers_give_the_references_results(host):
+    model = read(bnnrt.convert(EXAMPLE, verify=False).model)
+    image = (np.random.default_rng(0).integers(0, 256, (MAX_BATCH, 1, 28, 28)) / 256).astype(np.float32)
+    expected = [image]
+    for node in model.graph:
+        expected = reference.run(nodes.to_layer(node), expected)
+    assert check_life_cycle(host, model, [image], expected).op_type == nodes.FUSED_LAYERS

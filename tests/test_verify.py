@@ -1,0 +1,92 @@
+import numpy as np
+import onnx
+import pytest
+from networks import Net, run_source
+from onnx import numpy_helper
+
+import bnnrt
+
+
+@pytest.fixture(scope="module")
+def source():
+    net = Net(3, 8, 8)
+    x = net.x
+    for name, inputs, outputs in (("stem", 3, 24), ("middle", 24, 40)):
+        sums = net.Conv(x, net.signs(outputs, inputs, 3, 3), pads=[1] * 4, name=name)
+        x = net.sign(net.Sub(sums, np.append(200.5, net.rng.normal(size=outputs - 1)).reshape(-1, 1, 1)))
+    return net.model(net.MatMul(net.Flatten(x), net.signs(40 * 64, 10), name="head"))
+
+
+def damaged(source, constant, change):
+    model = bnnrt.convert(source, verify=False).model
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == constant)
+    array = numpy_helper.to_array(tensor).copy()
+    change(array)
+    tensor.CopyFrom(numpy_helper.from_array(array, constant))
+    return model
+
+
+@pytest.mark.parametrize(
+    "backend", ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("native", "cuda"))]
+)
+@pytest.mark.parametrize("layer", ["stem", "middle", "head"])
+def test_one_flipped_weight_is_caught_in_its_layer(source, layer, backend):
+    def flip(words):
+        words[5, 1, 1, 0] ^= 2
+
+    verification = bnnrt.verify(source, damaged(source, f"{layer}.weights", flip), backend=backend)
+    assert [check.layer for check in verification.checks if check.wrong] == [layer]
+    assert len(verification.failures) == 1
+
+
+@pytest.mark.parametrize(("channel", "reached"), [(7, True), (0, False)])
+@pytest.mark.parametrize("step", [2, -2])
+def test_a_threshold_one_step_off_is_caught_even_where_no_input_reaches_it(source, step, channel, reached):
+    def move(table):
+        table[0, channel] += step
+
+    verification = bnnrt.verify(source, damaged(source, "middle.table", move), backend="cpu")
+    assert verification.failures == [
+        f"BinaryConv 'middle': its thresholds or scales for channel {channel} are not the source's"
+    ]
+    assert any(check.wrong for check in verification.checks) == reached
+
+
+def test_inputs_and_labels_give_accuracy(source):
+    x = Net(3, 8, 8).inputs(301)
+    (labels,) = (scores.argmax(1) for scores in run_source(source, x).values())
+    labels[:43] += 1
+    verification = bnnrt.verify(source, inputs=x, labels=labels, backend="cpu")
+    assert verification.passed
+    assert (verification.rows, verification.matching_rows) == (301, 301)
+    assert verification.source_accuracy == verification.accuracy == 258 / 301
+
+
+def test_the_wrong_pair_of_models_is_refused(source):
+    net, converted = Net(4), bnnrt.convert(source, verify=False).model
+    with pytest.raises(bnnrt.BnnrtError, match="not of this source"):
+        bnnrt.verify(net.model(net.Relu(net.x)), converted, backend="cpu")
+    with pytest.raises(bnnrt.BnnrtError, match="already converted"):
+        bnnrt.verify(converted, source)
+    with pytest.raises(bnnrt.BnnrtError, match="not converted"):
+        bnnrt.verify(source, source)
+
+
+def test_converting_twice_changes_nothing_and_repeats(source):
+    before = source.SerializeToString()
+    once = bnnrt.convert(source)
+    twice = bnnrt.convert(once.model)
+    assert source.SerializeToString() == before
+    assert twice.model.SerializeToString() == once.model.SerializeToString()
+    assert twice.report == once.report
+    assert bnnrt.convert(onnx.load_from_string(before)).model == once.model
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["exact", "fp16"])
+def test_a_compiled_model_is_held_to_the_verified_layers(source, precision):
+    def flip(words):
+        words[5, 1, 1, 0] ^= 2
+
+    assert bnnrt.verify(source, bnnrt.compile(source, precision=precision)).passed
+    assert not bnnrt.verify(source, bnnrt.compile(damaged(source, "head.weights", flip), precision=precision)).passed

@@ -1,0 +1,49 @@
+import numpy as np
+import onnx
+import pytest
+
+import bnnrt
+from bnnrt import nodes
+from bnnrt.compiler import program_of
+from bnnrt.converters.read import read
+from bnnrt.converters.write import serialise
+from bnnrt.models import zoo
+
+BINARY_LAYERS = {"mlp-mnist": 4, "vgg-cifar": 8, "resnet14-cifar": 14, "alexnet": 7, "vgg16": 15, "resnet18": 18}
+BINARY_LAYERS |= {"birealnet18": 16, "reactnet-a": 31}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BINARY_LAYERS)
+def test_a_network_is_all_ours_and_its_signs_are_mixed(name):
+    conversion = bnnrt.convert(serialise(zoo.network(name)), strict=True, verify=False)
+    assert sum(layer.reason is None for layer in conversion.report.layers) == BINARY_LAYERS[name]
+    assert conversion.report.host_ops == {}
+
+    graph = conversion.model.graph
+    bits = [info for info in graph.value_info if info.type.tensor_type.elem_type == onnx.TensorProto.INT32]
+    graph.output.extend(bits)
+    model = bnnrt.load(conversion.model, "cpu")
+    outputs = model(np.random.default_rng(0).normal(size=(2, *model.inputs[0].shape[1:])))
+    for info in bits:
+        assert 0.2 < np.unpackbits(outputs[info.name].view(np.uint8)).mean() < 0.8, info.name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["exact", "fp16"])
+@pytest.mark.parametrize("name", BINARY_LAYERS)
+def test_every_batch_variant_is_verified_and_merging_changes_no_bit(name, precision):
+    source = serialise(zoo.network(name))
+    converted = bnnrt.convert(source, verify=False).model
+    compiled = bnnrt.compile(converted, precision=precision)
+    assert bnnrt.verify(source, compiled).failures == []
+
+    merged, apart = bnnrt.load(compiled), bnnrt.load(converted, precision=precision, merge=False)
+    samples = np.random.default_rng(0).normal(size=(3, *merged.inputs[0].shape[1:])).astype(np.float32)
+    expected = apart(samples)
+    (node,) = filter(nodes.is_compiled, read(compiled).graph)
+    starts = {launch.min_batch for launch in program_of(node).targets[0].launches}
+    for batch in sorted(starts | {start - 1 for start in starts if start > 1} | {max(starts) + 130}):
+        rows = np.arange(batch) % 3
+        for model in (merged, apart):
+            np.testing.assert_array_equal(model.run_whole({"input": samples[rows]})["logits"], expected[rows])
