@@ -82,6 +82,7 @@ CASES = {
     "fc-logits": dense(Port(SIGNS, 512), 10, steps=AFFINE, values=F32),
     "fc-half-logits": dense(Port(FLAGS, 192), 1000, steps=AFFINE, values=F16),
     "fc-past-16-bit-sums": dense(Port(SIGNS, 512, 7, 7), 96),
+    "fc-streamed": dense(Port(SIGNS, 9216), 512, steps=(*AFFINE, Step.SIGN), values=F16),
     "fc-past-shared-memory": dense(Port(SIGNS, 70001), 40, steps=(*AFFINE, Step.SIGN), values=F32),
     "fc-per-token": make(Op.BINARY_FC, Port(SIGNS, 96, 1, 7), 72, steps=AFFINE, values=F32),
     **{f"conv-{c}-channels": conv(Port(SIGNS, c, 7, 9), c + 3, SAME) for c in (3, 33, 64, 96, 128, 192, 256, 512)},

@@ -13,7 +13,7 @@ from bnnrt.converters.read import read
 from bnnrt.models import EXAMPLE
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.program import Program
-from bnnrt.plugins.specialiser.target import Target
+from bnnrt.plugins.specialiser.target import Precision, Target
 
 INSTRUCTIONS = {
     "sm_75": r"BMMA\.88128\.XOR",
@@ -36,7 +36,7 @@ def disassemble(cubin, folder):
 def test_every_kernel_family_compiles_and_binary_layers_use_tensor_cores(arch, tmp_path):
     listings = {}
     for name in ("conv-overlapping-pool", "residual-half", "direct-7x7", "pack", "softmax"):
-        compiler.add_gpu_code(model := model_of(CASES[name]), [Target.parse(arch)])
+        compiler.add_gpu_code(model := model_of(CASES[name]), [Target.parse(arch)], Precision.FP16)
         (code,) = compiler.program_of(model.graph[0]).targets
         listings[name] = "".join(disassemble(cubin, tmp_path) for cubin in code.cubins)
     assert re.search(INSTRUCTIONS[arch], listings["conv-overlapping-pool"])

@@ -1,5 +1,6 @@
 """Every kernel and tile against the reference, in dirty memory."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from bnnrt.compiler import add_gpu_code, program_of
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.problem import Problem
-from bnnrt.plugins.specialiser.target import Precision, Target
+from bnnrt.plugins.specialiser.target import Precision, Target, Unit
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
 
@@ -19,8 +20,22 @@ pytestmark = pytest.mark.gpu
 GUARD = 4096  # bytes after each result, which no kernel may touch
 
 
-def here(wgmma=True):
-    return Target.parse(f"sm_{cuda.gpu().sm}", wgmma)
+def here(unit=None):
+    best = Target.parse(f"sm_{cuda.gpu().sm}")
+    if unit and unit.value < best.unit.value:
+        pytest.skip(f"this GPU has no {unit.name.lower()} instructions")
+    return replace(best, unit=unit or best.unit)
+
+
+def every_kind_of_tile(problem, target):
+    yield tiles.split(problem)
+    if streamed := tiles.streamed(problem, target):
+        yield from (streamed, replace(streamed, paired=False, slots=3))
+    for index, columns in enumerate(tiles.widths(problem, target)):
+        tile = replace(tiles.resident(problem, target, columns), slots=0, overlap=index == 1, lookahead=2 * index)
+        staged = replace(tile, slots=2 + index, overlap=index == 0)
+        fits = tiles.can_stage(problem, target) and staged.shared_bytes(problem) <= target.shared_bytes
+        yield from [tile, staged] if fits and target.wgmma else [tile]
 
 
 def launcher(layer, target, precision=Precision.EXACT, tile=None):
@@ -52,40 +67,38 @@ def launcher(layer, target, precision=Precision.EXACT, tile=None):
     return launch
 
 
-def check(layer, launch, batches):
+def check(layer, launchers, batches):
     operands = operands_of(layer, max(batches))
     expected = reference.run(layer, operands)
-    for batch in batches:
+    for launch, batch in itertools.product(launchers, batches):
         assert_same(launch([operand[:batch] for operand in operands]), [result[:batch] for result in expected])
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_default_configuration(name):
-    check(CASES[name], launcher(CASES[name], here()), (1, 3, 67))
+    check(CASES[name], [launcher(CASES[name], here())], (1, 3, 67))
 
 
-@pytest.mark.parametrize("wgmma", [True, False], ids=["wgmma", "mma.sync"])
+@pytest.mark.parametrize("unit", Unit)
 @pytest.mark.parametrize("name", [name for name, layer in CASES.items() if layer.weights is not None])
-def test_every_tile(name, wgmma):
-    layer, target = CASES[name], here(wgmma)
-    if wgmma and not target.wgmma:
-        pytest.skip("this GPU has no wgmma")
-    problem = Problem(layer, Precision.EXACT)
-    for tile in [tiles.split(problem), *(tiles.resident(problem, target, n) for n in tiles.widths(problem, target))]:
-        check(layer, launcher(layer, target, tile=tile), (1, 131))
+def test_every_tile(name, unit):
+    layer, target = CASES[name], here(unit)
+    kinds = every_kind_of_tile(Problem(layer, Precision.EXACT), target)
+    check(layer, [launcher(layer, target, tile=tile) for tile in kinds], (1, 131))
 
 
-@pytest.mark.parametrize("wgmma", [True, False], ids=["wgmma", "mma.sync"])
-@pytest.mark.parametrize("name", ["fc-odd", "conv-33-channels", "conv-pooled-odd", "residual", "direct"])
-def test_teams_that_walk_many_tiles(name, wgmma):
-    layer = CASES[name]
-    check(layer, launcher(layer, here(wgmma)), (70001 if name == "fc-odd" else 2503,))
+@pytest.mark.parametrize("unit", Unit)
+@pytest.mark.parametrize("name", ["fc", "fc-odd", "conv-128-channels", "conv-pooled", "residual", "direct"])
+def test_teams_that_walk_many_tiles(name, unit):
+    layer, target = CASES[name], here(unit)
+    kinds = every_kind_of_tile(Problem(layer, Precision.EXACT), target)
+    check(layer, [launcher(layer, target, tile=tile) for tile in kinds], (70001 if layer.op == "BinaryFC" else 2503,))
 
 
-@pytest.mark.parametrize("wgmma", [True, False], ids=["wgmma", "mma.sync"])
+@pytest.mark.parametrize("unit", Unit)
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("direct")])
-def test_half_precision_is_exact_on_what_half_holds(name, wgmma):
-    check(CASES[name], launcher(CASES[name], here(wgmma), Precision.FP16), (2, 300))
+def test_half_precision_is_exact_on_what_half_holds(name, unit):
+    check(CASES[name], [launcher(CASES[name], here(unit), Precision.FP16)], (2, 300))
 
 
 @pytest.mark.parametrize("float_weights", [False, True])

@@ -8,7 +8,7 @@ from bnnrt.layers import Encoding, Port
 from bnnrt.plugins.specialiser import kernels, nvrtc
 from bnnrt.plugins.specialiser.problem import Math
 from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
-from bnnrt.plugins.specialiser.target import Target
+from bnnrt.plugins.specialiser.target import Target, Unit
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import time_program
 
@@ -29,7 +29,9 @@ def bytes_per_microsecond() -> float:
 def operations_per_microsecond(math: Math) -> float:
     """Of the tensor cores, doing nothing but products."""
     target = Target.parse(f"sm_{cuda.gpu().sm}")
-    kernel, operations = kernels.peak(math, target)
+    kernel, operations = kernels.peak(
+        Math.XOR_BITS if math is Math.BITS and target.unit is Unit.TURING else math, target
+    )
     word = TensorType.of(Port(Encoding.SIGNS, 32 * kernel.threads))
     launch = kernel.launch(0, (*[Pointer()] * 5, Pointer(Space.OUTPUT), Pointer(), Pointer(Space.INPUT)))
     code = Code(target.sm, tuple(nvrtc.cubins([kernel.source], target).values()), (launch,))

@@ -4,7 +4,8 @@
 //
 // With activation bits p and weight bits q, a packed value is low + gain * p, so a binary layer's sum is
 //   gain * (2 pop(p & q) - pop(p)) + offset,   offset = low * sum(w inside the image) + pad_value * sum(w outside it),
-// and the offset depends only on the channel and the pixel's border class. Where sums fit in 16 bits (L::narrow), a
+// and the offset depends only on the channel and the pixel's border class. With XOR the bracket is pop(q) - pop(p ^ q),
+// and the offset takes in its first term. Where sums fit in 16 bits (L::narrow), a
 // lane's two rows share a register, biased by 2^15. Where the layer only thresholds (L::integer_sign), the offset also
 // takes away the threshold, and the answer is the top bit of each half: two instructions a sum, all told.
 #pragma once
@@ -19,7 +20,9 @@ template <class L, int Columns, int TableStride>
 class Epilogue {
   static constexpr int kGroups = Columns / 32, kPairs = ceil_div(kGroups, 2), kPlanes = L::bits.planes();
   static constexpr bool kBinary = Operand<L>::kBits;
-  static constexpr u32 kGain = L::input.gain(), kMatchGain = Operand<L>::kGrouped ? kGain : 2 * kGain;
+  static constexpr u32 kGain = L::input.gain(), kMatchGain = L::math == Math::kXorBits ? -kGain
+                                                             : Operand<L>::kGrouped    ? kGain
+                                                                                       : 2 * kGain;
   // A first layer that only thresholds has registers to spare for the thresholds, and no time to reload them.
   static constexpr bool kFloatSign =
       !kBinary && kStepCount<L> == 1 && L::bits.present() && kPlanes == 1 && !L::values.present();
@@ -60,6 +63,8 @@ class Epilogue {
       const Site site = t % 2 ? sites[1] : sites[0];
       word_ = first_column / 32 + (kGroups > 1 ? t / 2 : 0);
       bits_ = arguments.bits + L::bits.offset(site.y >> L::fused_pool, site.x >> L::fused_pool, word_) / 4;
+      selectors_[0] = t % 2 ? 0x3715 : 0x6240, selectors_[1] = t / 2 ? 0x3276 : 0x5410;
+      pin(bits_), pin(selectors_[0]), pin(selectors_[1]);
       stores_ = (kGroups > 1 || t < 2) && (!L::fused_pool || (threadIdx.x & 5) == 0);
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair) {
@@ -70,7 +75,9 @@ class Epilogue {
   }
 
   // Called before the products, which then hide the shortcut's latency. Images past the batch must be clamped.
-  __forceinline__ void prefetch(const Site (&sites)[2]) {
+  __forceinline__ void prefetch(const Site (&sites)[2], int images_ahead = 0) {
+    if constexpr (kShortcut.port.present())
+      if (images_ahead) request_shortcut(sites, images_ahead);
     if constexpr (kEarlyShortcut) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
@@ -87,7 +94,7 @@ class Epilogue {
   __forceinline__ void finish(const Sums& sums, const int (&ones)[2], const Site (&sites)[2],
                               const bool (&live)[2]) const {
     u32 row_terms[2] = {L::narrow ? u32(ones[0]) + (u32(ones[1]) << 16) : u32(ones[0]), u32(ones[1])};
-    if constexpr (kBinary && !Operand<L>::kGrouped) {
+    if constexpr (L::math == Math::kBits && !Operand<L>::kGrouped) {
       for (int i = 0; i < (L::narrow ? 1 : 2); ++i) {
         row_terms[i] += __shfl_xor_sync(kWholeWarp, row_terms[i], 1);
         row_terms[i] += __shfl_xor_sync(kWholeWarp, row_terms[i], 2);
@@ -113,6 +120,26 @@ class Epilogue {
   }
 
  private:
+  // Asks the L2 cache for this tile's columns of a later image. A quad's lanes share the lines, or the pool's taps.
+  __forceinline__ void request_shortcut(const Site (&sites)[2], int images_ahead) const {
+    constexpr Port kPort = kShortcut.port;
+    constexpr Window kPool = kShortcut.window;
+    if constexpr (kPort.channels_last && !kPool.padded()) {
+      constexpr int kLine = 128 / kPort.element_bytes(), kLines = ceil_div(least(Columns, kShortcut.span), kLine);
+      const int t = threadIdx.x % 4;
+#pragma unroll
+      for (int first = 0; first < 2 * kLines * kPool.taps(); first += 4) {
+        const int i = min(first + t, 2 * kLines * kPool.taps() - 1);
+        const Site site = i % 2 ? sites[1] : sites[0];
+        const int tap = i / 2 / kLines, channel = channel_ - 8 * t + i / 2 % kLines * kLine - kShortcut.first;
+        const Site from{min(site.image + images_ahead, arguments_.batch - 1), kPool.y.input(site.y, tap / kPool.x.size),
+                        kPool.x.input(site.x, tap % kPool.x.size)};
+        if (u32(channel) < kShortcut.span)
+          prefetch_to_l2(arguments_.shortcut + offset_of<kPort>(from, u32(channel) % kPort.channels));
+      }
+    }
+  }
+
   static u32 sum_at(const Sums& sums, int group, int half, int i) {
     return sums[16 * group + i / 2 * 4 + 2 * half + i % 2];
   }
@@ -165,15 +192,15 @@ class Epilogue {
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
       u32 word = signs[plane];  // the quad transposes its 4x4 bytes
-      word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 1), t % 2 ? 0x3715 : 0x6240);
-      word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), t / 2 ? 0x3276 : 0x5410);
+      word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 1), selectors_[0]);
+      word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), selectors_[1]);
       word ^= below_[pair];
       if constexpr (L::fused_pool) {
         word |= __shfl_xor_sync(kWholeWarp, word, 1);
         word |= __shfl_xor_sync(kWholeWarp, word, 4);
         word ^= invert_[pair];
       }
-      if (stores_ && real && (t % 2 ? live[1] : live[0])) to[plane * L::bits.words()] = word;
+      store_if(to + plane * L::bits.words(), word, stores_ && real && (t % 2 ? live[1] : live[0]));
     }
   }
 
@@ -186,7 +213,7 @@ class Epilogue {
   u32* bits_;
   int word_;
   bool stores_;
-  u32 below_[kPairs], invert_[kPairs];
+  u32 selectors_[2], below_[kPairs], invert_[kPairs];
 };
 
 }  // namespace bnnrt

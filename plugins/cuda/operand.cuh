@@ -2,6 +2,7 @@
 //
 // An operand may come in parts, as may the filters:
 //   bits, one group    one product, pop(a & w); the epilogue also needs pop(a), counted here
+//   bits, on sm_75     one product, pop(a ^ w), and nothing to count
 //   bits, in groups    a filter is zero beyond its group: pop(a & plus) + pop(~a & minus)
 //   half               one product
 //   float32            a = a0 + a1 + a2 exactly, in bfloat16. Weights of ±1 are one part; float32 weights are three,
@@ -15,7 +16,7 @@ namespace bnnrt {
 
 template <class L>
 struct Operand {
-  static constexpr bool kBits = L::math == Math::kBits;
+  static constexpr bool kBits = L::math == Math::kBits || L::math == Math::kXorBits;
   static constexpr bool kGrouped = kBits && L::filter_parts == 2;
   static constexpr int kParts = L::math == Math::kBfloat ? 3 : kGrouped ? 2 : 1;
   static constexpr int kElements = kBits ? 2 : 4;  // that a lane holds of one row in one step
@@ -37,7 +38,7 @@ struct Operand {
         a[0][i] = loaded[half][word];
         if constexpr (kGrouped)
           a[1][i] = ~a[0][i];
-        else
+        else if constexpr (L::math == Math::kBits)
           ones[half] += __popc(a[0][i]);
       } else if constexpr (L::math == Math::kHalf && L::input.half()) {
         a[0][i] = L::vector == 1 ? loaded[half][2 * word] | loaded[half][2 * word + 1] << 16 : loaded[half][word];
@@ -55,6 +56,20 @@ struct Operand {
         }
       }
     }
+  }
+
+  // Issues the products of steps [First, First + Count).
+  template <int First, bool Accumulate, class Product, int Sums, int Count>
+  static __forceinline__ void multiply(const Product& product, u32 (&sums)[Sums], u32 (&a)[Count][kParts][4]) {
+    product.begin(reinterpret_cast<u32(&)[Count * kParts * 4]>(a));
+    unrolled<Count * kParts * L::filter_parts>([&](auto index) BNNRT_INLINE {
+      constexpr int kStep = index / L::filter_parts / kParts, kPart = index / L::filter_parts % kParts;
+      constexpr int kFilterPart = index % L::filter_parts;
+      if constexpr (multiplies(kPart, kFilterPart))
+        product.template step<(Accumulate || index > 0)>(sums, a[kStep][kPart],
+                                                         (First + kStep) * L::filter_parts + kFilterPart);
+    });
+    product.commit();
   }
 
  private:

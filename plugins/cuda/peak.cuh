@@ -14,15 +14,16 @@ struct Peak {
     for (int i = threadIdx.x; i < sizeof filters / 4; i += blockDim.x) filters[i] = seed;
     __syncthreads();
 
-    const Product<T::wgmma, L::math, 128, 2 * L::steps> product(filters);
-    const u32 a[4] = {seed, seed, seed, seed};
+    const Product<T::unit, L::math, 128, 2 * L::steps> product(filters);
+    u32 a[4] = {seed, seed, seed, seed};
     u32 sums[64] = {};
 #pragma unroll 1
     for (int round = 0; round < L::rounds; ++round) {
-      product.begin();
+      product.begin(a);
 #pragma unroll
       for (int step = 0; step < L::steps; ++step) product.template step<true>(sums, a, step);
-      product.end(sums);
+      product.commit();
+      product.finish(sums);
     }
     u32 all = 0;
 #pragma unroll

@@ -27,31 +27,60 @@ inline void await_previous_kernel() {
 #endif
 }
 
-// Loads Bytes bytes if `flags & bit`, else zeros. The test is part of the statement so that the compiler keeps one
-// register of flags, rather than hoisting a predicate for each load out of the loop.
-template <int Bytes>
-__forceinline__ void load_if(u32* to, const void* from, u32 flags, u32 bit) {
-#define BNNRT_IF(flags, bit) "{ .reg .pred p; .reg .b32 t; and.b32 t, " flags ", " bit "; setp.ne.b32 p, t, 0; @p "
+// Loads Bytes bytes if `flags & bit`, and else leaves `to` alone. A 32-bit address is of shared memory. The test is
+// part of the statement so that the compiler keeps one register of flags, rather than hoisting a predicate for each
+// load.
+#define BNNRT_LOAD(type, targets, from, flags, bit, ...)                 \
+  asm volatile("{ .reg .pred p; .reg .b32 t; and.b32 t, " flags ", " bit \
+               "; setp.ne.b32 p, t, 0;"                                  \
+               "@p ld." type " " targets ", [" from "]; }"               \
+               : __VA_ARGS__)
+#define BNNRT_DEFINE_LOAD(Address, space, constraint)                                                          \
+  template <int Bytes>                                                                                         \
+  __forceinline__ void load_over(u32* to, Address from, u32 flags, u32 bit) {                                  \
+    if constexpr (Bytes == 2)                                                                                  \
+      BNNRT_LOAD(space ".u16", "%0", "%1", "%2", "%3", "+r"(to[0]) : constraint(from), "r"(flags), "r"(bit));  \
+    else if constexpr (Bytes == 4)                                                                             \
+      BNNRT_LOAD(space ".b32", "%0", "%1", "%2", "%3", "+r"(to[0]) : constraint(from), "r"(flags), "r"(bit));  \
+    else if constexpr (Bytes == 8)                                                                             \
+      BNNRT_LOAD(space ".v2.b32", "{%0, %1}", "%2", "%3", "%4", "+r"(to[0]), "+r"(to[1]) : constraint(from),   \
+                 "r"(flags), "r"(bit));                                                                        \
+    else                                                                                                       \
+      BNNRT_LOAD(space ".v4.b32", "{%0, %1, %2, %3}", "%4", "%5", "%6", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), \
+                 "+r"(to[3]) : constraint(from), "r"(flags), "r"(bit));                                        \
+  }
+BNNRT_DEFINE_LOAD(const void*, "global", "l")
+BNNRT_DEFINE_LOAD(u32, "shared", "r")
+
+// Zeros unless `flags & bit`.
+template <int Bytes, class Address>
+__forceinline__ void load_if(u32* to, Address from, u32 flags, u32 bit) {
   for (int i = 0; i < (Bytes + 3) / 4; ++i) to[i] = 0;
-  if constexpr (Bytes == 2)
-    asm volatile(BNNRT_IF("%2", "%3") "ld.global.u16 %0, [%1]; }" : "+r"(to[0]) : "l"(from), "r"(flags), "r"(bit));
-  else if constexpr (Bytes == 4)
-    asm volatile(BNNRT_IF("%2", "%3") "ld.global.b32 %0, [%1]; }" : "+r"(to[0]) : "l"(from), "r"(flags), "r"(bit));
-  else if constexpr (Bytes == 8)
-    asm volatile(BNNRT_IF("%3", "%4") "ld.global.v2.b32 {%0, %1}, [%2]; }"
-                 : "+r"(to[0]), "+r"(to[1])
-                 : "l"(from), "r"(flags), "r"(bit));
-  else
-    asm volatile(BNNRT_IF("%5", "%6") "ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
-                 : "l"(from), "r"(flags), "r"(bit));
-#undef BNNRT_IF
+  load_over<Bytes>(to, from, flags, bit);
 }
 
-template <int Bytes>
-__forceinline__ void load(u32* to, const void* from) {
+template <int Bytes, class Address>
+__forceinline__ void load(u32* to, Address from) {
   load_if<Bytes>(to, from, 1, 1);
 }
+
+inline void store_if(u32* to, u32 word, bool condition) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to), "r"(word),
+               "r"(+condition));
+}
+
+inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// Makes the compiler keep a value, rather than work it out again in a loop or fold it into later arithmetic.
+inline void pin(u32& value) { asm volatile("" : "+r"(value)); }
+inline void pin(int& value) { asm volatile("" : "+r"(value)); }
+template <class Element>
+void pin(Element*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
+
+// A barrier for one team of four warps.
+inline void sync_team(int team) { asm volatile("bar.sync %0, 128;" ::"r"(team + 1) : "memory"); }
 
 // A branch that is never taken, which the assembler cannot schedule across and for which it must have `count` ready.
 // Without it, ptxas hoists the loads of many stages and defers their population counts, and then spills.
@@ -90,39 +119,5 @@ inline float from_half(u16 half) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
   return value;
 }
-
-// One copy from global to shared memory for a whole block: by the copy engine where there is one.
-class BlockCopy {
- public:
-  // All threads call this, and then __syncthreads().
-  void start(void* to, const void* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x != 0) return;
-    const u32 barrier = shared_address(&barrier_);
-    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(barrier) : "memory");
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(barrier)
-                 : "memory");
-#else
-#pragma unroll 8
-    for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x)
-      static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
-#endif
-  }
-
-  void wait() const {
-#if __CUDA_ARCH__ >= 900
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again; }" ::"r"(
-            shared_address(&barrier_))
-        : "memory");
-#endif
-  }
-
- private:
-  u64 barrier_;
-};
 
 }  // namespace bnnrt

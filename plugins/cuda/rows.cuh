@@ -13,12 +13,26 @@ struct Rows {
   static constexpr int kPlaces = kLine * (L::fused_pool ? L::height / 2 : L::height);
   static constexpr int kPerImage = L::fused_pool ? 4 * kPlaces : kPlaces;
 
+  static Site site_of(u32 row) {
+    const u32 index = L::fused_pool ? row / 16 * 4 + row % 8 / 2 : row;
+    const int image = index / kPlaces, y = index % kPlaces / kLine, x = index % kLine;
+    return L::fused_pool ? Site{image, 2 * y + int(row / 8 % 2), 2 * x + int(row % 2)} : Site{image, y, x};
+  }
+
   // This lane's row `half` among the sixteen that start at `first`.
   static Site site(u32 first, int half) {
-    const u32 g = threadIdx.x % 32 / 4;
-    const u32 index = L::fused_pool ? first / 4 + g / 2 : first + g + 8 * half;
-    const int image = index / kPlaces, y = index % kPlaces / kLine, x = index % kLine;
-    return L::fused_pool ? Site{image, 2 * y + half, 2 * x + int(g % 2)} : Site{image, y, x};
+    Site site = site_of(first / 16 * 16 + threadIdx.x % 32 / 4 + 8 * half);
+    if (kPerImage % 16 == 0) site.image = first / kPerImage;  // the same, but visibly one value for the whole warp
+    return site;
+  }
+
+  // Both of them. One that is past the batch is not `live`, and reads the last image.
+  static void clamped_sites(u32 first, int batch, Site (&sites)[2], bool (&live)[2]) {
+    for (int half = 0; half < 2; ++half) {
+      sites[half] = site(first, half);
+      live[half] = sites[half].image < batch;
+      sites[half].image = min(sites[half].image, batch - 1);
+    }
   }
 };
 

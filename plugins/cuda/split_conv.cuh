@@ -24,11 +24,7 @@ class SplitConv {
 
     Site sites[2];
     bool live[2];
-    for (int half = 0; half < 2; ++half) {
-      sites[half] = Rows<L>::site(16 * blockIdx.x, half);
-      live[half] = sites[half].image < arguments.batch;
-      sites[half].image = min(sites[half].image, arguments.batch - 1);
-    }
+    Rows<L>::clamped_sites(16 * blockIdx.x, arguments.batch, sites, live);
     Epilogue<L, 32, L::columns> epilogue(arguments, arguments.table + first_column, first_column, sites);
     const char* filters = arguments.filters + i64(first_column) * A::kChunks * 16 + 4 * lane;
     Filters b;
@@ -43,10 +39,7 @@ class SplitConv {
       const int stage = turn * T::warps + warp;
       if (turn > 0) fetch_filters(b, filters, stage);
       u32 loaded[2][kLoads * kRegisters];
-#pragma unroll
-      for (int i = 0; i < 2 * kLoads; ++i)
-        Gather<L>::fetch_one(loaded[i % 2] + i / 2 * kRegisters, arguments.inputs[0], sites[i % 2],
-                             stage * kLoads + i / 2);
+      Gather<L>::template fetch_from<kLoads>(loaded, arguments.inputs[0], sites, stage * kLoads);
       multiply(sums, ones, loaded, b);
     }
 
@@ -91,7 +84,8 @@ class SplitConv {
       for (int i = 0; i < A::kParts * L::filter_parts * 4; ++i) {
         const int block = i % 4, part = i / 4 / L::filter_parts, filter_part = i / 4 % L::filter_parts;
         const u32(&column)[2] = b[step * L::filter_parts + filter_part][block];
-        if (A::multiplies(part, filter_part)) mma_sync<L::math>(sums + 4 * block, a[part], column[0], column[1]);
+        if (A::multiplies(part, filter_part))
+          mma_sync<T::unit, L::math>(sums + 4 * block, a[part], column[0], column[1]);
       }
     }
   }

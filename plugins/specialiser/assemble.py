@@ -10,7 +10,7 @@ from bnnrt.errors import BnnrtError
 from bnnrt.layers import MAX_INPUTS, Array, Layer, round_up
 from bnnrt.plugins.specialiser import kernels, nvrtc, operands, tiles
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Kernel
-from bnnrt.plugins.specialiser.problem import Math, Problem
+from bnnrt.plugins.specialiser.problem import Problem
 from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
 from bnnrt.plugins.specialiser.target import Precision, Target
 
@@ -76,9 +76,10 @@ def assemble(
         scratch = workspace.take(unpooled.nbytes) if unpooled else None
         bits = places[writes[-1]] if layer.bits else NULL
         masks = constants.add(operands.masks(layer)) if layer.bits else NULL
-        pointers = (  # in the order of `Arguments` in plugins/cuda/layer.cuh
-            constants.add(operands.arranged_filters(problem)) if problem else NULL,
-            constants.add(operands.offsets(problem)) if problem and problem.math is Math.BITS else NULL,
+        filters = constants.add(operands.arranged_filters(problem)) if problem else NULL
+        maths = dict.fromkeys(problem.math_on(target) for target in targets) if problem and layer.op.is_binary else {}
+        offsets = {math: constants.add(operands.offsets(problem, math)) for math in maths if problem}
+        others = (  # in the order of `Arguments` in plugins/cuda/layer.cuh
             NULL if problem and problem.integer_sign else constants.add(operands.table(layer)),
             masks,
             places[writes[0]] if layer.values else NULL,
@@ -88,6 +89,7 @@ def assemble(
         )
         for target, planned in launches.items():
             own = kernels.products(problem, target, choose(problem, target)) if problem else [kernels.weightless(layer)]
+            pointers = (filters, offsets.get(problem.math_on(target), NULL) if problem else NULL, *others)
             planned += [(kernel, pointers) for kernel in own]
             if unpooled and scratch:
                 planned.append(

@@ -70,7 +70,7 @@ def product(problem: Problem, target: Target, tile: tiles.Tile) -> Kernel:
     constants = _epilogue(problem.layer, problem) | {
         "input": problem.input,
         "window": problem.window,
-        "math": problem.math,
+        "math": problem.math_on(target),
         "filter_parts": problem.filter_parts,
         "vector": problem.vector,
         "lanes_along_x": problem.lanes_along_x,
@@ -82,13 +82,21 @@ def product(problem: Problem, target: Target, tile: tiles.Tile) -> Kernel:
         "interior_x": problem.interiors[1],
     }
     channels = problem.layer.channels
+    configuration = asdict(tile) | {"unit": target.unit}
     if isinstance(tile, tiles.Split):
-        source = instantiate("split_conv.cuh", "SplitConv", constants, asdict(tile), (32 * tile.warps, 1))
+        source = instantiate("split_conv.cuh", "SplitConv", constants, configuration, (32 * tile.warps, 1))
         return Kernel(source, 32 * tile.warps, problem.rows, 16, ceil_div(channels, 32))
-    threads, shared = 128 * tile.teams, tiles.shared_bytes(problem, tile.columns)
-    configuration = asdict(tile) | {"wgmma": target.wgmma, "shared_bytes": shared}
+    shared = configuration["shared_bytes"] = tile.shared_bytes(problem)
+    across = ceil_div(channels, tile.columns)
+    if isinstance(tile, tiles.Streamed):
+        threads, blocks = 128 * tile.teams, 1 + tile.paired
+        source = instantiate(
+            "streamed_conv.cuh", "StreamedConv", constants, configuration, (threads, 1), cluster=blocks
+        )
+        return Kernel(source, threads, problem.rows, 64 * tile.teams * blocks, across * blocks, shared)
+    threads, configuration["slot_bytes"] = 128 * tile.teams, problem.tile_bytes if tile.slots else 0
     source = instantiate("resident_conv.cuh", "ResidentConv", constants, configuration, (threads, tile.blocks_per_sm))
-    return Kernel(source, threads, problem.rows, 64, ceil_div(channels, tile.columns), shared, tile.blocks_per_sm)
+    return Kernel(source, threads, problem.rows, 64, across, shared, tile.blocks_per_sm)
 
 
 def weightless(layer: Layer) -> Kernel:
@@ -120,8 +128,8 @@ def peak(math: Math, target: Target) -> tuple[Kernel, int]:
     """A kernel that takes a block for each sample, and the operations that the block does."""
     steps, rounds, teams = 8, 32, 4
     constants = {"math": math, "steps": steps, "rounds": rounds}
-    source = instantiate("peak.cuh", "Peak", constants, {"wgmma": target.wgmma}, (128 * teams, 1))
-    return Kernel(source, 128 * teams, 1, 1), 2 * teams * 64 * 128 * rounds * steps * (256 if math is Math.BITS else 16)
+    source = instantiate("peak.cuh", "Peak", constants, {"unit": target.unit}, (128 * teams, 1))
+    return Kernel(source, 128 * teams, 1, 1), 2 * teams * 64 * 128 * rounds * steps * (16 if math is Math.HALF else 256)
 
 
 def _epilogue(layer: Layer, problem: Problem | None) -> dict[str, object]:

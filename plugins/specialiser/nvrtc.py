@@ -35,7 +35,7 @@ def compile_source(source: str, target: Target, *options: str) -> tuple[bytes, s
         log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"a kernel did not compile:\n{log.decode()}\n{source}")
+            raise RuntimeError(f"a kernel did not compile:\n{log.decode().rstrip(chr(0))}\n{source}")
         cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return cubin, log.decode().rstrip("\0")

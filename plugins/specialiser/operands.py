@@ -46,16 +46,16 @@ def _float_parts(problem: Problem) -> list[Array]:
 def _lane_words(problem: Problem, part: Array) -> Array:
     """Elements [channel, row, column, depth] to the words that each lane of a quad multiplies: [channel, 4, word]."""
     channels, vector, (outer, run) = len(part), problem.vector, problem.axes
-    if problem.lanes_along_x or (problem.flat and not problem.layer.inputs[0].channels_last):
+    if not problem.layer.inputs[0].channels_last and (problem.lanes_along_x or problem.flat):
         part = part.transpose(0, 3, 1, 2)
-    units = part.reshape(channels, outer, -1)
-    k = np.pad(units, [(0, 0), (0, 0), (0, run * vector - units.shape[2])]).reshape(channels, -1)
+    cells = part.reshape(channels, outer, -1)
+    k = np.pad(cells, [(0, 0), (0, 0), (0, run * vector - cells.shape[2])]).reshape(channels, -1)
     k = np.pad(k, [(0, 0), (0, 4 * problem.steps * problem.step_elements - k.shape[1])])
     lanes = k.reshape(channels, -1, 4, vector).transpose(0, 2, 1, 3)
     return np.ascontiguousarray(lanes).reshape(channels, 4, -1).view(np.int32)
 
 
-def offsets(problem: Problem) -> Array:
+def offsets(problem: Problem, math: Math) -> Array:
     """int32 [border class][column], as epilogue.cuh defines them."""
     layer, image = problem.layer, problem.layer.inputs[0]
     assert layer.weights is not None
@@ -67,6 +67,8 @@ def offsets(problem: Problem) -> Array:
     table = image.encoding.low * inside + layer.pad_value * ((plus - minus).sum((1, 2)) - inside)
     if layer.groups > 1:
         table -= image.encoding.gain * image.encoding.planes * minus.sum((1, 2))
+    if math is Math.XOR_BITS:
+        table += image.encoding.gain * image.encoding.planes * plus.sum((1, 2))
     never = layer.fan_in + 1
     if problem.integer_sign:
         table -= np.ceil(np.nan_to_num(layer.table[0], nan=never)).clip(-layer.fan_in, never).astype(np.int64)

@@ -1,6 +1,7 @@
 """A layer with weights, seen as the matrix product that the kernels compute. It is the same for every GPU and tile."""
 
 import enum
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnnrt.layers import UNIT_WINDOW, Encoding, Layer, Port, Slide, Step, Window, ceil_div, round_up
-from bnnrt.plugins.specialiser.target import Precision
+from bnnrt.plugins.specialiser.target import Precision, Target, Unit
 
 POOL_2X2 = Window(Slide(2, 2), Slide(2, 2))
 _MAX_IRREGULAR_LOADS = 12  # each keeps its offset in a register
@@ -16,6 +17,7 @@ _MAX_IRREGULAR_LOADS = 12  # each keeps its offset in a register
 
 class Math(enum.Enum):
     BITS = enum.auto()
+    XOR_BITS = enum.auto()
     HALF = enum.auto()
     BFLOAT = enum.auto()
 
@@ -80,6 +82,10 @@ class Problem:
         lossless = self.input.encoding is Encoding.FLOAT16 and (halves is None or np.array_equal(halves, weights))
         return Math.HALF if lossless else Math.BFLOAT
 
+    def math_on(self, target: Target) -> Math:
+        xor = self.math is Math.BITS and target.unit is Unit.TURING and self.layer.groups == 1
+        return Math.XOR_BITS if xor else self.math
+
     @property
     def filter_parts(self) -> int:
         assert self.layer.weights is not None
@@ -102,21 +108,27 @@ class Problem:
         depth = self.input.depth
         if self.math is not Math.BITS:
             return 4 if self.input.channels_last and depth % 4 == 0 else 1
+        if self.lanes_along_x:
+            return depth
         if self.window.taps == 1:
             return 4 if depth % 4 == 0 and depth > 8 else 2 if depth % 2 == 0 and depth > 4 else 1
         return next(width for width in (4, 2, 1) if depth % (4 * width) == 0 or width == 1)
 
     @property
     def lanes_along_x(self) -> bool:
+        """Whether a quad's lanes take neighbouring pixels, rather than neighbouring channels."""
+        if self.math is Math.BITS:
+            return self.input.depth <= 2 and self.window.x.size in (3, 4)
         return not self.input.channels_last and self.window.x.size > 2
 
     @cached_property
     def axes(self) -> tuple[int, int]:
-        """K in units: the outer axes together, and the innermost one with its padding."""
+        """K in cells: the outer axes together, and the innermost one with its padding."""
         inner = self.window.x.size if self.lanes_along_x else self.input.depth // self.vector
         outer = self.window.taps * self.input.depth // self.vector // inner
         tight, regular = (outer, inner), (outer, round_up(inner, 4))
-        saves_steps = self._steps(*tight) < self._steps(*regular)
+        # A tight load costs an address, which is worth one step only where that step is three products.
+        saves_steps = self._steps(*tight) + (self.math is not Math.BFLOAT) < self._steps(*regular)
         return tight if saves_steps and outer * inner <= 4 * _MAX_IRREGULAR_LOADS else regular
 
     def _steps(self, outer: int, run: int) -> int:
@@ -143,6 +155,20 @@ class Problem:
         """Rows of the product for each sample."""
         height, width = self.layer.extent
         return height // 2 * (width // 2) * 4 if self.fused_pool else height * width
+
+    @cached_property
+    def tile_bytes(self) -> int:
+        """The most input that 64 rows span, in whole lines, as `StagedFeed` in plugins/cuda/feed.cuh copies it."""
+        image, slide, width = self.input, self.window.y, self.layer.extent[1]
+        firsts = np.arange(0, math.lcm(self.rows, 64), 64)
+        band, line = (2, width // 2 * 4) if self.fused_pool else (1, width)  # output lines that rows take together
+        top = firsts % self.rows // line * band * slide.stride - slide.before
+        last_line = ((firsts + 63) % self.rows // line + 1) * band - 1
+        bottom = last_line * slide.stride + (slide.size - 1) * slide.dilation + 1 - slide.before
+        images = (firsts + 63) // self.rows - firsts // self.rows
+        lines = images * image.height + bottom.clip(0, image.height) - top.clip(0, image.height)
+        line_bytes = image.nbytes // image.height
+        return round_up(max(1, int(lines.max()) * line_bytes) + (line_bytes % 16 and 15), 16)
 
     @property
     def narrow(self) -> bool:

@@ -13,6 +13,7 @@ def instantiate(
     tile: Mapping[str, object],
     bounds: tuple[int, int],
     inputs: int = 1,
+    cluster: int = 1,
 ) -> str:
     """`bounds` are the threads of a block and the blocks that must fit on a multiprocessor."""
     return "\n".join(
@@ -22,6 +23,7 @@ def instantiate(
             _struct("L", layer),
             _struct("T", tile),
             f'extern "C" __global__ __launch_bounds__({bounds[0]}, {bounds[1]})',
+            *([f"__cluster_dims__(1, {cluster}, 1)"] if cluster > 1 else []),
             f"void bnnrt_kernel(const __grid_constant__ Arguments<{inputs}> arguments) {{",
             f"  {kernel}<L, T>::run(arguments);",
             "}",

@@ -7,6 +7,7 @@ from bnnrt.errors import BnnrtError
 
 # Kilobytes of shared memory that a block may have, and a typical number of multiprocessors.
 _GENERATIONS = {
+    75: (64, 40),
     80: (163, 108),
     86: (99, 82),
     87: (163, 16),
@@ -25,10 +26,18 @@ class Precision(enum.StrEnum):
     FP16 = "fp16"
 
 
+class Unit(enum.Enum):
+    """Which matrix instructions the kernels use. A later GPU can run an earlier one's, which is how those are tested."""
+
+    WARPGROUP = enum.auto()  # wgmma
+    WARP = enum.auto()  # mma.sync, with AND
+    TURING = enum.auto()  # mma.sync, with XOR
+
+
 @dataclass(frozen=True)
 class Target:
     sm: int
-    wgmma: bool = False
+    unit: Unit = Unit.WARP
 
     @classmethod
     def parse(cls, arch: str, wgmma: bool = True) -> "Target":
@@ -37,11 +46,16 @@ class Target:
         if not digits.isdecimal() or int(digits) not in _GENERATIONS:
             known = ", ".join(f"sm_{sm}" for sm in _GENERATIONS)
             raise BnnrtError(f"architecture {arch!r} is not supported: choose from {known}")
-        return cls(int(digits), wgmma and int(digits) == 90)
+        sm = int(digits)
+        return cls(sm, Unit.TURING if sm == 75 else Unit.WARPGROUP if sm == 90 and wgmma else Unit.WARP)
 
     @property
     def arch(self) -> str:
         return f"sm_{self.sm}"
+
+    @property
+    def wgmma(self) -> bool:
+        return self.unit is Unit.WARPGROUP
 
     @property
     def nvrtc_arch(self) -> str:

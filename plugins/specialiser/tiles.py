@@ -17,6 +17,27 @@ class Resident:
     stage_steps: int
     waves: int = 1
     blocks_per_sm: int = 1
+    overlap: bool = False  # prepare a stage while the one before it multiplies
+    lookahead: int = 0  # tiles between a request to the L2 cache and its use
+    slots: int = 0  # of a team's ring of input tiles; with none it reads global memory
+
+    def shared_bytes(self, problem: Problem) -> int:
+        ring = round_up(self.slots * (problem.tile_bytes + 8), 16) if self.slots else 16
+        return self.columns * (problem.column_bytes + 4 * max(1, len(problem.layer.table))) + self.teams * ring + 16
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """The configuration of streamed_conv.cuh."""
+
+    columns: int
+    teams: int
+    stage_steps: int
+    slots: int
+    paired: bool
+
+    def shared_bytes(self, problem: Problem) -> int:
+        return self.slots * (self.columns * 32 * self.stage_steps * problem.filter_parts + 16)
 
 
 @dataclass(frozen=True)
@@ -27,16 +48,12 @@ class Split:
     stage_steps: int
 
 
-Tile = Resident | Split
+Tile = Resident | Streamed | Split
 Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in rising order
 
 
 def at(choices: Choices, batch: int) -> Tile:
     return next(tile for start, tile in reversed(choices) if start <= batch)
-
-
-def shared_bytes(problem: Problem, columns: int) -> int:
-    return columns * (problem.column_bytes + 4 * max(1, len(problem.layer.table))) + 16
 
 
 def widths(problem: Problem, target: Target) -> list[int]:
@@ -45,7 +62,8 @@ def widths(problem: Problem, target: Target) -> list[int]:
     return [
         columns
         for columns in (128, 64, 32)
-        if columns <= min(widest, problem.columns) and shared_bytes(problem, columns) <= target.shared_bytes
+        if columns <= min(widest, problem.columns)
+        and Resident(columns, 4, 1).shared_bytes(problem) <= target.shared_bytes
     ]
 
 
@@ -76,6 +94,22 @@ def waves(problem: Problem, target: Target, columns: int, teams: int) -> int:
         return runs / round_up(runs, workers)
 
     return next((count for count in range(1, 9) if busy(count) >= 15 / 16), max(range(1, 9), key=busy))
+
+
+def can_stage(problem: Problem, target: Target) -> bool:
+    return target.sm >= 90 and problem.input.channels_last and problem.input.nbytes % 16 == 0
+
+
+def streamed(problem: Problem, target: Target) -> Streamed | None:
+    if (
+        not target.wgmma
+        or problem.math is not Math.BITS
+        or problem.parts > 1
+        or problem.steps % 4
+        or problem.columns < 128
+    ):
+        return None
+    return Streamed(256, 2, 4, 7, paired=True) if problem.columns % 256 == 0 else Streamed(128, 3, 4, 8, paired=True)
 
 
 def split(problem: Problem) -> Split:

@@ -1,0 +1,91 @@
+// Copies from global to shared memory by the copy engine of sm_90 and later, and the barriers that they complete.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace bnnrt {
+
+class Barrier {
+ public:
+  // By one thread. A __syncthreads(), or a cluster's barrier, must follow.
+  void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  // At this barrier's namesake in a block of the cluster.
+  void arrive_in(u32 block) {
+    asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+                 :
+                 : "r"(address()), "r"(block)
+                 : "memory");
+  }
+
+  // Until the barrier has completed for the time numbered `round`, from 0.
+  void wait(u32 round) const {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
+                 :
+                 : "r"(address()), "r"(round % 2)
+                 : "memory");
+  }
+
+  // The bytes count towards what the barrier expects. Addresses and size are multiples of 16.
+  void copy(void* to, const void* from, u32 bytes) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(address())
+                 : "memory");
+  }
+
+  // To the same place, and the same barrier, in both blocks of a cluster.
+  void copy_to_pair(void* to, const void* from, u32 bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+        :
+        : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(address()), "h"(u16(3))
+        : "memory");
+  }
+
+ private:
+  u32 address() const { return shared_address(&state_); }
+
+  u64 state_;
+};
+
+inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// One copy for a whole block, on any GPU. All threads call start(), then __syncthreads(), and wait() before they read.
+class BlockCopy {
+ public:
+#if __CUDA_ARCH__ >= 900
+  void start(void* to, const void* from, int bytes) {
+    if (threadIdx.x != 0) return;
+    arrived_.initialise(1);
+    arrived_.arrive_expecting(bytes);
+    arrived_.copy(to, from, bytes);
+  }
+
+  void wait() const { arrived_.wait(0); }
+
+ private:
+  Barrier arrived_;
+#else
+  void start(void* to, const void* from, int bytes) {
+#pragma unroll 8
+    for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x)
+      static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
+  }
+
+  void wait() const {}
+#endif
+};
+
+}  // namespace bnnrt
