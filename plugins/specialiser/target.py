@@ -27,7 +27,7 @@ class Precision(enum.StrEnum):
 
 
 class Unit(enum.Enum):
-    """Which matrix instructions the kernels use. A later GPU can run an earlier one's, which is how those are tested."""
+    """Which matrix instructions the kernels use. A later GPU runs an earlier one's, which is how those are tested."""
 
     WARPGROUP = enum.auto()  # wgmma
     WARP = enum.auto()  # mma.sync, with AND

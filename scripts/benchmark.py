@@ -1,0 +1,148 @@
+"""Measures the zoo's networks and two large layers beside their peers, and writes the figures into the manual.
+
+    python scripts/benchmark.py    # needs a GPU, and the `benchmark` extra
+"""
+
+import itertools
+import json
+import math
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import figures
+import numpy as np
+import onnxruntime
+import peers
+import typer
+from cuda.bindings import driver
+
+import bnnrt
+from bnnrt.benchmark import measure
+from bnnrt.converters.read import read
+from bnnrt.converters.write import serialise, write
+from bnnrt.layers import Array, Encoding, Layer, Op, Port, Slide, Step, Window
+from bnnrt.models import zoo
+from bnnrt.plugins.specialiser import tiles
+from bnnrt.plugins.specialiser.assemble import assemble_alone
+from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.target import Precision, Target
+from bnnrt.runtimes import cuda, ort
+from bnnrt.runtimes.model import Model
+from bnnrt.runtimes.native import time_program
+
+LARGE_BATCH = dict.fromkeys(("mlp-mnist", "vgg-cifar", "resnet14-cifar", "alexnet", "vgg16", "resnet18"), 512)
+LARGE_BATCH |= {"mlp-mnist": 32768, "birealnet18": 256, "reactnet-a": 256}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "fp16": {"precision": "fp16"},
+    "exact": {"precision": "exact"},
+    "mma_sync": {"precision": "fp16", "wgmma": False},
+}
+SECONDS = 0.1
+
+Row = dict[str, Any]
+
+
+def export(folder: Path) -> None:
+    folder.mkdir()
+    source = serialise(zoo.network(folder.name))
+    write(source, folder / "source.onnx")
+    bnnrt.convert(source, strict=True, verify=False).save(folder / "converted.onnx")
+
+
+def prepare(folder: Path, variant: str) -> None:
+    """Nothing is timed that does not pass `verify`."""
+    for merge, suffix in ((True, ""), (False, "-apart")):
+        compiled = bnnrt.compile(folder / "converted.onnx", merge=merge, **VARIANTS[variant])
+        write(compiled, folder / f"{variant}{suffix}.onnx")
+    wgmma = VARIANTS[variant].get("wgmma", True)
+    if failures := bnnrt.verify(folder / "source.onnx", folder / f"{variant}.onnx", wgmma=wgmma).failures:
+        raise SystemExit(f"{folder.name}, {variant}: {failures[0]}")
+
+
+def microseconds(model: Model, feeds: dict[str, Array]) -> float:
+    return measure(model.timer(feeds), len(feeds["input"]), SECONDS).median_us
+
+
+def time_network(folder: Path) -> list[Row]:
+    source = ort.CudaModel(read(folder / "source.onnx"), tf32=True)
+    hosted = bnnrt.load(folder / "fp16.onnx", "cuda")
+    large, shape = LARGE_BATCH[folder.name], [size or 1 for size in hosted.inputs[0].shape[1:]]
+    samples = np.random.default_rng(0).standard_normal((large, *shape), np.float32)
+    rows: list[Row] = [{"network": folder.name, "batch": batch} for batch in (1, 8, large)]
+    predictions = {}
+    for variant in VARIANTS:
+        free = cuda.call(driver.cuMemGetInfo)
+        merged = bnnrt.load(folder / f"{variant}.onnx", "native")
+        logits = merged.run_whole({"input": samples})["logits"]
+        rows[-1][f"{variant}_bytes"] = free - cuda.call(driver.cuMemGetInfo) - samples.nbytes
+        predictions[variant] = logits.argmax(1)
+        apart = bnnrt.load(folder / f"{variant}-apart.onnx", "native")
+        for row in rows:
+            feeds = {"input": samples[: row["batch"]]}
+            np.testing.assert_equal(merged.run_whole(feeds), apart.run_whole(feeds))
+            row[variant] = microseconds(merged, feeds)
+        del merged, apart
+    rows[-1]["shared_predictions"] = float((predictions["fp16"] == predictions["exact"]).mean())
+    for row in rows:
+        feeds = {"input": samples[: row["batch"]]}
+        row |= {"floor": peers.fp16_floor(folder / "source.onnx", row["batch"]), "hosted": microseconds(hosted, feeds)}
+    for row in rows:
+        row["source"] = microseconds(source, {"input": samples[: row["batch"]]})
+        print(row, flush=True)
+    return rows
+
+
+def time_layer(op: Op, image: Port, channels: int, window: Window, batch: int) -> Row:
+    """Packed in and out. Each is also a matrix product of these sizes for cuBLAS, which is given its im2col free."""
+    rng, extent = np.random.default_rng(0), window.outputs(image.height, image.width)
+    weights = rng.integers(-(2**31), 2**31, (channels, window.y.size, window.x.size, image.depth), np.int32)
+    bits, table = Port(Encoding.SIGNS, channels, *extent), np.zeros((3, channels), np.float32)
+    layer = Layer(op, (image,), channels, window, steps=(Step.SIGN,), bits=bits, weights=weights, table=table)
+    problem, sizes = Problem(layer, Precision.EXACT), (batch * math.prod(extent), channels, layer.fan_in)
+    row: Row = {"op": op, "sizes": sizes}
+    for variant, wgmma in (("default", True), ("mma_sync", False)):
+        target = Target.parse(f"sm_{cuda.gpu().sm}", wgmma)
+        row[variant] = time_program(*assemble_alone(problem, target, tiles.at(tiles.choose(problem, target), batch)), batch)
+    return row | {"int8": peers.int8_product(*sizes)}
+
+
+def run() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as root:
+        folders = [Path(root, name) for name in LARGE_BATCH]
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(export, folders))
+            list(pool.map(prepare, *zip(*itertools.product(folders, VARIANTS), strict=True)))
+        cuda.gpu().enter()
+        same = Slide(3, before=1, after=1)
+        layers = [
+            time_layer(Op.BINARY_FC, Port(Encoding.SIGNS, 32768), 8192, Window(), 8192),
+            time_layer(Op.BINARY_CONV, Port(Encoding.SIGNS, 512, 28, 28), 512, Window(same, same), 512),
+        ]
+        print(layers, flush=True)
+        networks = [row for folder in folders for row in time_network(folder)]
+        profile = bnnrt.bench(folders[5] / "converted.onnx", batch=512, precision="fp16", layers=True, seconds=0)
+    return {
+        "device": cuda.gpu().name,
+        "software": f"{peers.versions()}, onnxruntime-gpu {onnxruntime.__version__}",
+        "networks": networks,
+        "layers": layers,
+        "resnet18": [asdict(layer) for layer in profile.layers],
+    }
+
+
+def main(
+    results: Annotated[Path, typer.Option(help="Where the raw figures are kept.")] = Path("build/benchmark.json"),
+    measure: Annotated[bool, typer.Option(help="--no-measure publishes the figures that are there.")] = True,
+) -> None:
+    if measure:
+        results.parent.mkdir(parents=True, exist_ok=True)
+        results.write_text(json.dumps(run(), indent=1))
+    figures.publish(json.loads(results.read_text()))
+
+
+if __name__ == "__main__":
+    typer.run(main)

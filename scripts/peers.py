@@ -1,0 +1,81 @@
+"""What bnnrt is measured against: cuDNN and cuBLAS, through PyTorch."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import onnx
+import torch
+from torch.nn import functional
+
+Step = Callable[[], object]
+Shape = tuple[int, ...]
+
+torch.backends.cudnn.benchmark = True
+
+
+def versions() -> str:
+    return f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+
+
+def microseconds(steps: Sequence[Step]) -> float:
+    """The median time of a CUDA graph that holds all the steps, over groups of five replays as for bnnrt."""
+    for step in (*steps, *steps):
+        step()
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        for step in steps:
+            step()
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(11):
+        start.record()
+        for _ in range(5):
+            graph.replay()
+        stop.record()
+        stop.synchronize()
+        times.append(1000 * start.elapsed_time(stop) / 5)
+    return statistics.median(times)
+
+
+def fp16_floor(source: Path, batch: int) -> float:
+    """A network's convolutions and matrix products alone, in half precision. Everything else is taken as free."""
+
+    @functools.cache
+    def step(image: Shape, weights: Shape, stride: int) -> Step:
+        if len(weights) == 2:
+            return functools.partial(functional.linear, _signs(batch, *image), _signs(*weights))
+        depth = max(4, weights[1])  # cuDNN's fast kernels take no fewer channels
+        x, w = (
+            _signs(rows, depth, *shape[-2:]).contiguous(memory_format=torch.channels_last)
+            for rows, shape in ((batch, image), (weights[0], weights))
+        )
+        return functools.partial(functional.conv2d, x, w, stride=stride, padding=weights[2] // 2)
+
+    time = microseconds([step(*product) for product in _products(source)])
+    step.cache_clear()
+    torch.cuda.empty_cache()
+    return time
+
+
+def int8_product(rows: int, columns: int, depth: int) -> float:
+    a, b = (_signs(count, depth).to(torch.int8) for count in (rows, columns))
+    return microseconds([functools.partial(torch._int_mm, a, b.T)])
+
+
+def _signs(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.half).sign_()
+
+
+@functools.cache
+def _products(source: Path) -> list[tuple[Shape, Shape, int]]:
+    """A sample's shape, the weights' and the stride, for each Conv and Gemm of a network from the zoo."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load(source)).graph
+    shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    for info in (*graph.input, *graph.value_info):
+        shapes.setdefault(info.name, tuple(axis.dim_value for axis in info.type.tensor_type.shape.dim[1:]))
+    return [
+        (shapes[node.input[0]], shapes[node.input[1]], next((a.ints[0] for a in node.attribute if a.name == "strides"), 1))
+        for node in graph.node
+        if node.op_type in ("Conv", "Gemm")
+    ]
