@@ -33,6 +33,7 @@ class Op(enum.StrEnum):
     BINARY_FC = "BinaryFC"
     BINARY_CONV = "BinaryConv"
     DIRECT_CONV = "DirectConv"
+    WINOGRAD_CONV = "WinogradConv"
     PACK_BITS = "PackBits"
     UNPACK_BITS = "UnpackBits"
     POINTWISE = "Pointwise"
@@ -42,6 +43,10 @@ class Op(enum.StrEnum):
     @property
     def is_binary(self) -> bool:
         return self in (Op.BINARY_FC, Op.BINARY_CONV)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.is_binary or self in (Op.DIRECT_CONV, Op.WINOGRAD_CONV)
 
     @property
     def is_softmax(self) -> bool:
@@ -153,6 +158,16 @@ class Step(enum.IntEnum):
     SIGN = 6  # emits any(over the pool window, (v >= threshold) ^ below) ^ invert, and leaves v alone
 
 
+class Form(enum.StrEnum):
+    """How a GPU computes a WinogradConv. It is named for the outputs of one tile: F(4×4, 3×3), or F(4, 3) downwards."""
+
+    F2X2 = "f2x2"
+    F4X4 = "f4x4"
+    F2 = "f2"
+    F4 = "f4"
+    F6 = "f6"
+
+
 class Shortcut(NamedTuple):
     """A float tensor to add. After pooling, its channels repeat over output channels [first, first + span)."""
 
@@ -178,6 +193,7 @@ class Layer:
     values_shape: tuple[int, ...] = ()  # the shape that the host sees, less the batch
     bits: Port | None = None
     pool: Window = UNIT_WINDOW  # of the bits
+    form: Form | None = None  # of a WinogradConv
     # [channels, filter height, filter width, ...]: int32 words of signs, or float32
     weights: Array | None = field(default=None, compare=False, repr=False)
     # float32 [rows, channels], the steps' parameters in order

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.errors import BnnrtError
-from bnnrt.layers import Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
+from bnnrt.layers import Array, Encoding, Form, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
 
 DOMAIN = "bnnrt"
 VERSION = 1
@@ -62,7 +62,8 @@ def attributes(layer: Layer) -> list[ir.Attr]:
         "bits": layer.bits,
         "pool": layer.bits and [*layer.pool.y, *layer.pool.x],
     }
-    return [ir.AttrInt64s(key, [int(field) for field in fields]) for key, fields in lists.items() if fields]
+    numbers = [ir.AttrInt64s(key, [int(field) for field in fields]) for key, fields in lists.items() if fields]
+    return [*numbers, ir.AttrString("form", layer.form.value)] if layer.form else numbers
 
 
 def to_layer(node: ir.Node) -> Layer:
@@ -95,7 +96,7 @@ def _parse(node: ir.Node) -> Layer:
         value.const_value.numpy()  # type: ignore[union-attr]
         for value in node.inputs[len(inputs) // 5 + bool(added) :]
     ]
-    weights = constants.pop(0) if op.is_binary or op is Op.DIRECT_CONV else None
+    weights = constants.pop(0) if op.has_weights else None
     layer = Layer(
         op,
         tuple(port(inputs[first : first + 5]) for first in range(0, len(inputs), 5)),
@@ -110,11 +111,14 @@ def _parse(node: ir.Node) -> Layer:
         tuple(ints("values_shape")),
         port(ints("bits")) if ints("bits") else None,
         window(ints("pool")),
+        Form(node.attributes.get_string("form", "")) if op is Op.WINOGRAD_CONV else None,
         weights,
         constants[0] if constants else np.zeros((0, channels), np.float32),
     )
     if layer.table.shape != (sum(map(layer.rows, layer.steps)), channels):
         raise ValueError(f"its table has the shape {layer.table.shape}")
+    if layer.form and (groups > 1 or any(slide[:3] != (3, 1, 1) for slide in layer.window)):
+        raise ValueError("it is not a 3×3 convolution of stride 1 in one group")
     if weights is not None:
         depth = layer.inputs[0].channels // groups
         depth = depth if weights.dtype == np.float32 else (depth + 31) // 32

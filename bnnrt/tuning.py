@@ -57,7 +57,7 @@ class Tuner:
         nvrtc.cubins(sources, target)  # side by side
         times = []
         for tile in track(candidates, f"Tuning a {problem.layer.op} for batch {batch}", len(candidates)):
-            program, constants = assemble_alone(problem, target, tile)
+            program, constants = assemble_alone(problem.layer, target, problem.precision, tile)
             times.append(
                 time_program(program, constants, min(batch, program.max_batch)) * (_MARGIN if tile == default else 1)
             )

@@ -12,7 +12,7 @@ from bnnrt.converters.signs import Activation
 from bnnrt.converters.tensors import Concat, Linear, Map, Pad, Pool, Softmax, Sum, Tensor, root_of
 from bnnrt.converters.trace import Trace
 
-_MAX_SHORTCUT_TAPS = 9  # a larger pool is worth a layer of its own
+_MAX_SHORTCUT_TAPS = 9
 
 
 class Residual(NamedTuple):
@@ -120,7 +120,7 @@ class Demand:
         first, channels, pool, spread = 0, total.extent.channels, None, False
         absorbed: list[Tensor] = []
         while True:
-            if isinstance(other, Pool) and pool is None and other.window.taps <= _MAX_SHORTCUT_TAPS:
+            if isinstance(other, Pool) and pool is None and _is_worth_absorbing(other):
                 pool = other
             elif isinstance(other, Pad) and not spread and other.fill == 0 and other.pads_channels:
                 first, channels, spread = other.first_channel, other.inputs[0].extent.channels, True
@@ -139,3 +139,8 @@ class Demand:
         if len(tensor.consumers) > 1 or tensor not in self.ours:
             return 0
         return 1 if not isinstance(tensor, Linear) or product is None else 3 if product.activation else 2
+
+
+def _is_worth_absorbing(pool: Pool) -> bool:
+    """A large pool is worth a layer of its own, and one that has other readers gets one anyway."""
+    return pool.window.taps <= _MAX_SHORTCUT_TAPS and len(pool.consumers) == 1

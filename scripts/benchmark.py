@@ -1,6 +1,6 @@
 """Measures the zoo's networks and two large layers beside their peers, and writes the figures into the manual.
 
-    python scripts/benchmark.py    # needs a GPU, and the `benchmark` extra
+python scripts/benchmark.py    # needs a GPU, and the `benchmark` extra
 """
 
 import itertools
@@ -26,9 +26,7 @@ from bnnrt.converters.read import read
 from bnnrt.converters.write import serialise, write
 from bnnrt.layers import Array, Encoding, Layer, Op, Port, Slide, Step, Window
 from bnnrt.models import zoo
-from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.assemble import assemble_alone
-from bnnrt.plugins.specialiser.problem import Problem
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.model import Model
@@ -102,11 +100,11 @@ def time_layer(op: Op, image: Port, channels: int, window: Window, batch: int) -
     weights = rng.integers(-(2**31), 2**31, (channels, window.y.size, window.x.size, image.depth), np.int32)
     bits, table = Port(Encoding.SIGNS, channels, *extent), np.zeros((3, channels), np.float32)
     layer = Layer(op, (image,), channels, window, steps=(Step.SIGN,), bits=bits, weights=weights, table=table)
-    problem, sizes = Problem(layer, Precision.EXACT), (batch * math.prod(extent), channels, layer.fan_in)
+    sizes = (batch * math.prod(extent), channels, layer.fan_in)
     row: Row = {"op": op, "sizes": sizes}
     for variant, wgmma in (("default", True), ("mma_sync", False)):
         target = Target.parse(f"sm_{cuda.gpu().sm}", wgmma)
-        row[variant] = time_program(*assemble_alone(problem, target, tiles.at(tiles.choose(problem, target), batch)), batch)
+        row[variant] = time_program(*assemble_alone(layer, target, Precision.EXACT), batch)
     return row | {"int8": peers.int8_product(*sizes)}
 
 

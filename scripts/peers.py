@@ -75,7 +75,11 @@ def _products(source: Path) -> list[tuple[Shape, Shape, int]]:
     for info in (*graph.input, *graph.value_info):
         shapes.setdefault(info.name, tuple(axis.dim_value for axis in info.type.tensor_type.shape.dim[1:]))
     return [
-        (shapes[node.input[0]], shapes[node.input[1]], next((a.ints[0] for a in node.attribute if a.name == "strides"), 1))
+        (
+            shapes[node.input[0]],
+            shapes[node.input[1]],
+            next((a.ints[0] for a in node.attribute if a.name == "strides"), 1),
+        )
         for node in graph.node
         if node.op_type in ("Conv", "Gemm")
     ]

@@ -37,7 +37,7 @@ def make(op, inputs, channels=None, window=UNIT_WINDOW, *, steps=SIGN, bits=SIGN
         values=None if values is None else Port(values, channels, *extent, channels_last),
     )
     spread, weights = 1, None
-    if op.is_binary or op is Op.DIRECT_CONV:
+    if op.has_weights:
         shape = (channels, window.y.size, window.x.size, inputs[0].channels // layer.groups)
         weights = (
             (rng.integers(-4, 5, shape) / 4).astype(np.float32) if float_weights else pack(rng.random(shape) < 0.5)

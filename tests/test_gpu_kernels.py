@@ -5,26 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from layer_cases import CASES, F32, SAME, assert_same, direct, model_of, operands_of, planar
+from gpu_harness import here, launcher, run_launcher
+from layer_cases import AFFINE, CASES, F32, SAME, SIGNS, TERNARY, assert_same, dense, direct, make, operands_of, planar
 
-from bnnrt.compiler import add_gpu_code, program_of
+from bnnrt.layers import Op, Port
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser import tiles
+from bnnrt.plugins.specialiser.assemble import Call
 from bnnrt.plugins.specialiser.problem import Problem
-from bnnrt.plugins.specialiser.target import Precision, Target, Unit
-from bnnrt.runtimes import cuda
-from bnnrt.runtimes.native import Executor
+from bnnrt.plugins.specialiser.target import Precision, Unit
 
 pytestmark = pytest.mark.gpu
-
-GUARD = 4096  # bytes after each result, which no kernel may touch
-
-
-def here(unit=None):
-    best = Target.parse(f"sm_{cuda.gpu().sm}")
-    if unit and unit.value < best.unit.value:
-        pytest.skip(f"this GPU has no {unit.name.lower()} instructions")
-    return replace(best, unit=unit or best.unit)
 
 
 def every_kind_of_tile(problem, target):
@@ -36,35 +27,6 @@ def every_kind_of_tile(problem, target):
         staged = replace(tile, slots=2 + index, overlap=index == 0)
         fits = tiles.can_stage(problem, target) and staged.shared_bytes(problem) <= target.shared_bytes
         yield from [tile, staged] if fits and target.wgmma else [tile]
-
-
-def launcher(layer, target, precision=Precision.EXACT, tile=None):
-    model = model_of(layer)
-    add_gpu_code(model, [target], precision, choose=(lambda *_: [(1, tile)]) if tile else tiles.choose)
-    cuda.gpu().enter()
-    node, stream = model.graph[0], cuda.Stream()
-    executor = Executor(program_of(node), node.inputs[-1].const_value.numpy(), stream)
-
-    def launch(operands):
-        batch = len(operands[0])
-        inputs = [cuda.Buffer(operand.nbytes) for operand in operands]
-        outputs = [cuda.Buffer(batch * port.nbytes + GUARD) for port in layer.results]
-        workspace = cuda.Buffer(executor.program.workspace_bytes(batch) + GUARD)
-        for buffer, operand in zip(inputs, operands, strict=True):
-            stream.upload(buffer, operand)
-        for buffer in (*outputs, workspace):
-            stream.fill(buffer, 0xA5)
-        executor.enqueue(
-            batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
-        )
-        *written, _ = dumps = [stream.download(b, (b.nbytes,), np.dtype(np.uint8)) for b in (*outputs, workspace)]
-        assert all((dump[-GUARD:] == 0xA5).all() for dump in dumps)
-        return [
-            dump[:-GUARD].view(port.encoding.dtype).reshape(batch, *port.shape)
-            for dump, port in zip(written, layer.results, strict=True)
-        ]
-
-    return launch
 
 
 def check(layer, launchers, batches):
@@ -111,3 +73,18 @@ def test_exact_precision_keeps_float32_accuracy(float_weights, scale):
     image = (rng.normal(size=(5, 8, 9, 9)) * scale).astype(np.float32)
     (got,), (expected,) = launcher(layer, here())([image]), reference.run(layer, [image])
     assert np.linalg.norm((got - expected) / scale) < 1e-6 * np.linalg.norm(expected / scale)
+
+
+@pytest.mark.parametrize("widths", [(784, 1024, 1024, 10), (37, 2048, 33, 70, 1, 64, 96, 200, 31, 5, 130)])
+def test_small_layers_in_one_launch(widths):
+    layers = [make(Op.PACK_BITS, Port(F32, widths[0]))]
+    for seed, width in enumerate(widths[1:-1]):
+        layers.append(dense(layers[-1].bits, width, bits=TERNARY if width == 70 else SIGNS, seed=seed))
+    layers.append(dense(layers[-1].bits, widths[-1], steps=AFFINE, values=F32))
+    assert tiles.chains(layers)[0].start == 0
+    launch = run_launcher([Call(layer, [i], [i + 1]) for i, layer in enumerate(layers)], here())
+    expected = operands = operands_of(layers[0], tiles.CHAIN_BATCH + 1)
+    for layer in layers:
+        expected = reference.run(layer, expected)
+    for batch in (1, 19, tiles.CHAIN_BATCH, tiles.CHAIN_BATCH + 1):
+        assert_same(launch([operands[0][:batch]]), [expected[0][:batch]])

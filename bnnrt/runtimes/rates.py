@@ -33,7 +33,7 @@ def operations_per_microsecond(math: Math) -> float:
         Math.XOR_BITS if math is Math.BITS and target.unit is Unit.TURING else math, target
     )
     word = TensorType.of(Port(Encoding.SIGNS, 32 * kernel.threads))
-    launch = kernel.launch(0, (*[Pointer()] * 5, Pointer(Space.OUTPUT), Pointer(), Pointer(Space.INPUT)))
+    launch = kernel.launch(0, kernels.Buffers(bits=Pointer(Space.OUTPUT), inputs=(Pointer(Space.INPUT),)).pointers())
     code = Code(target.sm, tuple(nvrtc.cubins([kernel.source], target).values()), (launch,))
     return (
         _BLOCKS

@@ -58,33 +58,33 @@ class Barrier {
   u64 state_;
 };
 
-inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
+inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+inline void sync_cluster() { arrive_in_cluster(), await_cluster(); }
 
-// One copy for a whole block, on any GPU. All threads call start(), then __syncthreads(), and wait() before they read.
+// Copies for a whole block, on any GPU. All threads call start(), then __syncthreads(), and wait() before they read.
 class BlockCopy {
  public:
 #if __CUDA_ARCH__ >= 900
-  void start(void* to, const void* from, int bytes) {
+  void start(void* to, const void* from, int bytes, u32 round = 0) {
     if (threadIdx.x != 0) return;
-    arrived_.initialise(1);
+    if (round == 0) arrived_.initialise(1);
     arrived_.arrive_expecting(bytes);
     arrived_.copy(to, from, bytes);
   }
 
-  void wait() const { arrived_.wait(0); }
+  void wait(u32 round = 0) const { arrived_.wait(round); }
 
  private:
   Barrier arrived_;
 #else
-  void start(void* to, const void* from, int bytes) {
+  void start(void* to, const void* from, int bytes, u32 = 0) {
 #pragma unroll 8
     for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x)
       static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
   }
 
-  void wait() const {}
+  void wait(u32 = 0) const {}
 #endif
 };
 

@@ -1,7 +1,5 @@
 // From a warp's accumulators to the layer's results.
 //
-// Filters are ordered so that, in each group of 32 columns, lane t of a quad holds channels 8t to 8t + 7: one octet.
-//
 // With activation bits p and weight bits q, a packed value is low + gain * p, so a binary layer's sum is
 //   gain * (2 pop(p & q) - pop(p)) + offset,   offset = low * sum(w inside the image) + pad_value * sum(w outside it),
 // and the offset depends only on the channel and the pixel's border class. With XOR the bracket is pop(q) - pop(p ^ q),
@@ -138,10 +136,6 @@ class Epilogue {
           prefetch_to_l2(arguments_.shortcut + offset_of<kPort>(from, u32(channel) % kPort.channels));
       }
     }
-  }
-
-  static u32 sum_at(const Sums& sums, int group, int half, int i) {
-    return sums[16 * group + i / 2 * 4 + 2 * half + i % 2];
   }
 
   __forceinline__ u32 both_rows(const Sums& sums, const u32 (&row_terms)[2], int group, int i) const {

@@ -95,18 +95,25 @@ struct Site {
   int image, y, x;
 };
 
-// The executor fills the pointers in this order, from a launch's list.
 template <int Inputs>
-struct Arguments {
-  int batch;
+struct Buffers {
   const char* filters;
   const int* offsets;  // [border class][L::columns]
   const float* table;  // [row][L::columns]
   const u32* masks;    // [below, invert][L::columns / 32]
   char* values;
   u32* bits;
+  char* transformed;  // a result in Winograd's domain
   const char* shortcut;
   const char* inputs[Inputs];
 };
+
+struct Batch {
+  int batch;
+};
+
+// The executor fills the pointers in this order, from a launch's list.
+template <int Inputs>
+struct Arguments : Batch, Buffers<Inputs> {};
 
 }  // namespace bnnrt

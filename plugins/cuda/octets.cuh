@@ -7,6 +7,21 @@ namespace bnnrt {
 
 using Octet = float[8];
 
+inline void write_octet(float* to, const Octet& v) {
+  reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
+  reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
+}
+
+inline void write_halves(void* to, const Octet& v) {
+  *static_cast<uint4*>(to) = {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]),
+                              to_halves(v[6], v[7])};
+}
+
+inline void read_octet(Octet& v, const float* from) {
+  const float4 low = reinterpret_cast<const float4*>(from)[0], high = reinterpret_cast<const float4*>(from)[1];
+  v[0] = low.x, v[1] = low.y, v[2] = low.z, v[3] = low.w, v[4] = high.x, v[5] = high.y, v[6] = high.z, v[7] = high.w;
+}
+
 template <Port kPort>
 constexpr bool kWholeOctets = kPort.channels_last && kPort.channels % 8 == 0;
 
@@ -91,6 +106,23 @@ __forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int ch
     if (covers(i)) v[i] = kSource.reduce == Reduce::kMax ? pooled[i] : pooled[i] / divisor;
 }
 
+// The same for several pixels. Where nothing is pooled, all their loads are issued before the first is used.
+template <Source kSource, int Pixels>
+__forceinline__ void read_pooled(Octet (&v)[Pixels], const char* tensor, const Site (&sites)[Pixels], int channel) {
+  constexpr Port kPort = kSource.port;
+  constexpr Window kWindow = kSource.window;
+  if constexpr (!kPort.packed() && kWholeOctets<kPort> && kSource.first == 0 && kSource.span == kPort.channels &&
+                kWindow.taps() * kWindow.y.stride * kWindow.x.stride == 1 && !kWindow.padded()) {
+    if (channel >= kPort.channels) return;
+    StoredOctet<kPort> stored[Pixels];
+    for (int i = 0; i < Pixels; ++i) stored[i].load(tensor, sites[i], channel);
+    for (int i = 0; i < Pixels; ++i) stored[i].widen(v[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Pixels; ++i) read_pooled<kSource>(v[i], tensor, sites[i], channel);
+  }
+}
+
 template <Port kPort>
 __forceinline__ void write_value(char* tensor, Site site, int channel, float value) {
   char* to = tensor + offset_of<kPort>(site, channel);
@@ -106,23 +138,12 @@ __forceinline__ void write_octet(char* tensor, Site site, int channel, const Oct
   if constexpr (kWholeOctets<kPort>) {
     if (channel >= kPort.channels) return;
     char* to = tensor + offset_of<kPort>(site, channel);
-    if constexpr (kPort.half()) {
-      *reinterpret_cast<uint4*>(to) = {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]),
-                                       to_halves(v[6], v[7])};
-    } else {
-      reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
-      reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
-    }
+    kPort.half() ? write_halves(to, v) : write_octet(reinterpret_cast<float*>(to), v);
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       if (channel + i < kPort.channels) write_value<kPort>(tensor, site, channel + i, v[i]);
   }
-}
-
-inline void read_octet(Octet& v, const float* from) {
-  const float4 low = reinterpret_cast<const float4*>(from)[0], high = reinterpret_cast<const float4*>(from)[1];
-  v[0] = low.x, v[1] = low.y, v[2] = low.z, v[3] = low.w, v[4] = high.x, v[5] = high.y, v[6] = high.z, v[7] = high.w;
 }
 
 }  // namespace bnnrt

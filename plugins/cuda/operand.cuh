@@ -15,15 +15,14 @@
 namespace bnnrt {
 
 template <class L>
-struct Operand {
+struct Fragments {
   static constexpr bool kBits = L::math == Math::kBits || L::math == Math::kXorBits;
   static constexpr bool kGrouped = kBits && L::filter_parts == 2;
   static constexpr int kParts = L::math == Math::kBfloat ? 3 : kGrouped ? 2 : 1;
   static constexpr int kElements = kBits ? 2 : 4;  // that a lane holds of one row in one step
-  static constexpr int kSteps = ceil_div(Gather<L>::kLoads * L::vector, kElements);
-  static constexpr int kChunks = 2 * kSteps * L::filter_parts;
 
-  static constexpr int loads(int steps) { return ceil_div(steps * kElements, L::vector); }
+  using Filters = u32[L::filter_parts][4][2];  // one step of 32 columns, for a warp that works alone
+
   static constexpr bool multiplies(int part, int filter_part) {
     return kGrouped ? part == filter_part : part + filter_part < 3;
   }
@@ -72,11 +71,54 @@ struct Operand {
     product.commit();
   }
 
+  // `filters` is this lane's first word in the first of the columns, which have `Chunks` chunks. Past those, zeros.
+  template <int Chunks>
+  static __forceinline__ void fetch_filters(Filters& b, const char* filters, int step) {
+#pragma unroll
+    for (int i = 0; i < 8 * L::filter_parts; ++i) {
+      const int part = i / 8, block = i / 2 % 4, chunk = 2 * (step * L::filter_parts + part) + i % 2;
+      load_if<4>(&b[part][block][i % 2], filters + (i64(block) * Chunks + chunk) * 128, chunk < Chunks, 1);
+    }
+  }
+
+  // Tensor cores truncate as they add, which over a deep sum would cost float32 its last digits. So a step's parts are
+  // summed from the smallest up, and join the total with rounding.
+  template <Unit kUnit>
+  static __forceinline__ void multiply_alone(u32 (&sums)[16], const u32 (&a)[kParts][4], const Filters& b) {
+    constexpr bool kRounds = L::math == Math::kBfloat;
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      u32 own[4] = {}, *total = sums + 4 * block;
+#pragma unroll
+      for (int i = kParts * L::filter_parts - 1; i >= 0; --i)
+        if (const u32(&column)[2] = b[i % L::filter_parts][block]; multiplies(i / L::filter_parts, i % L::filter_parts))
+          mma_sync<kUnit, L::math>(kRounds ? own : total, a[i / L::filter_parts], column[0], column[1]);
+      if constexpr (kRounds)
+        for (int i = 0; i < 4; ++i) total[i] = add(total[i], own[i]);
+    }
+  }
+
+  static u32 add(u32 a, u32 b) { return kBits ? a + b : __float_as_uint(__uint_as_float(a) + __uint_as_float(b)); }
+
  private:
   static float element(const u32* loaded, int index) {
     if (!L::input.half()) return __uint_as_float(loaded[index]);
     return from_half(L::vector == 1 ? loaded[index] : loaded[index / 2] >> index % 2 * 16);
   }
 };
+
+// The fragments of an image's patches.
+template <class L>
+struct Operand : Fragments<L> {
+  static constexpr int kSteps = ceil_div(Gather<L>::kLoads * L::vector, Fragments<L>::kElements);
+  static constexpr int kChunks = 2 * kSteps * L::filter_parts;
+
+  static constexpr int loads(int steps) { return ceil_div(steps * Fragments<L>::kElements, L::vector); }
+};
+
+// Filters are ordered so that, in each group of 32 columns, lane t of a quad holds channels 8t to 8t + 7: one octet.
+inline u32 sum_at(const u32* sums, int group, int half, int i) {
+  return sums[16 * group + i / 2 * 4 + 2 * half + i % 2];
+}
 
 }  // namespace bnnrt

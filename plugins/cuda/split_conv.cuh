@@ -13,23 +13,29 @@ class SplitConv {
   static constexpr int kTurns = ceil_div(A::kSteps, kSteps* T::warps);
   static_assert(kSteps * A::kElements % L::vector == 0, "a stage is a whole number of loads");
 
-  using Filters = u32[kSteps * L::filter_parts][4][2];
-
  public:
   static __forceinline__ void run(const Arguments<1>& arguments) {
-    __shared__ u32 partial[T::warps][18][32];
-    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    const int first_column = blockIdx.y * 32;
     release_next_kernel();
+    tile(arguments, 16 * blockIdx.x, 32 * blockIdx.y, [] { await_previous_kernel(); });
+  }
 
+  // Reads only constants until it has called `await`.
+  template <class Await>
+  static __forceinline__ void tile(const Arguments<1>& arguments, u32 first_row, int first_column, Await await) {
+    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0) % T::warps, lane = threadIdx.x % 32;
     Site sites[2];
     bool live[2];
-    Rows<L>::clamped_sites(16 * blockIdx.x, arguments.batch, sites, live);
+    Rows<L>::clamped_sites(first_row, arguments.batch, sites, live);
     Epilogue<L, 32, L::columns> epilogue(arguments, arguments.table + first_column, first_column, sites);
-    const char* filters = arguments.filters + i64(first_column) * A::kChunks * 16 + 4 * lane;
-    Filters b;
-    fetch_filters(b, filters, warp);
-    await_previous_kernel();
+    typename A::Filters b[kSteps];
+    const auto fetch_filters = [&](int stage) BNNRT_INLINE {
+      const char* filters = arguments.filters + i64(first_column) * A::kChunks * 16 + 4 * lane;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        A::template fetch_filters<A::kChunks>(b[step], filters, stage * kSteps + step);
+    };
+    fetch_filters(warp);
+    await();
     if (warp == 0) epilogue.prefetch(sites);
 
     u32 sums[16] = {};
@@ -37,56 +43,31 @@ class SplitConv {
 #pragma unroll 2
     for (int turn = 0; turn < kTurns; ++turn) {
       const int stage = turn * T::warps + warp;
-      if (turn > 0) fetch_filters(b, filters, stage);
+      if (turn > 0) fetch_filters(stage);
       u32 loaded[2][kLoads * kRegisters];
       Gather<L>::template fetch_from<kLoads>(loaded, arguments.inputs[0], sites, stage * kLoads);
-      multiply(sums, ones, loaded, b);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        u32 a[A::kParts][4];
+        A::split(a, loaded, step, ones);
+        A::template multiply_alone<T::unit>(sums, a, b[step]);
+      }
     }
-
-    if constexpr (T::warps > 1) {
-#pragma unroll
-      for (int i = 0; i < 18; ++i) partial[warp][i][lane] = i < 16 ? sums[i] : ones[i - 16];
-      __syncthreads();
-      if (warp > 0) return;
-#pragma unroll
-      for (int other = 1; other < T::warps; ++other)
-#pragma unroll
-        for (int i = 0; i < 18; ++i) {
-          const u32 share = partial[other][i][lane];
-          if (i >= 16)
-            ones[i - 16] += share;
-          else
-            sums[i] = A::kBits ? sums[i] + share : __float_as_uint(__uint_as_float(sums[i]) + __uint_as_float(share));
-        }
-    }
-    epilogue.finish(sums, ones, sites, live);
+    if constexpr (T::warps > 1) gather_in_first_warp(sums, ones, warp, lane);
+    if (warp == 0) epilogue.finish(sums, ones, sites, live);
   }
 
  private:
-  static __forceinline__ void fetch_filters(Filters& b, const char* filters, int stage) {
+  static __forceinline__ void gather_in_first_warp(u32 (&sums)[16], int (&ones)[2], int warp, int lane) {
+    __shared__ u32 partial[T::warps][18][32];
 #pragma unroll
-    for (int step = 0; step < kSteps * L::filter_parts; ++step) {
-      const int chunk = 2 * (stage * kSteps * L::filter_parts + step);
+    for (int i = 0; i < 18; ++i) partial[warp][i][lane] = i < 16 ? sums[i] : ones[i - 16];
+    __syncthreads();
+    if (warp > 0) return;
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        load_if<4>(&b[step][i / 2][i % 2], filters + (i64(i / 2) * A::kChunks + chunk + i % 2) * 128,
-                   chunk < A::kChunks, 1);
-    }
-  }
-
-  static __forceinline__ void multiply(u32 (&sums)[16], int (&ones)[2], const u32 (&loaded)[2][kLoads * kRegisters],
-                                       const Filters& b) {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      u32 a[A::kParts][4];
-      A::split(a, loaded, step, ones);
-#pragma unroll
-      for (int i = 0; i < A::kParts * L::filter_parts * 4; ++i) {
-        const int block = i % 4, part = i / 4 / L::filter_parts, filter_part = i / 4 % L::filter_parts;
-        const u32(&column)[2] = b[step * L::filter_parts + filter_part][block];
-        if (A::multiplies(part, filter_part))
-          mma_sync<T::unit, L::math>(sums + 4 * block, a[part], column[0], column[1]);
-      }
+    for (int other = 1; other < T::warps; ++other) {
+      for (int i = 0; i < 16; ++i) sums[i] = A::add(sums[i], partial[other][i][lane]);
+      for (int i = 0; i < 2; ++i) ones[i] += partial[other][16 + i][lane];
     }
   }
 };

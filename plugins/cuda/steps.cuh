@@ -63,4 +63,31 @@ __forceinline__ void apply_steps(Octet (&v)[Pixels], u32 (&signs)[L::bits.planes
   });
 }
 
+// The octets of a pixel that a layer must finish. Bits are written in whole words, so that the unused ones are zero.
+template <class L>
+constexpr int kOctets = L::bits.present() ? 4 * L::bits.words() : ceil_div(L::channels, 8);
+
+// The whole epilogue, for a thread that holds an octet of up to four pixels. It reads at all of them, and stores the
+// ones that are `live`.
+template <class L, int Pixels, int Inputs>
+__forceinline__ void finish_octets(const Buffers<Inputs>& buffers, Octet (&v)[Pixels], const Site (&sites)[Pixels],
+                                   const bool (&live)[Pixels], int octet) {
+  Octet shortcuts[Pixels] = {};
+  if constexpr (L::shortcut.port.present()) read_pooled<L::shortcut>(shortcuts, buffers.shortcut, sites, 8 * octet);
+  u32 signs[L::bits.planes()] = {};
+  apply_steps<L, L::columns>(v, signs, buffers.table + 8 * octet, [&](int pixel, Octet& added) {
+    for (int i = 0; i < 8; ++i) added[i] = shortcuts[pixel][i];
+  });
+#pragma unroll
+  for (int pixel = 0; pixel < Pixels; ++pixel) {
+    if (!live[pixel]) continue;
+    if constexpr (L::values.present()) write_octet<L::values>(buffers.values, sites[pixel], 8 * octet, v[pixel]);
+    if constexpr (L::bits.present()) {
+      u8* to = reinterpret_cast<u8*>(buffers.bits) + offset_of<L::bits>(sites[pixel], 0) + octet;
+      for (int plane = 0; plane < L::bits.planes(); ++plane)
+        to[plane * kOctets<L>] = signs[plane] >> 8 * pixel ^ reinterpret_cast<const u8*>(buffers.masks)[octet];
+    }
+  }
+}
+
 }  // namespace bnnrt

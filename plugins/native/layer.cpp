@@ -60,7 +60,7 @@ std::pair<int, int> outputs(const Window& window, int height, int width) {
 
 Core core_of(std::string_view op) {
   if (op == "BinaryFC" || op == "BinaryConv") return Core::kBinary;
-  if (op == "DirectConv") return Core::kDirect;
+  if (op == "DirectConv" || op == "WinogradConv") return Core::kDirect;
   if (op == "PackBits" || op == "UnpackBits" || op == "Pointwise") return Core::kPool;
   if (op == "RowSoftmax") return Core::kSoftmax;
   if (op == "RowLogSoftmax") return Core::kLogSoftmax;
@@ -80,7 +80,7 @@ void check_core(const Layer& layer) {
   require(layer.inputs.size() == 1 && first.packed() == (layer.core == Core::kBinary), "wrong kind of input");
   require(channels % layer.groups == 0 && layer.channels % layer.groups == 0, "groups do not divide the channels");
   require(layer.core == Core::kBinary || (layer.groups == 1 && layer.pad_value == 0),
-          "DirectConv has one group and zero padding");
+          "a float convolution has one group and zero padding");
   require(channels * layer.window.taps() <= kMaxSize, "a filter has over 2^24 weights");
 }
 

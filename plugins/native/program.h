@@ -14,7 +14,7 @@ struct Pointer {
 };
 
 struct Launch {
-  static constexpr int kMaxPointers = 40;
+  static constexpr int kMaxPointers = 72;
 
   int kernel;
   int min_batch, max_batch;  // it is left out of other batches

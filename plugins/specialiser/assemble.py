@@ -1,21 +1,22 @@
 """Assembles a run of layers into one program: constants, workspace, and launches for each target."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from bnnrt.errors import BnnrtError
-from bnnrt.layers import MAX_INPUTS, Array, Layer, round_up
-from bnnrt.plugins.specialiser import kernels, nvrtc, operands, tiles
-from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Kernel
+from bnnrt.layers import MAX_INPUTS, Array, Form, Layer
+from bnnrt.plugins.specialiser import kernels, nvrtc, operands, tiles, winograd
+from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel
+from bnnrt.plugins.specialiser.memory import Constants, Workspace
 from bnnrt.plugins.specialiser.problem import Problem
-from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
+from bnnrt.plugins.specialiser.program import NULL, Code, Pointer, Program, Space, TensorType
 from bnnrt.plugins.specialiser.target import Precision, Target
+from bnnrt.plugins.specialiser.winograd import Winograd
 
 Chooser = Callable[[Problem, Target], tiles.Choices]
-NULL = Pointer()
+Planned = tuple[Kernel, tuple[Pointer, ...]]
 
 
 class Call(NamedTuple):
@@ -34,10 +35,14 @@ class Assembly:
     outputs: tuple[TensorType, ...]
     constants: Array
     workspace_per_sample: int
-    launches: dict[Target, list[tuple[Kernel, tuple[Pointer, ...]]]]
+    launches: dict[Target, list[Planned]]
 
     def sources(self, target: Target) -> list[str]:
         return list(dict.fromkeys(kernel.source for kernel, _ in self.launches[target]))
+
+    def compiled(self) -> tuple[Program, Array]:
+        cubins = {target: nvrtc.cubins(self.sources(target), target) for target in self.launches}
+        return self.link(cubins), self.constants
 
     def link(self, cubins: Mapping[Target, Mapping[str, bytes]]) -> Program:
         codes = []
@@ -60,55 +65,146 @@ def assemble(
     precision: Precision,
     choose: Chooser = tiles.choose,
 ) -> Assembly:
-    places = {key: Pointer(Space.INPUT, index) for index, key in enumerate(inputs)}
-    places |= {key: Pointer(Space.OUTPUT, index) for index, key in enumerate(outputs)}
-    last_use = {key: index for index, call in enumerate(calls) for key in (*call.results, *call.operands)}
-    constants, workspace = _Constants(), _Workspace()
-    launches: dict[Target, list[tuple[Kernel, tuple[Pointer, ...]]]] = {target: [] for target in targets}
-
-    for index, (layer, reads, writes) in enumerate(calls):
-        _check_limits(layer)
-        for key, port in zip(writes, layer.results, strict=True):
-            if key not in places:
-                places[key] = workspace.take(port.nbytes)
-        problem = Problem(layer, precision) if layer.weights is not None else None
-        unpooled = kernels.unpooled_bits(layer, problem)
-        scratch = workspace.take(unpooled.nbytes) if unpooled else None
-        bits = places[writes[-1]] if layer.bits else NULL
-        masks = constants.add(operands.masks(layer)) if layer.bits else NULL
-        filters = constants.add(operands.arranged_filters(problem)) if problem else NULL
-        maths = dict.fromkeys(problem.math_on(target) for target in targets) if problem and layer.op.is_binary else {}
-        offsets = {math: constants.add(operands.offsets(problem, math)) for math in maths if problem}
-        others = (  # in the order of `Arguments` in plugins/cuda/layer.cuh
-            NULL if problem and problem.integer_sign else constants.add(operands.table(layer)),
-            masks,
-            places[writes[0]] if layer.values else NULL,
-            scratch or bits,
-            places[reads[-1]] if layer.shortcut else NULL,
-            *(places[key] for key in reads[: len(layer.inputs)]),
-        )
-        for target, planned in launches.items():
-            own = kernels.products(problem, target, choose(problem, target)) if problem else [kernels.weightless(layer)]
-            pointers = (filters, offsets.get(problem.math_on(target), NULL) if problem else NULL, *others)
-            planned += [(kernel, pointers) for kernel in own]
-            if unpooled and scratch:
-                planned.append(
-                    (kernels.pool_bits(layer, unpooled), (NULL, NULL, NULL, masks, NULL, bits, NULL, scratch))
-                )
-        for pointer in {scratch or NULL, *(places[key] for key in (*reads, *writes) if last_use[key] == index)}:
-            workspace.release(pointer)
-
-    return Assembly(tuple(inputs.values()), tuple(outputs.values()), constants.words(), workspace.peak, launches)
+    plan = _Plan(calls, inputs, outputs, targets, precision, choose)
+    chains = {run.start: run for run in tiles.chains([call.layer for call in calls])}
+    index = 0
+    while index < len(calls):
+        run = chains.get(index, range(index, index + 1))
+        plan.add(run)
+        index = run.stop
+    return Assembly(
+        tuple(inputs.values()), tuple(outputs.values()), plan.constants.words(), plan.workspace.peak, plan.launches
+    )
 
 
-def assemble_alone(problem: Problem, target: Target, tile: tiles.Tile) -> tuple[Program, Array]:
-    """A program of one layer with one tile, and its constants."""
-    layer = problem.layer
+def assemble_alone(
+    layer: Layer, target: Target, precision: Precision, tile: tiles.Tile | None = None
+) -> tuple[Program, Array]:
+    """A program of one layer, with one tile or with its defaults, and its constants."""
     inputs: dict[Hashable, TensorType] = dict(enumerate(map(TensorType.of, layer.operands)))
     outputs: dict[Hashable, TensorType] = dict(enumerate(map(TensorType.of, layer.results), len(inputs)))
     call = Call(layer, list(inputs), list(outputs))
-    assembly = assemble([call], inputs, outputs, [target], problem.precision, lambda *_: [(1, tile)])
-    return assembly.link({target: nvrtc.cubins(assembly.sources(target), target)}), assembly.constants
+    return assemble(
+        [call], inputs, outputs, [target], precision, (lambda *_: [(1, tile)]) if tile else tiles.choose
+    ).compiled()
+
+
+class _Plan:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        inputs: Iterable[Hashable],
+        outputs: Iterable[Hashable],
+        targets: Sequence[Target],
+        precision: Precision,
+        choose: Chooser,
+    ) -> None:
+        self.constants, self.workspace = Constants(), Workspace()
+        self.launches: dict[Target, list[Planned]] = {target: [] for target in targets}
+        self._calls, self._precision, self._choose = calls, precision, choose
+        self._places = {key: Pointer(Space.INPUT, index) for index, key in enumerate(inputs)}
+        self._places |= {key: Pointer(Space.OUTPUT, index) for index, key in enumerate(outputs)}
+        self._reads = Counter(key for call in calls for key in call.operands)
+        self._last_use = {key: index for index, call in enumerate(calls) for key in (*call.results, *call.operands)}
+        self._transformed: Pointer | None = None  # the next layer's input, if it is already in Winograd's domain
+
+    def add(self, run: range) -> None:
+        """One layer, or a chain. Its clusters pass through the layers out of step, so it frees nothing on the way."""
+        calls = self._calls[run.start : run.stop]
+        steps = [self._layer(index) for index in run]
+        for target, planned in self.launches.items():
+            own = [launch for step in steps for launch in step[target]]
+            if len(run) > 1 and target.sm >= 90:
+                chain = kernels.chain([call.layer for call in calls], target)
+                planned.append((chain, tuple(pointer for step in steps for pointer in step[target][0][1])))
+                own = [
+                    (replace(kernel, min_batch=max(kernel.min_batch, chain.max_batch + 1)), pointers)
+                    for kernel, pointers in own
+                    if kernel.max_batch > chain.max_batch
+                ]
+            planned += own
+        for key in {key for call in calls for key in (*call.operands, *call.results) if self._last_use[key] in run}:
+            self.workspace.release(self._places[key])
+
+    def _layer(self, index: int) -> dict[Target, list[Planned]]:
+        layer, reads, writes = self._calls[index]
+        _check_limits(layer)
+        following = self._following(index)
+        if following and self._reads[writes[0]] == 1:
+            self._places.setdefault(writes[0], NULL)  # it goes from domain to domain
+        for key, port in zip(writes, layer.results, strict=True):
+            if key not in self._places:
+                self._places[key] = self.workspace.take(port.nbytes)
+        problem = Problem(layer, self._precision) if layer.op.has_weights and not layer.form else None
+        unpooled = kernels.unpooled_bits(layer, problem)
+        scratch = self.workspace.take(unpooled.nbytes) if unpooled else None
+        buffers = Buffers(
+            masks=self.constants.add(operands.masks(layer)) if layer.bits else NULL,
+            values=self._places[writes[0]] if layer.values else NULL,
+            bits=scratch or (self._places[writes[-1]] if layer.bits else NULL),
+            shortcut=self._places[reads[-1]] if layer.shortcut else NULL,
+            inputs=tuple(self._places[key] for key in reads[: len(layer.inputs)]),
+        )
+        if layer.form:
+            launches = self._winograd(Winograd(layer, self._precision), following, buffers)
+        elif problem:
+            launches = self._product(problem, buffers)
+        else:
+            pointers = buffers._replace(table=self.constants.add(operands.table(layer))).pointers()
+            launches = {target: [(kernels.weightless(layer), pointers)] for target in self.launches}
+        if unpooled and scratch:
+            pointers = Buffers(masks=buffers.masks, bits=self._places[writes[-1]], inputs=(scratch,)).pointers()
+            for planned in launches.values():
+                planned.append((kernels.pool_bits(layer, unpooled), pointers))
+            self.workspace.release(scratch)
+        return launches
+
+    def _product(self, problem: Problem, buffers: Buffers) -> dict[Target, list[Planned]]:
+        buffers = buffers._replace(
+            filters=self.constants.add(operands.arranged_filters(problem)),
+            table=NULL if problem.integer_sign else self.constants.add(operands.table(problem.layer)),
+        )
+        maths = dict.fromkeys(map(problem.math_on, self.launches)) if problem.layer.op.is_binary else {}
+        offsets = {math: self.constants.add(operands.offsets(problem, math)) for math in maths}
+        return {
+            target: [
+                (kernel, buffers._replace(offsets=offsets.get(problem.math_on(target), NULL)).pointers())
+                for kernel in kernels.products(problem, target, self._choose(problem, target))
+            ]
+            for target in self.launches
+        }
+
+    def _following(self, index: int) -> Winograd | None:
+        """The next layer, if this one's output transform can be its input transform too."""
+        call, after = self._calls[index], self._calls[index + 1 : index + 2]
+        if after and after[0].operands[0] == call.results[0] and winograd.stays_in_domain(call.layer, after[0].layer):
+            return Winograd(after[0].layer, self._precision)
+        return None
+
+    def _winograd(self, problem: Winograd, following: Winograd | None, buffers: Buffers) -> dict[Target, list[Planned]]:
+        filters = self.constants.add(problem.arranged_filters())
+        buffers = buffers._replace(table=self.constants.add(operands.table(problem.rescaled)))
+        if problem.layer.form is not Form.F4X4:
+            pointers = buffers._replace(filters=filters).pointers()
+            return {target: [(winograd.fused(problem, target), pointers)] for target in self.launches}
+
+        entered = self._transformed is not None
+        tiled = self._transformed or self.workspace.take(problem.input_bytes)
+        products = self.workspace.take(problem.product_bytes)
+        self.workspace.release(tiled)
+        self._transformed = self.workspace.take(following.input_bytes) if following else None
+        self.workspace.release(products)
+        entry = Buffers(transformed=tiled, inputs=buffers.inputs).pointers()
+        middle = Buffers(filters, transformed=products, inputs=(tiled,)).pointers()
+        leaving = buffers._replace(transformed=self._transformed or NULL, inputs=(products,)).pointers()
+        return {
+            target: [
+                *([] if entered else [(winograd.transform(None, problem, target), entry)]),
+                (winograd.products(problem, target), middle),
+                (winograd.transform(problem, following, target, stores=buffers.values != NULL), leaving),
+            ]
+            for target in self.launches
+        }
 
 
 def _check_limits(layer: Layer) -> None:
@@ -116,44 +212,3 @@ def _check_limits(layer: Layer) -> None:
         raise BnnrtError(f"a {layer.op} has {len(layer.inputs)} inputs, and the GPU kernels take at most {MAX_INPUTS}")
     if max(port.nbytes for port in layer.operands + layer.results) > 1 << 30:
         raise BnnrtError(f"a {layer.op} has a tensor of over 1 GiB a sample, which is past the GPU kernels' limit")
-
-
-class _Constants:
-    """One blob, in which each array starts on a 128-byte line."""
-
-    def __init__(self) -> None:
-        self._parts: list[Array] = []
-        self._size = 0
-
-    def add(self, array: Array) -> Pointer:
-        if not array.size:
-            return NULL
-        words = np.ascontiguousarray(array).view(np.int32).ravel()
-        self._parts.append(np.pad(words, (0, -words.size % 32)))
-        self._size += self._parts[-1].nbytes
-        return Pointer(Space.CONSTANTS, self._size - self._parts[-1].nbytes)
-
-    def words(self) -> Array:
-        return np.concatenate(self._parts) if self._parts else np.zeros(1, np.int32)  # TensorRT takes no empty input
-
-
-class _Workspace:
-    """First fit, in bytes a sample."""
-
-    def __init__(self) -> None:
-        self._taken: dict[int, int] = {}
-        self.peak = 0
-
-    def take(self, size: int) -> Pointer:
-        size, start = round_up(size, 16), 0
-        for position, end in sorted(self._taken.items()):
-            if start + size <= position:
-                break
-            start = end
-        self._taken[start] = start + size
-        self.peak = max(self.peak, start + size)
-        return Pointer(Space.WORKSPACE, start)
-
-    def release(self, pointer: Pointer) -> None:
-        if pointer.space is Space.WORKSPACE:
-            del self._taken[pointer.position]

@@ -1,6 +1,8 @@
 """The kernels that one layer needs: their sources, their grids, and the buffers that they are passed."""
 
 import enum
+import itertools
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
@@ -8,12 +10,13 @@ from bnnrt.layers import UNIT_WINDOW, Layer, Op, Port, Reduce, Window, ceil_div
 from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.operands import pools
 from bnnrt.plugins.specialiser.problem import Math, Problem, padded_columns
-from bnnrt.plugins.specialiser.program import Launch, Pointer
+from bnnrt.plugins.specialiser.program import NULL, Launch, Pointer
 from bnnrt.plugins.specialiser.source import instantiate
-from bnnrt.plugins.specialiser.target import Target
+from bnnrt.plugins.specialiser.target import Precision, Target
 
 MAX_INDEX = 2**31 - 1
 _THREADS = 256
+_TILE: dict[str, object] = {"threads": _THREADS}
 
 
 class Source(NamedTuple):
@@ -24,6 +27,23 @@ class Source(NamedTuple):
     span: int = 0
     window: Window = UNIT_WINDOW
     reduce: Reduce = Reduce.MAX
+
+
+class Buffers(NamedTuple):
+    """`Buffers` in plugins/cuda/layer.cuh."""
+
+    filters: Pointer = NULL
+    offsets: Pointer = NULL
+    table: Pointer = NULL
+    masks: Pointer = NULL
+    values: Pointer = NULL
+    bits: Pointer = NULL
+    transformed: Pointer = NULL
+    shortcut: Pointer = NULL
+    inputs: tuple[Pointer, ...] = ()
+
+    def pointers(self) -> tuple[Pointer, ...]:
+        return (*self[:-1], *self.inputs)
 
 
 class Step(enum.Enum):
@@ -50,7 +70,7 @@ class Kernel:
         return Launch._make([number, *(getattr(self, name) for name in Launch._fields[1:-1]), pointers])
 
 
-def unpooled_bits(layer: Layer, problem: Problem | None) -> Port | None:
+def unpooled_bits(layer: Layer, problem: Problem | None = None) -> Port | None:
     """Where the layer's own kernel cannot pool its bits: what it writes instead, for `pool_bits` to read."""
     if not layer.bits or not pools(layer) or (problem and problem.fused_pool):
         return None
@@ -67,7 +87,67 @@ def products(problem: Problem, target: Target, choices: tiles.Choices) -> list[K
 
 
 def product(problem: Problem, target: Target, tile: tiles.Tile) -> Kernel:
-    constants = _epilogue(problem.layer, problem) | {
+    channels, configuration = problem.layer.channels, asdict(tile) | {"unit": target.unit}
+    structs = {"L": _product_constants(problem, target), "T": configuration}
+    if isinstance(tile, tiles.Split):
+        source = instantiate("split_conv.cuh", "SplitConv", structs, (32 * tile.warps, 1))
+        return Kernel(source, 32 * tile.warps, problem.rows, 16, ceil_div(channels, 32))
+    shared = configuration["shared_bytes"] = tile.shared_bytes(problem)
+    threads, across = 128 * tile.teams, ceil_div(channels, tile.columns)
+    if isinstance(tile, tiles.Streamed):
+        blocks = 1 + tile.paired
+        source = instantiate("streamed_conv.cuh", "StreamedConv", structs, (threads, 1), cluster=blocks)
+        return Kernel(source, threads, problem.rows, 64 * tile.teams * blocks, across * blocks, shared)
+    configuration["slot_bytes"] = problem.tile_bytes if tile.slots else 0
+    source = instantiate("resident_conv.cuh", "ResidentConv", structs, (threads, tile.blocks_per_sm))
+    return Kernel(source, threads, problem.rows, 64, across, shared, tile.blocks_per_sm)
+
+
+def weightless(layer: Layer) -> Kernel:
+    height, width = layer.extent
+    if layer.op.is_softmax:
+        constants = epilogue(layer) | {"input": layer.inputs[0], "logarithm": layer.op is Op.ROW_LOG_SOFTMAX}
+        source = instantiate("softmax.cuh", "Softmax", {"L": constants, "T": _TILE}, (_THREADS, 1))
+        return Kernel(source, _THREADS, height * width, _THREADS // 32)
+    structs = {"L": _pointwise_constants(layer), "T": _TILE}
+    source = instantiate("pointwise.cuh", "Pointwise", structs, (_THREADS, 1), f"Arguments<{len(layer.inputs)}>")
+    octets = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
+    return Kernel(source, _THREADS, height * width * octets, _THREADS)
+
+
+def pool_bits(layer: Layer, unpooled: Port) -> Kernel:
+    assert layer.bits
+    constants = {"input": unpooled, "window": layer.pool, "bits": layer.bits, "columns": padded_columns(layer.channels)}
+    source = instantiate("pool_bits.cuh", "PoolBits", {"L": constants, "T": _TILE}, (_THREADS, 1))
+    return Kernel(source, _THREADS, layer.bits.pixels * layer.bits.depth, _THREADS)
+
+
+def chain(layers: Sequence[Layer], target: Target) -> Kernel:
+    """For layers that `tiles.chains` has picked."""
+    blocks = 8  # the largest cluster that every such GPU has
+    threads = 32 * max(4, *(ceil_div(layer.channels, 32 * blocks) for layer in layers))
+    structs: dict[str, dict[str, object]] = {"T": {"blocks": blocks, "threads": threads, "unit": target.unit}}
+    for index, layer in enumerate(layers):
+        if layer.op.is_binary:
+            problem = Problem(layer, Precision.EXACT)
+            own = _product_constants(problem, target) | {"chain_steps": tiles.whole_loads(problem, problem.steps)}
+        else:
+            own = _pointwise_constants(layer)
+        structs[f"L{index}"] = own
+    source = instantiate("chain.cuh", "Chain", structs, (threads, 1), f"ChainArguments<{len(layers)}>", blocks)
+    return Kernel(source, threads, 1, 16, blocks, max_batch=tiles.CHAIN_BATCH)
+
+
+def peak(math: Math, target: Target) -> tuple[Kernel, int]:
+    """A kernel that takes a block for each sample, and the operations that the block does."""
+    steps, rounds, teams = 8, 32, 4
+    constants = {"math": math, "steps": steps, "rounds": rounds}
+    source = instantiate("peak.cuh", "Peak", {"L": constants, "T": {"unit": target.unit}}, (128 * teams, 1))
+    return Kernel(source, 128 * teams, 1, 1), 2 * teams * 64 * 128 * rounds * steps * (16 if math is Math.HALF else 256)
+
+
+def _product_constants(problem: Problem, target: Target) -> dict[str, object]:
+    return epilogue(problem.layer, problem) | {
         "input": problem.input,
         "window": problem.window,
         "math": problem.math_on(target),
@@ -81,58 +161,18 @@ def product(problem: Problem, target: Target, tile: tiles.Tile) -> Kernel:
         "interior_y": problem.interiors[0],
         "interior_x": problem.interiors[1],
     }
-    channels = problem.layer.channels
-    configuration = asdict(tile) | {"unit": target.unit}
-    if isinstance(tile, tiles.Split):
-        source = instantiate("split_conv.cuh", "SplitConv", constants, configuration, (32 * tile.warps, 1))
-        return Kernel(source, 32 * tile.warps, problem.rows, 16, ceil_div(channels, 32))
-    shared = configuration["shared_bytes"] = tile.shared_bytes(problem)
-    across = ceil_div(channels, tile.columns)
-    if isinstance(tile, tiles.Streamed):
-        threads, blocks = 128 * tile.teams, 1 + tile.paired
-        source = instantiate(
-            "streamed_conv.cuh", "StreamedConv", constants, configuration, (threads, 1), cluster=blocks
-        )
-        return Kernel(source, threads, problem.rows, 64 * tile.teams * blocks, across * blocks, shared)
-    threads, configuration["slot_bytes"] = 128 * tile.teams, problem.tile_bytes if tile.slots else 0
-    source = instantiate("resident_conv.cuh", "ResidentConv", constants, configuration, (threads, tile.blocks_per_sm))
-    return Kernel(source, threads, problem.rows, 64, across, shared, tile.blocks_per_sm)
 
 
-def weightless(layer: Layer) -> Kernel:
-    height, width = layer.extent
-    constants, tile = _epilogue(layer, None), {"threads": _THREADS}
-    if layer.op.is_softmax:
-        constants |= {"input": layer.inputs[0], "logarithm": layer.op is Op.ROW_LOG_SOFTMAX}
-        source = instantiate("softmax.cuh", "Softmax", constants, tile, (_THREADS, 1))
-        return Kernel(source, _THREADS, height * width, _THREADS // 32)
-    sources, first = [], 0
-    for port in layer.inputs:
-        sources.append(Source(port, first, port.channels, layer.window, layer.reduce))
-        first += port.channels
-    source = instantiate(
-        "pointwise.cuh", "Pointwise", constants | {"sources": sources}, tile, (_THREADS, 1), len(sources)
-    )
-    octets = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
-    return Kernel(source, _THREADS, height * width * octets, _THREADS)
+def _pointwise_constants(layer: Layer) -> dict[str, object]:
+    firsts = itertools.accumulate((port.channels for port in layer.inputs), initial=0)
+    sources = [
+        Source(port, first, port.channels, layer.window, layer.reduce)
+        for port, first in zip(layer.inputs, firsts, strict=False)
+    ]
+    return epilogue(layer) | {"sources": sources}
 
 
-def pool_bits(layer: Layer, unpooled: Port) -> Kernel:
-    assert layer.bits
-    constants = {"input": unpooled, "window": layer.pool, "bits": layer.bits, "columns": padded_columns(layer.channels)}
-    source = instantiate("pool_bits.cuh", "PoolBits", constants, {"threads": _THREADS}, (_THREADS, 1))
-    return Kernel(source, _THREADS, layer.bits.pixels * layer.bits.depth, _THREADS)
-
-
-def peak(math: Math, target: Target) -> tuple[Kernel, int]:
-    """A kernel that takes a block for each sample, and the operations that the block does."""
-    steps, rounds, teams = 8, 32, 4
-    constants = {"math": math, "steps": steps, "rounds": rounds}
-    source = instantiate("peak.cuh", "Peak", constants, {"unit": target.unit}, (128 * teams, 1))
-    return Kernel(source, 128 * teams, 1, 1), 2 * teams * 64 * 128 * rounds * steps * (16 if math is Math.HALF else 256)
-
-
-def _epilogue(layer: Layer, problem: Problem | None) -> dict[str, object]:
+def epilogue(layer: Layer, problem: Problem | None = None) -> dict[str, object]:
     height, width = layer.extent
     return {
         "channels": layer.channels,

@@ -9,11 +9,19 @@ from bnnrt.plugins.specialiser.problem import Interior, Math, Problem, padded_co
 
 def arranged_filters(problem: Problem) -> Array:
     """Words [block of 8 columns][step][part][chunk][column][lane]: see mma.cuh and gather.cuh."""
-    parts = _bit_parts(problem.layer) if problem.math is Math.BITS else _float_parts(problem)
-    words = np.stack([_lane_words(problem, part) for part in parts])
-    words = np.pad(words, [(0, 0), (0, problem.columns - problem.layer.channels), (0, 0), (0, 0)])
+    if problem.math is Math.BITS:
+        parts = _bit_parts(problem.layer)
+    else:
+        parts = float_parts(filters(problem.layer), problem.math, problem.filter_parts)
+    return in_blocks(np.stack([_lane_words(problem, part) for part in parts]), problem.columns)
+
+
+def in_blocks(words: Array, columns: int) -> Array:
+    """From the words that each lane of a quad multiplies, [part, channel, lane, word]."""
+    parts, channels, _, depth = words.shape
+    words = np.pad(words, [(0, 0), (0, columns - channels), (0, 0), (0, 0)])
     # In a group of 32, channel 8t + 2j + e is column 2t + e of block j, which gives lane t one octet.
-    by_axis = words.reshape(len(parts), -1, 4, 4, 2, 4, problem.steps, 2)  # part, group, t, j, e, lane, step, chunk
+    by_axis = words.reshape(parts, -1, 4, 4, 2, 4, depth // 2, 2)  # part, group, t, j, e, lane, step, chunk
     return np.ascontiguousarray(by_axis.transpose(1, 3, 6, 0, 7, 2, 4, 5))
 
 
@@ -31,12 +39,12 @@ def _bit_parts(layer: Layer) -> list[Array]:
     return [np.tile(part, layer.inputs[0].encoding.planes) for part in parts]
 
 
-def _float_parts(problem: Problem) -> list[Array]:
-    rest = filters(problem.layer).astype(np.float32)
-    if problem.math is Math.HALF:
+def float_parts(weights: Array, math: Math, count: int) -> list[Array]:
+    rest = weights.astype(np.float32)
+    if math is Math.HALF:
         return [rest.astype(np.float16).view(np.uint16)]
     parts = []
-    for _ in range(problem.filter_parts):
+    for _ in range(count):
         bits = rest.view(np.uint32)
         parts.append((bits >> 16).astype(np.uint16))
         rest = rest - (bits & 0xFFFF0000).view(np.float32)

@@ -33,6 +33,9 @@ class Pointer(NamedTuple):
     position: int = 0  # which input or output; bytes into the constants; bytes a sample into the workspace
 
 
+NULL = Pointer()
+
+
 class TensorType(NamedTuple):
     element: int  # ONNX's number
     shape: tuple[int, ...]  # less the batch

@@ -1,7 +1,9 @@
-"""The source of one kernel: two structs of constants and a template's instantiation. Only numbers reach it."""
+"""The source of one kernel: structs of constants and a template's instantiation. Only numbers reach it."""
 
 import enum
 from collections.abc import Mapping
+
+import numpy as np
 
 from bnnrt.layers import Port
 
@@ -9,10 +11,9 @@ from bnnrt.layers import Port
 def instantiate(
     header: str,
     kernel: str,
-    layer: Mapping[str, object],
-    tile: Mapping[str, object],
+    structs: Mapping[str, Mapping[str, object]],
     bounds: tuple[int, int],
-    inputs: int = 1,
+    arguments: str = "Arguments<1>",
     cluster: int = 1,
 ) -> str:
     """`bounds` are the threads of a block and the blocks that must fit on a multiprocessor."""
@@ -20,12 +21,11 @@ def instantiate(
         [
             f'#include "{header}"',
             "using namespace bnnrt;",
-            _struct("L", layer),
-            _struct("T", tile),
+            *(_struct(name, constants) for name, constants in structs.items()),
             f'extern "C" __global__ __launch_bounds__({bounds[0]}, {bounds[1]})',
             *([f"__cluster_dims__(1, {cluster}, 1)"] if cluster > 1 else []),
-            f"void bnnrt_kernel(const __grid_constant__ Arguments<{inputs}> arguments) {{",
-            f"  {kernel}<L, T>::run(arguments);",
+            f"void bnnrt_kernel(const __grid_constant__ {arguments} arguments) {{",
+            f"  {kernel}<{', '.join(structs)}>::run(arguments);",
             "}",
             "",
         ]
@@ -49,6 +49,9 @@ def _literal(value: object) -> str:
         return f"{type(value).__name__}::k{value.name.title().replace('_', '')}"
     if isinstance(value, tuple):
         return f"{type(value).__name__}{{{', '.join(map(_literal, value))}}}"
+    if isinstance(value, np.ndarray):
+        rows = (", ".join(f"{number:.9e}f" for number in row) for row in value.astype(np.float32))
+        return "Matrix{{{" + "}, {".join(rows) + "}}}"
     if value is None:
         return f"{Port.__name__}{{}}"
     assert isinstance(value, int), value

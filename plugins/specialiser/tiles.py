@@ -1,11 +1,17 @@
 """Which kernel, with which tile, runs a problem at which batch sizes."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 
-from bnnrt.layers import Encoding, ceil_div, round_up
+from bnnrt.layers import Encoding, Layer, Op, ceil_div, round_up
+from bnnrt.plugins.specialiser.operands import pools
 from bnnrt.plugins.specialiser.problem import Math, Problem
-from bnnrt.plugins.specialiser.target import Target
+from bnnrt.plugins.specialiser.target import Precision, Target
+
+CHAIN_BATCH = 128  # past it, a launch for each layer is faster
+_CHAIN_LAYERS = 8  # the executor's limit on a launch's pointers
 
 
 @dataclass(frozen=True)
@@ -136,6 +142,19 @@ def choose(problem: Problem, target: Target) -> Choices:
     choices[start] = resident(problem, target, fitting[-1])
     choices[max(start, batch_that_fills(64, fitting[0], sms))] = resident(problem, target, fitting[0])
     return list(choices.items())
+
+
+def chains(layers: Sequence[Layer]) -> list[range]:
+    """The runs of layers that are small enough for chain.cuh."""
+
+    def is_small(layer: Layer) -> bool:
+        if layer.extent != (1, 1) or layer.channels > 2048 or len(layer.inputs) > 1 or pools(layer):
+            return False
+        return layer.op is Op.PACK_BITS or (layer.op.is_binary and Problem(layer, Precision.EXACT).column_bytes <= 256)
+
+    runs = (list(run) for small, run in itertools.groupby(range(len(layers)), lambda i: is_small(layers[i])) if small)
+    pieces = (run[first : first + _CHAIN_LAYERS] for run in runs for first in range(0, len(run), _CHAIN_LAYERS))
+    return [range(piece[0], piece[-1] + 1) for piece in pieces if len(piece) > 1]
 
 
 def candidates(problem: Problem, target: Target, batch: int) -> list[Tile]:

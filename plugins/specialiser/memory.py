@@ -1,0 +1,47 @@
+"""Where a program's constants and intermediate tensors lie."""
+
+import numpy as np
+
+from bnnrt.layers import Array, round_up
+from bnnrt.plugins.specialiser.program import NULL, Pointer, Space
+
+
+class Constants:
+    """One blob, in which each array starts on a 128-byte line."""
+
+    def __init__(self) -> None:
+        self._parts: list[Array] = []
+        self._size = 0
+
+    def add(self, array: Array) -> Pointer:
+        if not array.size:
+            return NULL
+        words = np.ascontiguousarray(array).view(np.int32).ravel()
+        self._parts.append(np.pad(words, (0, -words.size % 32)))
+        self._size += self._parts[-1].nbytes
+        return Pointer(Space.CONSTANTS, self._size - self._parts[-1].nbytes)
+
+    def words(self) -> Array:
+        return np.concatenate(self._parts) if self._parts else np.zeros(1, np.int32)  # TensorRT takes no empty input
+
+
+class Workspace:
+    """First fit, in bytes a sample."""
+
+    def __init__(self) -> None:
+        self._taken: dict[int, int] = {}
+        self.peak = 0
+
+    def take(self, size: int) -> Pointer:
+        size, start = round_up(size, 16), 0
+        for position, end in sorted(self._taken.items()):
+            if start + size <= position:
+                break
+            start = end
+        self._taken[start] = start + size
+        self.peak = max(self.peak, start + size)
+        return Pointer(Space.WORKSPACE, start)
+
+    def release(self, pointer: Pointer) -> None:
+        if pointer.space is Space.WORKSPACE:
+            del self._taken[pointer.position]

@@ -1,0 +1,64 @@
+"""Runs layers on the GPU in dirty memory, with a guard after everything that a kernel may write."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bnnrt.plugins.specialiser import tiles
+from bnnrt.plugins.specialiser.assemble import Call, assemble
+from bnnrt.plugins.specialiser.program import TensorType
+from bnnrt.plugins.specialiser.target import Precision, Target
+from bnnrt.runtimes import cuda
+from bnnrt.runtimes.native import Executor
+
+GUARD = 4096
+
+
+def here(unit=None):
+    best = Target.parse(f"sm_{cuda.gpu().sm}")
+    if unit and unit.value < best.unit.value:
+        pytest.skip(f"this GPU has no {unit.name.lower()} instructions")
+    return replace(best, unit=unit or best.unit)
+
+
+def launcher(layer, target, precision=Precision.EXACT, tile=None):
+    reads, writes = range(len(layer.operands)), range(-len(layer.results), 0)
+    return run_launcher([Call(layer, reads, writes)], target, precision, tile)
+
+
+def run_launcher(calls, target, precision=Precision.EXACT, tile=None):
+    """The first layer's operands go in, and the last one's results come out."""
+    first, last = calls[0], calls[-1]
+    inputs = dict(zip(first.operands, map(TensorType.of, first.layer.operands), strict=True))
+    outputs = dict(zip(last.results, map(TensorType.of, last.layer.results), strict=True))
+    return _launcher(
+        assemble(calls, inputs, outputs, [target], precision, (lambda *_: [(1, tile)]) if tile else tiles.choose)
+    )
+
+
+def _launcher(assembly):
+    cuda.gpu().enter()
+    stream = cuda.Stream()
+    executor = Executor(*assembly.compiled(), stream)
+
+    def launch(operands):
+        batch = len(operands[0])
+        inputs = [cuda.Buffer(operand.nbytes) for operand in operands]
+        outputs = [cuda.Buffer(batch * tensor.nbytes + GUARD) for tensor in assembly.outputs]
+        workspace = cuda.Buffer(executor.program.workspace_bytes(batch) + GUARD)
+        for buffer, operand in zip(inputs, operands, strict=True):
+            stream.upload(buffer, operand)
+        for buffer in (*outputs, workspace):
+            stream.fill(buffer, 0xFF)  # NaN, in either precision
+        executor.enqueue(
+            batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
+        )
+        *written, _ = dumps = [stream.download(b, (b.nbytes,), np.dtype(np.uint8)) for b in (*outputs, workspace)]
+        assert all((dump[-GUARD:] == 0xFF).all() for dump in dumps)
+        return [
+            dump[:-GUARD].view(tensor.dtype).reshape(batch, *tensor.shape)
+            for dump, tensor in zip(written, assembly.outputs, strict=True)
+        ]
+
+    return launch
