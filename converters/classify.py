@@ -1,21 +1,24 @@
 """Decides what each Conv, Gemm and MatMul becomes, and why the others stay float."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.converters import functions, weights
+from bnnrt.converters import functions, weights, winograd
 from bnnrt.converters.functions import Domain
 from bnnrt.converters.signs import Activation, Recogniser
 from bnnrt.converters.tensors import Linear, Map, Pad, Tensor
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.weights import BinaryWeights, FloatWeights
 from bnnrt.converters.windows import with_padding
-from bnnrt.layers import Array, Encoding, Op, Window
+from bnnrt.layers import Array, Encoding, Form, Op, Port, Window
+from bnnrt.packing import float_encoding
 from bnnrt.progress import track
 
+FLOAT_INPUT = "its input is not binary"
+_COMPARISONS = ("Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MAX_FAN_IN = 1 << 23  # float32 holds every sum, and every ternary one
 
 
@@ -29,9 +32,12 @@ class Product:
     window: Window
     activation: Activation | None = None  # of a binary layer
     image: Tensor | None = None  # of a float one
+    form: Form | None = None
 
     @property
     def op(self) -> Op:
+        if self.form:
+            return Op.WINOGRAD_CONV
         return Op.DIRECT_CONV if self.image else Op.BINARY_CONV if self.linear.node.op_type == "Conv" else Op.BINARY_FC
 
     @property
@@ -50,13 +56,16 @@ class Product:
 
 class Verdict(NamedTuple):
     reason: str  # why it is not a binary layer
-    binary_weights: bool = False
     missed: bool = False  # it looks meant to be one
 
 
 class Classifier:
     def __init__(
-        self, trace: Trace, keep_float: Collection[Tensor], zero_arrives: Callable[[Map], bool] | None
+        self,
+        trace: Trace,
+        keep_float: Collection[Tensor],
+        zero_arrives: Callable[[Map], bool] | None,
+        pick: winograd.Picker,
     ) -> None:
         self.products: dict[Tensor, Product] = {}
         self.verdicts: dict[Tensor, Verdict] = {}
@@ -66,37 +75,65 @@ class Classifier:
             linear: weights.recognise(linear.weights) for linear in track(linears, "Reading weights", len(linears))
         }
         self._regions = _regions(trace)
+        self.decisions = self._decide(linears, pick)
 
-        # A float layer is ours only beside a binary one, and a binary one's thresholds depend on whether the layer
-        # before it is ours. So take every float layer that could be, and go again if any turns out to lie apart.
+        # A float layer is ours only beside a binary or Winograd one, and a binary one's thresholds depend on whether
+        # the layer before it is ours. So take every float layer that could be, and go again if any lies apart.
         self._hosted: set[Linear] = set()
         while True:
             self.products.clear()
             self.recogniser = Recogniser(trace, self.products, zero_arrives)
             for linear in track(linears, "Finding thresholds", len(linears)):
                 self._classify(linear)
-            near = {
-                self._regions[t] for p in self.products.values() if p.activation for t in (p.linear, *p.linear.inputs)
-            }
-            apart = {
-                p.linear
-                for p in self.products.values()
-                if near.isdisjoint(self._regions[t] for t in (p.linear, *p.linear.inputs))
-            }
+            apart = self._apart()
             self._hosted |= apart
             if not any(p.activation and p.activation.tap in apart for p in self.products.values()):
                 break
         for linear in apart:
             del self.products[linear]
 
+    def _decide(self, linears: list[Linear], pick: winograd.Picker) -> dict[Tensor, winograd.Decision]:
+        """For the 3×3 convolutions with float weights."""
+        floats = [
+            linear
+            for linear in linears
+            if winograd.is_3x3(linear) and linear.is_float and linear not in self._keep_float
+            if isinstance(found := self._weights[linear], FloatWeights) and not found.nearly_binary
+        ]
+        decisions: dict[Tensor, winograd.Decision] = {
+            linear: winograd.Decision(None, why) for linear in floats if (why := winograd.obstacle(linear))
+        }
+        able = [linear for linear in floats if linear not in decisions]
+        fed, feeding = {self._regions[linear] for linear in able}, {self._regions[linear.inputs[0]] for linear in able}
+        for linear in able:
+            image = Port(float_encoding(linear.dtype), *linear.inputs[0].extent)
+            in_tower = self._regions[linear.inputs[0]] in fed or self._regions[linear] in feeding
+            name = linear.node.name or str(linear.value.name)
+            decisions[linear] = pick(winograd.Candidate(name, image, len(linear.weights), linear.window, in_tower))
+        return decisions
+
+    def _apart(self) -> set[Linear]:
+        def regions(product: Product) -> set[Tensor]:
+            return {self._regions[tensor] for tensor in (product.linear, *product.linear.inputs)}
+
+        binary = {region for product in self.products.values() if product.activation for region in regions(product)}
+        towers = {region for product in self.products.values() if product.form for region in regions(product)}
+        return {
+            product.linear
+            for product in self.products.values()
+            if binary.isdisjoint(regions(product))
+            if towers.isdisjoint(regions(product))
+            or (winograd.is_3x3(product.linear) and winograd.obstacle(product.linear))
+        }
+
     def _classify(self, linear: Linear) -> None:
         found, image = self._weights[linear], linear.inputs[0]
         binary = isinstance(found, BinaryWeights)
         if linear in self._keep_float:
-            self.verdicts[linear] = Verdict("--keep-float names it", binary)
+            self.verdicts[linear] = Verdict("--keep-float names it")
         elif not linear.is_float or linear.weights[0].size > _MAX_FAN_IN:
             why = f"it computes in {linear.dtype}" if not linear.is_float else f"it sums over {_MAX_FAN_IN:,} inputs"
-            self.verdicts[linear] = Verdict(why, binary, missed=binary)
+            self.verdicts[linear] = Verdict(why, missed=binary)
         elif isinstance(found, FloatWeights) and found.nearly_binary:
             self.verdicts[linear] = Verdict(found.reason, missed=True)
         elif isinstance(found, BinaryWeights) and (activation := self._activation(linear)):
@@ -105,11 +142,15 @@ class Classifier:
             window = with_padding(linear.window, activation.padding)
             self.products[linear] = Product(linear, signs, found.scales * abs(scale), window, activation)
         else:
-            first = self._is_first(image)
-            reason = found.reason if isinstance(found, FloatWeights) else "its input is not binary"
-            self.verdicts[linear] = Verdict(reason, binary, missed=binary and not first and linear.weights[0].size > 1)
+            *between, origin = _upstream(image)
+            first = origin.value.is_graph_input()
+            stem = first and not any(isinstance(own, Map) and own.node.op_type in _COMPARISONS for own in between)
+            reason = found.reason if isinstance(found, FloatWeights) else FLOAT_INPUT
+            self.verdicts[linear] = Verdict(reason, missed=binary and not stem and linear.weights[0].size > 1)
             small = linear.node.op_type != "Conv" or linear.window.taps == 1
-            if linear.groups == 1 and linear not in self._hosted and linear.gain > 0 and (binary or first or small):
+            if linear in self.decisions and (form := self.decisions[linear].form):
+                self.products[linear] = replace(_direct(linear, found), form=form)
+            elif linear.groups == 1 and linear not in self._hosted and linear.gain > 0 and (binary or first or small):
                 self.products[linear] = _direct(linear, found)
 
     def _activation(self, linear: Linear) -> Activation | None:
@@ -119,10 +160,13 @@ class Classifier:
             return self.recogniser.activation(image)
         return activation
 
-    def _is_first(self, image: Tensor) -> bool:
-        while len(image.inputs) == 1 and not isinstance(image, Linear):
-            image = image.inputs[0]
-        return image.value.is_graph_input()
+
+def _upstream(image: Tensor) -> Iterator[Tensor]:
+    """The image and those that it is made from, back to a layer, a junction or an input."""
+    yield image
+    while len(image.inputs) == 1 and not isinstance(image, Linear):
+        image = image.inputs[0]
+        yield image
 
 
 def _negated(linear: Linear) -> Array:

@@ -1,22 +1,27 @@
 """The converter's passes, in order: tidy, simplify, trace, classify, fuse."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from bnnrt import nodes
-from bnnrt.converters import prepare, qonnx
+from bnnrt.converters import prepare, qonnx, slopes
 from bnnrt.converters.batch import ANY_BATCH
-from bnnrt.converters.classify import Classifier
+from bnnrt.converters.classify import FLOAT_INPUT, Classifier
+from bnnrt.converters.fold import Folder
 from bnnrt.converters.fuse import Fuser
-from bnnrt.converters.graphs import LINEAR, activations, dims, op_of
+from bnnrt.converters.graphs import LINEAR, activations, constant, dims, op_of
 from bnnrt.converters.read import STORED_BYTES
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, LayerReport
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.views import sample_shape
+from bnnrt.converters.weights import BinaryWeights, recognise
+from bnnrt.converters.winograd import Picker, Rule
 from bnnrt.converters.write import stamp_versions
 from bnnrt.converters.zeros import zero_arrives
 from bnnrt.errors import BnnrtError
@@ -35,10 +40,12 @@ class Options:
     shapes: prepare.Shapes = field(default_factory=dict)
     zero: Zero = Zero.KEEP
     keep_float: tuple[str, ...] = ()
+    winograd: Rule = Rule.AUTO
 
     @classmethod
-    def of(cls, record: Record) -> "Options":
-        return cls(record.options["shapes"], Zero(record.options["zero"]), tuple(record.options["keep_float"]))
+    def of(cls, fields: Mapping[str, Any]) -> "Options":
+        """As a record or a manifest holds them."""
+        return cls(fields["shapes"], Zero(fields["zero"]), tuple(fields["keep_float"]), Rule(fields["winograd"]))
 
 
 def is_converted(model: ir.Model) -> bool:
@@ -46,29 +53,36 @@ def is_converted(model: ir.Model) -> bool:
 
 
 def runnable(source: ir.Model, shapes: prepare.Shapes) -> ir.Model:
-    """The source as ONNX Runtime can run it. Only QONNX needs more than tidying, and loses its constant nodes too."""
+    """The source as ONNX Runtime can run it, with every tensor that a layer of ours stands for.
+
+    Only QONNX and Einsum need more than tidying, and such a model loses its constant nodes too.
+    """
     model = source.clone()
     prepare.tidy(model, shapes)
-    if any(map(qonnx.is_quantiser, model.graph)):
+    if any(qonnx.is_quantiser(node) or op_of(node) == "Einsum" for node in model.graph):
         declared = _declared(model.graph)
         prepare.simplify(model)
         prepare.restore_shapes(model.graph, declared)
+    elif any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()):
+        Folder(model.graph).run_on_constants()  # in one session it would compute the weights in float32
     stamp_versions(model)
     return model
 
 
-def convert(source: ir.Model, options: Options) -> ir.Model:
+def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     model = source.clone()
-    graph, source_bytes = model.graph, source.meta[STORED_BYTES]
+    graph, source_bytes = model.graph, source.meta.get(STORED_BYTES, 0)
     prepare.tidy(model, options.shapes)
     declared = _declared(graph)
     independent_rows = prepare.simplify(model)
 
     trace = Trace(graph)
-    linears = [node for node in graph if op_of(node) in LINEAR]
-    reasons = {node: _why_untraced(node) for node in linears if node not in trace.tensors}
+    if slopes.respell(trace) or trace.misplaced:
+        trace = Trace(graph, trace.misplaced)
+    linears = [node for node in ir.traversal.RecursiveGraphIterator(graph) if op_of(node) in LINEAR]
+    reasons = {node: _why_untraced(node, graph) for node in linears if node not in trace.tensors}
     kept = [trace.tensors[node] for node in _named(linears, options.keep_float) if node in trace.tensors]
-    classifier = Classifier(trace, kept, zero_arrives(model.clone()) if options.zero == Zero.KEEP else None)
+    classifier = Classifier(trace, kept, zero_arrives(model.clone()) if options.zero == Zero.KEEP else None, pick)
     fuser = Fuser(trace, classifier)
 
     layers = [_describe(node, trace, classifier, fuser, reasons) for node in linears]
@@ -79,8 +93,28 @@ def convert(source: ir.Model, options: Options) -> ir.Model:
         node.metadata_props.clear()  # exporters' stack traces, which can outweigh the packed weights
     graph.opset_imports[nodes.DOMAIN] = nodes.VERSION
     stamp_versions(model)
-    Record(asdict(options), fuser.origins, plus_signs, layers, notes, source_bytes).store(model, independent_rows)
+    Record(asdict(options), fuser.origins, plus_signs, layers, notes, source_bytes).store(model)
+    model.metadata_props[nodes.INDEPENDENT_ROWS_KEY] = str(int(independent_rows))
     return model
+
+
+def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
+    """Converts a converted model's remaining float 3×3 layers. Our own nodes are, to this pass, like any others."""
+    old = Record.of(model)
+    if old is None or not any(layer.winograd and layer.op == "Conv" for layer in old.layers):
+        return model
+    options = Options.of(old.options)
+    left = {name for node in model.graph if op_of(node) in LINEAR for name in (node.name, node.outputs[0].name)}
+    result = convert(
+        model, Options(zero=options.zero, keep_float=tuple(filter(left.__contains__, options.keep_float))), pick
+    )
+    new = Record.of(result)
+    assert new
+    result.metadata_props.update(model.metadata_props)
+    changed = {layer.name: layer for layer in new.layers if layer.winograd or layer.op != layer.source_op}
+    layers = [changed.get(layer.name, layer) for layer in old.layers]
+    replace(old, origins=old.origins | new.origins, layers=layers).store(result)
+    return result
 
 
 def _declared(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:
@@ -95,14 +129,27 @@ def _named(linears: list[ir.Node], names: Sequence[str]) -> list[ir.Node]:
     return [by_name[name] for name in names]
 
 
-def _why_untraced(node: ir.Node) -> str:
+def _why_untraced(node: ir.Node, graph: ir.Graph) -> str:
+    if node.graph is not graph:
+        return "it lies inside an If, Loop or Scan"
+    if node.op_type == "Einsum":
+        return "it is not the product of a tensor and one constant matrix"
     if node.op_type == "ConvTranspose":
         return "transposed convolutions are not supported"
+    if constant(node.inputs[0]) is not None:
+        return "its weights are its first operand"
     if activations(node) != [node.inputs[0]]:
         return "its weights or bias are computed from the input"
     if sample_shape(node.inputs[0]) is None:
         return "the shape of its input is not known, or varies beyond the first axis"
-    return "its geometry is not supported (three spatial axes, a transposed input, or stacked weights)"
+    return "its geometry is not supported (three spatial axes, a transposed input, or weights that are no matrix)"
+
+
+def _has_binary_weights(node: ir.Node) -> bool:
+    """For a node whose geometry is not understood, so that any axis may be that of its output channels."""
+    arrays = (array for array in map(constant, node.inputs[:2]) if array is not None)
+    views = (np.moveaxis(array, axis, 0) for array in arrays for axis in range(array.ndim))
+    return any(view.size > len(view) and isinstance(recognise(view), BinaryWeights) for view in views)
 
 
 def _describe(
@@ -110,15 +157,19 @@ def _describe(
 ) -> LayerReport:
     name = node.name or str(node.outputs[0].name)
     if node in reasons:
-        return LayerReport(name, node.op_type, node.op_type, reason=reasons[node])
+        return LayerReport(name, node.op_type, node.op_type, reason=reasons[node], missed=_has_binary_weights(node))
     tensor = trace.tensors[node]
-    product, fused = classifier.products.get(tensor), fuser.fused.get(tensor, [])
+    product = classifier.products.get(tensor)
+    fused = fuser.fused[tensor] if product else []
     if product and (activation := product.activation):
         kind = _INPUT_KINDS[activation.steps.encoding]
         return LayerReport(name, node.op_type, product.op.value, kind, fused, zero_is_plus=bool(activation.plus_signs))
     verdict = classifier.verdicts[tensor]
     op = product.op.value if product else node.op_type
-    return LayerReport(name, node.op_type, op, fused=fused, reason=verdict.reason, missed=verdict.missed)
+    form, why = classifier.decisions.get(tensor, (None, None))
+    return LayerReport(
+        name, node.op_type, op, "float", fused, verdict.reason, verdict.missed, False, form and form.value, why
+    )
 
 
 def _notes(
@@ -130,8 +181,8 @@ def _notes(
 ) -> list[str]:
     notes = []
     if all(layer.reason for layer in layers):
-        lost = any(verdict.binary_weights and verdict.missed for verdict in classifier.verdicts.values())
-        notes.append(LOST_SIGN_HINT if lost else "No layer is binary, so none was converted.")
+        lost = any(verdict.missed and verdict.reason == FLOAT_INPUT for verdict in classifier.verdicts.values())
+        notes.append(LOST_SIGN_HINT if lost else "No layer is binary.")
     if count := sum(layer.zero_is_plus for layer in layers):
         why = (
             "as --zero plus asks"

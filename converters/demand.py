@@ -60,7 +60,9 @@ class Demand:
                 self._wanted.update(reads(node))
             return
         if result in self._wanted:
-            self.exposed[self._trace.views[result].tensor].append(result)
+            viewed = self._trace.views[result].tensor
+            self.exposed[viewed].append(result)
+            self._want(viewed)
         if tensor is None or not self.is_needed(tensor):
             return
         if not self._compute(tensor):
@@ -94,13 +96,16 @@ class Demand:
 
     def _read(self, source: Tensor, reader: Tensor) -> None:
         self.readers[source].append(reader)
-        if type(source) is Tensor:
-            self._wanted.add(source.value)
+        self._want(source)
 
     def _tap(self, activation: Activation) -> None:
         self.taps[activation.tap].append(activation)
-        if type(activation.tap) is Tensor:
-            self._wanted.add(activation.tap.value)
+        self._want(activation.tap)
+
+    def _want(self, tensor: Tensor) -> None:
+        """An image from the host needs whatever the host makes it from."""
+        if type(tensor) is Tensor:
+            self._wanted.add(tensor.value)
 
     def _activation(self, tensor: Map) -> Activation | None:
         if tensor.root not in self.ours:
@@ -143,4 +148,4 @@ class Demand:
 
 def _is_worth_absorbing(pool: Pool) -> bool:
     """A large pool is worth a layer of its own, and one that has other readers gets one anyway."""
-    return pool.window.taps <= _MAX_SHORTCUT_TAPS and len(pool.consumers) == 1
+    return pool.window.taps <= _MAX_SHORTCUT_TAPS and len(set(pool.consumers)) == 1

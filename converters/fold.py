@@ -8,13 +8,24 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from bnnrt.converters import qonnx
+from bnnrt.converters import qonnx, stand_ins
 from bnnrt.converters.batch import ANY_BATCH, varies
 from bnnrt.converters.evaluate import CannotEvaluate, evaluate
-from bnnrt.converters.graphs import ELEMENTWISE, RESHAPES, Builder, attribute, constant, dims, op_of
+from bnnrt.converters.graphs import (
+    ELEMENTWISE,
+    RANDOM,
+    RESHAPES,
+    Builder,
+    activations,
+    attribute,
+    constant,
+    dims,
+    op_of,
+    reads,
+)
+from bnnrt.converters.infer import infer
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
 from bnnrt.nodes import initializer
@@ -24,7 +35,7 @@ from bnnrt.progress import track
 SPARE_ELEMENTS = 1 << 27
 _SHAPE_ELEMENTS = 64  # a larger tensor is not a shape
 _MOVES = RESHAPES | {"Cast", "Concat", "Gather", "Slice", "Split"}
-_NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence", "Optional")
+_NOT_CONSTANT = (*RANDOM, "If", "Loop", "Scan", "Sequence", "Optional")
 
 
 class _FromShape(NamedTuple):
@@ -44,12 +55,20 @@ class Folder:
         for node in track(list(self._graph), "Folding constants", len(self._graph)):
             self._visit(node)
 
+    def run_on_constants(self) -> None:
+        """Leaves every node that reads data as it is written."""
+        for node in list(self._graph):
+            fixed = op_of(node) and not node.op_type.startswith(_NOT_CONSTANT)
+            if fixed and not activations(node):
+                self._infer(node)
+                self._fold(node)
+
     def _visit(self, node: ir.Node) -> None:
-        if stand_ins := self._stand_ins(node):
-            for stand_in in stand_ins:
+        self._infer(node)
+        if plainer := self._stand_ins(node):
+            for stand_in in plainer:
                 self._visit(stand_in)
             return
-        self._infer(node)
         op, inputs = op_of(node), [value for value in node.inputs if value is not None]
         if not op or op.startswith(_NOT_CONSTANT):
             return
@@ -70,14 +89,11 @@ class Folder:
         """Replaces the node with plainer ones, if it has such a form."""
         if qonnx.is_quantiser(node):
             return qonnx.lower(node)
-        build = Builder(node)
-        if op_of(node) == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
-            return build.finish(build.op("Cast", node.inputs[0], to=int(like.dtype)))
         if op_of(node) == "Concat" and (padding := self._zero_padding(node)):
-            x, pads = padding
+            (x, pads), build = padding, Builder(node)
             old = self._opset < 11
             return build.finish(build.op("Pad", x, pads=pads) if old else build.op("Pad", x, np.array(pads, np.int64)))
-        return []
+        return stand_ins.replace(node)
 
     def _zero_padding(self, node: ir.Node) -> tuple[ir.Value, list[int]] | None:
         """The tensor and pads of a Concat that only adds zeros to one tensor."""
@@ -100,21 +116,13 @@ class Folder:
         return self._from_shape[value].array if value in self._from_shape else constant(value)
 
     def _infer(self, node: ir.Node) -> None:
-        inputs = {str(value.name): value for value in node.inputs if value is not None}
-        inferred = {}
-        if op_of(node) and all(value.type is not None for value in inputs.values()):
-            types = {name: ir.serde.serialize_value(value).type for name, value in inputs.items()}
-            data = {
-                name: onnx.numpy_helper.from_array(array)
-                for name, value in inputs.items()
-                if (array := self._known(value)) is not None and array.size <= _SHAPE_ELEMENTS
-            }
-            try:
-                schema = onnx.defs.get_schema(node.op_type, self._opset)
-                inferred = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types, data)
-            except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-                inferred = {}  # the node stays as it is, and the host will say what is wrong with it
-        batched = any(varies(size) for value in inputs.values() for size in dims(value) or ())
+        known = {
+            str(value.name): array
+            for value in reads(node)
+            if (array := self._known(value)) is not None and array.size <= _SHAPE_ELEMENTS and value.graph is node.graph
+        }
+        inferred = infer(node, known, self._opset)
+        batched = any(varies(size) for value in reads(node) for size in dims(value) or ())
         for value in node.outputs:
             if value.name in inferred:
                 value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name]) or value.type
@@ -191,12 +199,14 @@ class Folder:
         self._drop_if_unused(old)
 
     def _make_constant(self, node: ir.Node, arrays: list[Array]) -> None:
-        if any(value.is_graph_output() for value in node.outputs):
-            return
-        inputs = set(node.inputs)
+        inputs, stays = set(node.inputs), any(value.is_graph_output() for value in node.outputs)
         for value, array in zip(node.outputs, arrays, strict=True):
-            value.replace_all_uses_with(initializer(self._graph, str(value.name), array))
+            folded = initializer(self._graph, f"{value.name}/constant" if stays else str(value.name), array)
+            for use in value.uses():
+                use.node.replace_input_with(use.idx, folded)
             self._held += array.size
+        if stays:
+            return
         self._graph.remove(node, safe=True)
         for unused in inputs:
             self._drop_if_unused(unused)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnnrt.converters.evaluate import evaluate
-from bnnrt.converters.tensors import Map, Tensor
+from bnnrt.converters.tensors import Map, Tensor, tensors_between
 from bnnrt.layers import Array
 
 _GRID = 512
@@ -17,16 +17,7 @@ class Function:
 
     def __init__(self, start: Tensor, end: Tensor, opset: int, zero_is_plus: bool = False) -> None:
         self.start, self.end, self._opset, self._zero_is_plus = start, end, opset, zero_is_plus
-        ordered: dict[Tensor, None] = {start: None}
-        pending = [end]
-        while pending:
-            if missing := [
-                source for source in pending[-1].inputs if source not in ordered and pending[-1] not in ordered
-            ]:
-                pending.append(missing[0])
-            else:
-                ordered[pending.pop()] = None
-        self.tensors = list(ordered)[1:]
+        self.tensors = tensors_between(start, end)
 
     def __call__(self, x: Array) -> dict[Tensor, Array]:
         """Every tensor's values [rows, channels], given those of `start`."""

@@ -51,7 +51,8 @@ class Fuser:
         self.fused: dict[Tensor, list[str]] = {}  # for each core, the types of the nodes that its layer took in
         self.activations = [activation for taps in self._demand.taps.values() for activation in taps]
         self._names = set(ir.convenience.create_value_mapping(trace.graph))
-        self._node_names: set[str] = set()
+        ours = {tensor.node for tensor in self._demand.ours}
+        self._node_names = {str(node.name) for node in trace.graph if node not in ours}
         self._floats: dict[Tensor, _Slot] = {}
         self._bits: dict[object, _Slot] = {}
         self._replaced: dict[ir.Value, ir.Value] = {}
@@ -104,6 +105,7 @@ class Fuser:
                 product.window,
                 product.linear.groups,
                 pad_value,
+                form=product.form,
                 weights=product.weights,
             )
             return _Draft(name, layer, [source.value])

@@ -17,12 +17,20 @@ ELEMENTWISE = frozenset(
 )
 # The elements stay in order, and only the shape changes.
 RESHAPES = frozenset({"Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-LINEAR = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+RANDOM = ("Bernoulli", "Multinomial", "Random")  # how the names of such ops begin
+LINEAR = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 
 
 def op_of(node: ir.Node) -> str:
     """The type of a standard node, and nothing for any other."""
     return node.op_type if node.domain == "" else ""
+
+
+def is_elementwise(node: ir.Node) -> bool:
+    """A quantiser's scales do not broadcast as NumPy's do, so it counts only with one for the whole tensor."""
+    if op_of(node) in ("QuantizeLinear", "DequantizeLinear"):
+        return (scale := constant(node.inputs[1])) is not None and scale.size == 1
+    return op_of(node) in ELEMENTWISE
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -63,6 +71,15 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
             yield from own.as_graph().outputs
 
 
+def remove(node: ir.Node) -> None:
+    """Takes a node out of its graph, with its subgraphs' uses of the tensors outside them."""
+    assert isinstance(node.graph, ir.Graph)
+    for own in node.attributes.values():
+        for inner in ir.traversal.RecursiveGraphIterator(own.as_graph()) if own.type == ir.AttributeType.GRAPH else ():
+            inner.resize_inputs(0)
+    node.graph.remove(node, safe=True)
+
+
 def prune(graph: ir.Graph) -> None:
     """Removes the nodes and constants that no output depends on. The graph must be sorted."""
     live = set(graph.outputs)
@@ -70,7 +87,7 @@ def prune(graph: ir.Graph) -> None:
         if live.intersection(node.outputs):
             live.update(reads(node))
         else:
-            graph.remove(node, safe=True)
+            remove(node)
     for name in [name for name, value in graph.initializers.items() if value not in live]:
         del graph.initializers[name]
 
@@ -97,7 +114,7 @@ class Builder:
         """`result` takes the place, name and type of the node's output. Returns the new nodes."""
         old = self._anchor.outputs[0]
         old.replace_all_uses_with(result, replace_graph_outputs=True)
-        self._graph.remove(self._anchor, safe=True)
+        remove(self._anchor)
         result.name, result.type, result.shape = old.name, old.type, old.shape
         return self._added
 

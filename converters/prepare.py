@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 from bnnrt.converters import batch, qonnx
 from bnnrt.converters.batch import ANY_BATCH
 from bnnrt.converters.fold import Folder
-from bnnrt.converters.graphs import dims, prune
+from bnnrt.converters.graphs import attribute, dims, op_of, prune
 from bnnrt.errors import BnnrtError, one_line
 
 # An input's name with its shape, or a symbolic axis's name with its size.
@@ -36,6 +36,8 @@ def tidy(model: ir.Model, shapes: Shapes) -> None:
     if graph.opset_imports[""] > NEWEST_OPSET:
         _lower_opset(graph)
     prune(graph)
+    for node in graph:
+        _spell_out_padding(node)
     _fix_axes(graph, shapes)
 
 
@@ -62,7 +64,8 @@ def simplify(model: ir.Model) -> bool:
             graph.opset_imports.pop(domain, None)
     size = batch.common_batch(graph)
     if size and size != ANY_BATCH:
-        batch.free_batch(graph)
+        batch.free_batch(graph, size)
+        prune(graph)
     return size is not None
 
 
@@ -101,6 +104,17 @@ def _lower_opset(graph: ir.Graph) -> None:
             node.attributes.pop("round_mode", None)  # of casts to a type that the older opset lacks
 
 
+def _spell_out_padding(node: ir.Node) -> None:
+    """PyTorch exports `padding="same"` as auto_pad, which ONNX Runtime refuses together with a dilation."""
+    rule, dilations = attribute(node, "auto_pad", ""), attribute(node, "dilations", [1])
+    if op_of(node) == "Conv" and rule.startswith("SAME") and max(dilations) > max(attribute(node, "strides", [1])) == 1:
+        totals = [(size - 1) * step for size, step in zip(attribute(node, "kernel_shape", ()), dilations, strict=False)]
+        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        if totals:
+            node.attributes["pads"] = ir.AttrInt64s("pads", less + more if rule == "SAME_UPPER" else more + less)
+            del node.attributes["auto_pad"]
+
+
 def _fix_axes(graph: ir.Graph, shapes: Shapes) -> None:
     known = {name for value in graph.inputs for name in (value.name, *map(str, value.shape or ()))}
     for name in shapes:
@@ -120,10 +134,10 @@ def _fix_axes(graph: ir.Graph, shapes: Shapes) -> None:
             raise BnnrtError(f"--shape: input {value.name!r} has {len(axes)} axes, and {len(sizes)} sizes were given")
         for index, axis in enumerate(axes):
             fixed = isinstance(axis, int) and axis > 0
-            if index == 0:
+            if index == 0 and (fixed or str(axis) not in shapes):  # a batch is fixed only by its own name
                 axes[0] = axis if fixed or isinstance(axis, ir.SymbolicDim) else ir.SymbolicDim(None)
                 continue
-            size = sizes[index - len(axes)] if sizes is not None else axis if fixed else shapes.get(str(axis))
+            size = sizes[index - len(axes)] if index and sizes else axis if fixed else shapes.get(str(axis))
             if not isinstance(size, int):
                 label = axis.value if isinstance(axis, ir.SymbolicDim) else None
                 how = f"{label}=SIZE" if label else f"{value.name}=SIZExSIZEx…"

@@ -1,4 +1,4 @@
-"""Lowers QONNX's quantisers to standard ops of opset 8, which every later opset has too.
+"""Lowers QONNX's quantisers to standard ops of the model's opset, from 8 on.
 
 BipolarQuant(x, s)          = s * (x >= 0 ? 1 : -1)
 Quant(x, s, zero, bits)     = s * (round(clip(x / s + zero)) - zero), or as BipolarQuant for one signed bit
@@ -13,6 +13,7 @@ from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
 
 DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
+_ROUND_OPSET = 11
 
 
 def is_quantiser(node: ir.Node) -> bool:
@@ -83,6 +84,8 @@ def _round(build: _Arithmetic, node: ir.Node, y: ir.Value) -> ir.Value:
     mode = attribute(node, "rounding_mode", "ROUND").upper()
     if mode in ("FLOOR", "CEIL"):
         return build.op(mode.title(), y)
+    if mode in ("ROUND", "HALF_EVEN") and node.graph and node.graph.opset_imports[""] >= _ROUND_OPSET:
+        return build.op("Round", y)
     size = build.op("Abs", y)
     whole = build.op("Floor", size)
     part = build.op("Sub", size, whole)

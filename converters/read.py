@@ -11,6 +11,7 @@ from onnx.external_data_helper import uses_external_data
 
 from bnnrt.errors import BnnrtError, one_line
 from bnnrt.files import StrPath
+from bnnrt.nodes import DOMAIN, VERSION
 
 ModelLike = StrPath | onnx.ModelProto
 
@@ -36,6 +37,10 @@ def read(source: ModelLike) -> ir.Model:
     proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
     if not proto.ir_version or not proto.graph.output or not proto.opset_import:
         raise BnnrtError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an opset")
+    if newer := [own.version for own in proto.opset_import if own.domain == DOMAIN and own.version > VERSION]:
+        raise BnnrtError(f"{label} has ops of format version {newer[0]}, newer than {VERSION}: upgrade bnnrt")
+    if proto.graph.sparse_initializer:
+        raise BnnrtError(f"{label} has sparse initializers, which are not supported: store them as dense ones")
     try:
         model = ir.from_proto(proto)
         model.meta[STORED_BYTES] = (path.stat().st_size if path else proto.ByteSize()) + _load_tensors(model, path)

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from bnnrt.converters.report import LayerReport
 from bnnrt.errors import BnnrtError
-from bnnrt.nodes import INDEPENDENT_ROWS_KEY
 
 KEY = "bnnrt.record"
 
@@ -37,9 +36,12 @@ class Record:
     notes: list[str]
     source_bytes: int
 
-    def store(self, model: ir.Model, independent_rows: bool) -> None:
+    @property
+    def forms(self) -> dict[str, str]:
+        return {layer.name: layer.form for layer in self.layers if layer.form}
+
+    def store(self, model: ir.Model) -> None:
         model.metadata_props[KEY] = json.dumps(asdict(self), separators=(",", ":"))
-        model.metadata_props[INDEPENDENT_ROWS_KEY] = str(int(independent_rows))
 
     @classmethod
     def of(cls, model: ir.Model) -> "Record | None":

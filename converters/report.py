@@ -20,6 +20,8 @@ class LayerReport:
     reason: str | None = None  # why it is not a binary layer
     missed: bool = False  # it looks meant to be one
     zero_is_plus: bool = False  # of the Sign before it
+    form: str | None = None  # of a WinogradConv
+    winograd: str | None = None  # for a float 3×3 convolution: why it has that form, or none
 
 
 @dataclass(frozen=True)

@@ -144,35 +144,45 @@ class Recogniser:
         return bool(sliver.all()) and not any(map(self._zero_arrives, signs))
 
     def _levels(self, tensor: Tensor) -> Array | None:
-        """The few values that a tensor holds, if it only rearranges activations."""
-        found = None if isinstance(tensor, Map) else self._value_levels(tensor.value, tensor)
-        return np.array(sorted(found)) if found else None
+        """The few values that a tensor holds, if it only rearranges activations or is a function of bytes."""
+        if isinstance(tensor, Map):
+            return _of_bytes(tensor, self._trace.opset)
+        levels: set[float] = set()
+        pending, seen = [tensor.value], set()
+        while pending:
+            if (value := pending.pop()) in seen:
+                continue
+            seen.add(value)
+            node, view = value.producer(), self._trace.views.get(value)
+            if view and isinstance(view.tensor, Map):
+                if (found := self.activation(view.tensor)) is None:
+                    return None
+                encoding = found.steps.encoding
+                levels |= {found.steps.scale * code for code in range(encoding.low, 2, encoding.gain)}
+            elif node is None or (added := _added_levels(node)) is None:
+                return None
+            else:
+                levels |= added
+                pending += filter(None, node.inputs if node.op_type == "Concat" else node.inputs[:1])
+        return np.array(sorted(levels))
 
-    def _value_levels(self, value: ir.Value | None, asking: Tensor) -> set[float] | None:
-        node = value.producer() if value is not None else None
-        if value is None or node is None:
-            return None
-        view = self._trace.views.get(value)
-        if view and isinstance(view.tensor, Map) and view.tensor is not asking:
-            found = self.activation(view.tensor)
-            if found is None:
-                return None
-            encoding = found.steps.encoding
-            return {found.steps.scale * code for code in range(encoding.low, 2, encoding.gain)}
-        op, extra = op_of(node), set()
-        if op == "Pad" and attribute(node, "mode", "constant") == "constant":
-            if (fill := setting(node, "value", 2, 0.0)) is None:
-                return None
-            extra = {float(np.ravel(fill)[0])}
-        elif op not in _SELECTIONS | {"Pad", "Concat"} and not (
-            op == "Resize" and attribute(node, "mode", "nearest") == "nearest"
-        ):
-            return None
-        for source in node.inputs if op == "Concat" else node.inputs[:1]:
-            if (found_levels := self._value_levels(source, asking)) is None:
-                return None
-            extra |= found_levels
-        return extra
+
+def _added_levels(node: ir.Node) -> set[float] | None:
+    """The values that a node puts among its input's, if it does no arithmetic."""
+    op, mode = op_of(node), attribute(node, "mode")
+    if op == "Pad" and mode in (None, "constant"):
+        fill = setting(node, "value", 2, 0.0)
+        return None if fill is None else {float(np.ravel(fill)[0])}
+    nearest = op in ("Resize", "Upsample") and mode in (None, "nearest")
+    return set() if nearest or op in _SELECTIONS | {"Pad", "Concat"} else None
+
+
+def _of_bytes(tensor: Map, opset: int) -> Array | None:
+    root = tensor.root
+    if root.dtype.itemsize > 1:
+        return None
+    every = np.arange(256).astype(root.dtype)[:, None].repeat(root.extent.channels, axis=1)
+    return np.unique(Function(root, tensor, opset)(every)[tensor])
 
 
 def _chain(end: Tensor, may_pad: bool) -> list[Tensor]:

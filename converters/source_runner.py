@@ -1,13 +1,15 @@
 """Runs a source model node by node, as it is written, and shows its inner tensors."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters.batch import varies
-from bnnrt.converters.graphs import Builder, constant, op_of
+from bnnrt.converters.evaluate import evaluate
+from bnnrt.converters.graphs import Builder, attribute, constant, op_of, reads
 from bnnrt.converters.write import stamp_versions
+from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
 from bnnrt.runtimes.model import TensorInfo
 from bnnrt.runtimes.ort import open_session, run_session
@@ -16,33 +18,25 @@ _LARGE = 1 << 16  # bytes from which a constant is fed to the session, which the
 
 
 class SourceRunner:
-    def __init__(
-        self,
-        source: ir.Model,
-        shown: Iterable[str],
-        nudged: Mapping[str, np.dtype[np.generic]] = {},
-        plus_signs: Iterable[str] = (),
-    ) -> None:
-        """A `nudged` tensor can have something added to it. The Sign nodes that yield `plus_signs` give +1 for 0."""
+    def __init__(self, source: ir.Model, shown: Iterable[str], plus_signs: Iterable[str] = ()) -> None:
+        """The Sign nodes that yield `plus_signs` give +1 for 0."""
         model = source.clone()
-        graph = model.graph
-        values = ir.convenience.create_value_mapping(graph)
+        graph, self._opset = model.graph, model.opset_imports[""]
+        self._values = values = ir.convenience.create_value_mapping(graph)
+        self._batch_name = next((value.shape[0] for value in graph.inputs if value.shape), None)
         for value in graph.inputs:
             value.shape = ir.Shape(
                 [None if isinstance(size, int) and varies(size) else size for size in value.shape or ()]
             )
         self.inputs = [TensorInfo.of(value) for value in graph.inputs]
         self.fixed_batch = next((info.shape[0] for info in self.inputs if info.shape), None)
-        self._names = list(dict.fromkeys([*shown, *(str(value.name) for value in graph.outputs)]))
+        names = dict.fromkeys([*shown, *(str(value.name) for value in graph.outputs)])
         self._feeds: dict[str, Array] = {}
 
         for name in plus_signs:
             values[name] = _zero_to_plus(values[name])
         graph.outputs.clear()
-        for name, dtype in nudged.items():
-            self._feeds[f"{name}/nudge"] = np.zeros((), dtype)
-            _add_input(graph, values[name], ir.val(f"{name}/nudge", ir.DataType.from_numpy(dtype)))
-        graph.outputs.extend(values[name] for name in self._names)
+        graph.outputs.extend(values[name] for name in names)
         for value in (value for node in graph for value in node.outputs):
             value.shape = None
         for name, value in list(graph.initializers.items()):
@@ -51,14 +45,54 @@ class SourceRunner:
                 del graph.initializers[name]
                 value.const_value = None
                 graph.inputs.append(value)
-        graph.sort()
         stamp_versions(model)
-        self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=False)
+        self._places: dict[ir.Node | None, int] = {node: place for place, node in enumerate(graph)}
+        with _blamed(""):
+            self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=False)
 
-    def run(self, feeds: Mapping[str, Array], nudges: Mapping[str, Array] = {}) -> dict[str, Array]:
-        return run_session(
-            self._session, {**feeds, **self._feeds, **{f"{name}/nudge": x for name, x in nudges.items()}}
-        )
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        named = isinstance(self._batch_name, ir.SymbolicDim) and self._batch_name.value
+        with _blamed(f" (if it takes only one batch size, add --shape {self._batch_name}=SIZE)" if named else ""):
+            return run_session(self._session, {**feeds, **self._feeds})
+
+    def rerun(self, name: str, changed: str, arrays: list[Array], known: Mapping[str, Array]) -> list[Array]:
+        """A tensor with each of `arrays` in place of `changed`. The `known` tensors before that are not run again.
+
+        Each node runs alone and so rounds to its own type, as ONNX defines it and as the thresholds assume. In one
+        session, ONNX Runtime's CPU provider passes float32 from one float16 node to the next.
+        """
+        start = self._places.get(self._values[changed].producer(), -1)
+        nodes, given, pending = set(), dict(self._feeds), [self._values[name]]
+        while pending:
+            value = pending.pop()
+            key, node = str(value.name), value.producer()
+            if key in known and self._places.get(node, -1) <= start:
+                given[key] = known[key]
+            elif node is not None and node not in nodes:
+                nodes.add(node)
+                pending += (value for value in reads(node) if value.graph is node.graph)
+        ordered = sorted(nodes, key=self._places.__getitem__)
+        return [self._run_each(ordered, given | {changed: array})[name] for array in arrays]
+
+    def _run_each(self, nodes: Iterable[ir.Node], tensors: dict[str, Array]) -> dict[str, Array]:
+        for node in nodes:
+            inputs = [tensors.get(str(value.name), constant(value)) if value else None for value in node.inputs]
+            if op_of(node) == "If":
+                branch = attribute(node, "then_branch" if inputs[0] else "else_branch")
+                self._run_each(branch, tensors)
+                results = [tensors[value.name] for value in branch.outputs]
+            else:
+                results = evaluate(node, inputs, self._opset)
+            tensors.update(zip((str(value.name) for value in node.outputs), results, strict=True))
+        return tensors
+
+
+@contextlib.contextmanager
+def _blamed(hint: str) -> Iterator[None]:
+    try:
+        yield
+    except BnnrtError as error:
+        raise BnnrtError(f"the source model does not run{hint}: {error}") from error
 
 
 def _zero_to_plus(value: ir.Value) -> ir.Value:
@@ -71,11 +105,3 @@ def _zero_to_plus(value: ir.Value) -> ir.Value:
     result = build.op("Add", s, build.op("Sub", one, build.op("Abs", s)))
     build.finish(result)
     return result
-
-
-def _add_input(graph: ir.Graph, value: ir.Value, added: ir.Value) -> None:
-    uses, node = list(value.uses()), ir.node("Add", [value, added], outputs=[ir.Value(name=f"{value.name}/nudged")])
-    graph.inputs.append(added)
-    graph.append(node)
-    for use in uses:
-        use.node.replace_input_with(use.idx, node.outputs[0])

@@ -108,3 +108,15 @@ class View(NamedTuple):
 
 def root_of(tensor: Tensor) -> Tensor:
     return tensor.root if isinstance(tensor, Map) else tensor
+
+
+def tensors_between(start: Tensor, end: Tensor) -> list[Tensor]:
+    """Those after `start` that `end` is computed from, and `end`, each after its inputs."""
+    ordered: dict[Tensor, None] = {start: None}
+    pending = [end]
+    while pending:
+        if missing := [source for source in pending[-1].inputs if source not in ordered and pending[-1] not in ordered]:
+            pending.append(missing[0])
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)[1:]

@@ -7,6 +7,9 @@ that can occur finds t by the source's own arithmetic, so no formula's rounding 
 A max-pool on the way picks the largest v if what precedes the pool rises with v, and the smallest if that falls:
   rising   (max v >= t)  =  any(v >= t)
   falling  (min v >= t)  =  not any(v < t)
+
+A notch could lie between two points of the grid, but its edges are where some inner value, or the difference of two
+that are compared, changes its sign. Those places are bisected too, and the staircase must hold on both sides of each.
 """
 
 from collections.abc import Callable
@@ -15,11 +18,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bnnrt.converters.functions import Domain, Function
-from bnnrt.converters.tensors import Pool, Tensor
+from bnnrt.converters.tensors import Map, Pool, Tensor
 from bnnrt.converters.weights import tolerance
 from bnnrt.layers import Array, Encoding
 
 Lift = Callable[[Array], Array]  # from the units of a threshold to the values of the function's first tensor
+
+_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 
 class Staircase(NamedTuple):
@@ -45,7 +50,8 @@ class Probe:
     def is_monotone(self, tensor: Tensor) -> bool:
         v = self.values[tensor].astype(np.float32)
         with np.errstate(invalid="ignore", over="ignore"):
-            level = (v[1:] == v[:-1]) | (np.abs(v[1:] - v[:-1]) < tolerance(tensor.dtype) * np.abs(v[1:]))
+            size = np.maximum(np.abs(v[1:]), np.minimum(np.abs(v).max(0), 1))  # a sigmoid's tail is noise beside 1
+            level = (v[1:] == v[:-1]) | (np.abs(v[1:] - v[:-1]) < tolerance(tensor.dtype) * size)
         return bool((((v[1:] > v[:-1]) | level).all(0) | ((v[1:] < v[:-1]) | level).all(0)).all())
 
     def staircase(self) -> Staircase | None:
@@ -89,16 +95,32 @@ class Probe:
         """For the levels 0 and 1: the first value at which `(code >= level) ^ falling` holds."""
         level, grid = np.arange(2)[:, None], self._domain.grid
         holds = (codes[:, None] >= level) ^ falling
-        first = holds.argmax(0)
-        low, high = grid[np.maximum(first - 1, 0)], grid[first]
+        sides = self._sides(self.values)
+        first = np.vstack([holds.argmax(0), (sides != sides[0]).argmax(0)])
+        low, high, rows = grid[np.maximum(first - 1, 0)], grid[first], np.arange(sides.shape[1])
         while (high - low > 1).any():
             middle = (low + high + 1) // 2
-            found = self._codes(_numbers(self._at(middle)[self._function.end]), scale)
+            values = self._at(middle)
+            found = self._codes(_numbers(values[self._function.end]), scale)
             if found is None:
                 return None
-            reached = (found >= level) ^ falling
+            reached = np.vstack([(found[:2] >= level) ^ falling, self._sides(values)[2 + rows, rows] != sides[0]])
             low, high = np.where(reached, low, np.minimum(middle, high)), np.where(reached, middle, high)
-        return np.where(holds[0], -np.inf, np.where(holds[-1], self._domain.value(high), np.nan)).astype(np.float32)
+        thresholds = np.where(holds[0], -np.inf, np.where(holds[-1], self._domain.value(high[:2]), np.nan))
+        edges = np.vstack([low, high, np.minimum(high + 1, grid[-1])])
+        found = self._codes(_numbers(self._at(edges)[self._function.end]), scale)
+        foreseen = ((self._domain.value(edges)[:, None] >= thresholds) ^ falling).sum(1) - 1
+        return thresholds.astype(np.float32) if found is not None and (found == foreseen).all() else None
+
+    def _sides(self, values: dict[Tensor, Array]) -> Array:
+        """[rows, tensors, channels]: the sign of each, or for a comparison that of its operands' difference."""
+        sides = []
+        for tensor, v in values.items():
+            other: Array | int = 0
+            if isinstance(tensor, Map) and tensor.node.op_type in _COMPARISONS:
+                v, other = (values[x] if isinstance(x, Tensor) else np.asarray(x) for x in tensor.operands)
+            sides.append((v > other).view(np.int8) - (v < other).view(np.int8))
+        return np.stack(sides, axis=1)
 
 
 def _numbers(results: Array) -> Array:

@@ -1,6 +1,7 @@
 """Reads a simplified graph into `tensors`. A node that fits none of their kinds is the host's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,11 +14,25 @@ from bnnrt.converters.graphs import (
     constant,
     dims,
     input_at,
+    is_elementwise,
     op_of,
     reads,
     setting,
 )
-from bnnrt.converters.tensors import Concat, Extent, Linear, Map, Pad, Pool, Softmax, Sum, Tensor, View, root_of
+from bnnrt.converters.tensors import (
+    Concat,
+    Extent,
+    Linear,
+    Map,
+    Pad,
+    Pool,
+    Softmax,
+    Sum,
+    Tensor,
+    View,
+    root_of,
+    tensors_between,
+)
 from bnnrt.converters.views import extent_of, is_laid_out, likely_layout, per_channel, sample_shape, transposed
 from bnnrt.converters.windows import window_of
 from bnnrt.layers import MAX_INPUTS, UNIT_WINDOW, Array, Reduce, Slide, Window
@@ -25,9 +40,18 @@ from bnnrt.layers import MAX_INPUTS, UNIT_WINDOW, Array, Reduce, Slide, Window
 Shape = tuple[int, ...]
 
 
+class Placement(NamedTuple):
+    """The layout in which an elementwise node is to read its inputs: the one that the layer after it needs."""
+
+    extent: Extent
+    channels_last: bool
+
+
 class Trace:
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: ir.Graph, placed: Mapping[ir.Node, Placement] = {}) -> None:
+        """`placed` is what an earlier trace of the graph found `misplaced`."""
+        self.graph, self._placed = graph, placed
+        self.misplaced: dict[ir.Node, Placement] = {}
         self.opset = graph.opset_imports[""]
         self.views: dict[ir.Value, View] = {}
         self.tensors: dict[ir.Node, Tensor] = {}  # in the graph's order
@@ -47,7 +71,7 @@ class Trace:
             return False
         if op in RESHAPES or op == "Transpose":
             return self._layout(node, given, shapes[0])
-        reader = Trace._elementwise if op in ELEMENTWISE else _READERS.get(op)
+        reader = Trace._elementwise if is_elementwise(node) else _READERS.get(op)
         if reader is None or (op not in ELEMENTWISE and op != "Concat" and given != [node.inputs[0]]):
             return False
         tensor = reader(self, node, shapes[0], shapes[-1])
@@ -83,7 +107,27 @@ class Trace:
         view, shape = self._view(value), sample_shape(value)
         assert value is not None and shape
         extent = extent_of(shape, channels_last)
-        return (view if is_laid_out(view, extent, channels_last) else self._source(value, extent, channels_last)).tensor
+        if is_laid_out(view, extent, channels_last):
+            return view.tensor
+        if view.tensor.value is value:
+            self._note_misplaced(view.tensor, extent, channels_last)
+        return self._source(value, extent, channels_last).tensor
+
+    def _note_misplaced(self, end: Tensor, extent: Extent, channels_last: bool) -> None:
+        """A sign whose constants are scalars suits any layout, and in its reader's it needs no bits unpacked."""
+        while isinstance(end, Map):
+            run = [tensor for tensor in tensors_between(end.parent, end) if isinstance(tensor, Map)]
+            entries = {value for tensor in run for value in activations(tensor.node)} - {t.value for t in run}
+            if len(entries) > 1 or any(isinstance(x, np.ndarray) and x.ndim for t in run for x in t.operands):
+                return
+            self.misplaced.update((tensor.node, Placement(extent, channels_last)) for tensor in run)
+            if entries != {end.parent.value}:
+                return
+            end = end.parent
+
+    def _placed_view(self, value: ir.Value, place: Placement) -> View:
+        view = self._view(value)
+        return view if is_laid_out(view, *place) else self._source(value, *place)
 
     def _order(self, value: ir.Value | None) -> bool:
         """Whether the value's last axis is the channels of the image that it views."""
@@ -107,7 +151,8 @@ class Trace:
         given, result = activations(node), node.outputs[0]
         if any(sample_shape(value) != shape for value in given) or attribute(node, "training_mode"):
             return None
-        views = [self._view(value) for value in given]
+        place = self._placed.get(node)
+        views = [self._placed_view(value, place) if place else self._view(value) for value in given]
         extent, channels_last = views[0].tensor.extent, views[0].channels_last
         aligned = all(is_laid_out(view, extent, channels_last) for view in views)
         if aligned and len({root_of(view.tensor) for view in views}) == 1:
@@ -226,14 +271,17 @@ class Trace:
         ):
             return None  # a window might see nothing but padding
         reduce = Reduce.MAX if "Max" in node.op_type else Reduce.MEAN if counts_padding else Reduce.MEAN_INSIDE
-        return Pool(
-            node.outputs[0],
-            extent_of(result, False),
-            False,
-            [self._image(node.inputs[0], False)],
-            window=window,
-            reduce=reduce,
-        )
+        view = self._view(node.inputs[0])
+        if (
+            shape[2:] == (1,)
+            and window.x.size == result[2] == 1
+            and is_laid_out(view, extent_of(shape[:2], False), False)
+        ):
+            # Keras convolves a sequence as a row of pixels, and pools it as a column.
+            image, window, result = view.tensor, Window(x=window.y), result[:2]
+        else:
+            image = self._image(node.inputs[0], False)
+        return Pool(node.outputs[0], extent_of(result, False), False, [image], window=window, reduce=reduce)
 
     def _reduce(self, node: ir.Node, shape: Shape, _: Shape) -> Tensor | None:
         axes = sorted(axis % (len(shape) + 1) for axis in setting(node, "axes", 1) or ())

@@ -15,16 +15,17 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt import nodes
+from bnnrt.converters.graphs import RANDOM, input_at, op_of
 from bnnrt.converters.inputs import Kind, generated
 from bnnrt.converters.record import Origin, Record
 from bnnrt.converters.source_runner import SourceRunner
 from bnnrt.converters.tensors import Extent
 from bnnrt.converters.views import as_image
 from bnnrt.errors import BnnrtError
-from bnnrt.layers import Array, Encoding, Port
+from bnnrt.layers import Array, Encoding, Form, Port
 from bnnrt.packing import decode, encode
 from bnnrt.progress import track
-from bnnrt.runtimes.model import Model, accept
+from bnnrt.runtimes.model import Backend, Model, accept
 
 
 class Bound(NamedTuple):
@@ -38,6 +39,8 @@ FLOAT32_BOUND = Bound(1e-5, 1e-4)
 FLOAT16_BOUND = Bound(1e-2, 2e-2)
 _CHUNK_ELEMENTS = 1 << 24  # of the source's tensors at a time
 _MAX_CHUNK_ROWS = 128
+_FEW_VALUES = 8
+_PEAK = 10  # a Winograd form's largest error over its rms error: it gathers in the corners of a tile
 
 
 @dataclass
@@ -85,6 +88,7 @@ class _Result(NamedTuple):
     port: Port
     origin: Origin
     check: Check
+    form: Form | None
 
 
 class Verifier:
@@ -100,12 +104,12 @@ class Verifier:
         ports = [str(value.name) for value in (*converted.graph.inputs, *converted.graph.outputs)]
         if missing := [name for name in (*ports, *shown, *record.plus_signs) if name not in known]:
             raise BnnrtError(f"the converted model is not of this source, which has no tensor {missing[0]!r}")
-        nudged = {origin.tap: np.dtype(origin.tap_dtype) for origin in origins if origin.tap}
-        self._source = SourceRunner(source, shown, nudged, record.plus_signs)
+        _require_repeatable(source.graph)
+        self._source = SourceRunner(source, shown, record.plus_signs)
 
         half = (
             half
-            or np.dtype(np.float16) in nudged.values()
+            or any(origin.tap_dtype == "float16" for origin in origins)
             or any(r.port.encoding is Encoding.FLOAT16 for r in self._results)
         )
         self._bound = FLOAT16_BOUND if half else FLOAT32_BOUND
@@ -124,7 +128,7 @@ class Verifier:
         self, inputs: Mapping[str, Any] | None, labels: Array | None, deployed: Model | None = None
     ) -> Verification:
         """`deployed` is a model that must equal the converted one bit for bit, such as one compiled from it earlier."""
-        chunks = self._generated() if inputs is None else self._given(inputs)
+        chunks = self._generated() if inputs is None else self._given(inputs, labels)
         checks = [result.check for result in self._results] + list(self._host_checks.values())
         twins = {
             info.name: Check(info.name, "compiled output", "values") for info in (deployed.outputs if deployed else ())
@@ -158,20 +162,24 @@ class Verifier:
             for seed in repeats
         ]
 
-    def _given(self, inputs: Mapping[str, Any]) -> list[tuple[dict[str, Array], int]]:
+    def _given(self, inputs: Mapping[str, Any], labels: Array | None) -> list[tuple[dict[str, Array], int]]:
         """Slices of the rows, and how many of each are real: the last is filled up if the source's batch is fixed."""
         arrays = accept(self._source.inputs, inputs)
         total, fixed = _rows(arrays), self._source.fixed_batch
-        if total == 0 or any(len(array) != total for array in arrays.values()):
+        if total == 0 or any(array.ndim and len(array) != total for array in arrays.values()):
             raise BnnrtError("the inputs must have the same number of rows, and at least one")
-        return [
-            ({name: array[np.arange(first, first + (fixed or rows)) % total] for name, array in arrays.items()}, rows)
-            for first in range(0, total, self._rows)
-            for rows in [min(self._rows, total - first)]
-        ]
+        if labels is not None and (labels.dtype.kind not in "buif" or labels.shape[:1] != (total,)):
+            raise BnnrtError(f"the labels are {labels.dtype}{list(labels.shape)}, not numbers for {total} rows")
+        chunks = []
+        for first in range(0, total, self._rows):
+            rows = min(self._rows, total - first)
+            taken = np.arange(first, first + fixed) % total if fixed else slice(first, first + rows)
+            chunks.append(({name: array[taken] if array.ndim else array for name, array in arrays.items()}, rows))
+        return chunks
 
     def _check_layers(self, feeds: dict[str, Array], expected: dict[str, Array]) -> None:
-        images = {result.name: _image(result, expected) for result in self._results}
+        images = {result.name: _image(result, expected[result.origin.source]) for result in self._results}
+        tensors = feeds | expected
         given = {_fed(r.name): encode(images[r.name], r.port) for r in self._results}
         shapes = {info.name: info.shape[1:] for info in self._cut.inputs}
         got = self._cut.run_whole(
@@ -185,9 +193,9 @@ class Verifier:
             wanted, found, check = images[result.name], decode(got[result.name], result.port), result.check
             check.elements += wanted.size
             if not result.port.encoding.packed:
-                check.wrong += int(np.count_nonzero(~self._close(found, wanted)))
+                check.wrong += int(np.count_nonzero(~self._close(found, wanted, self._bound_of(result))))
             elif (differ := (found != wanted) & np.isfinite(wanted)).any():
-                low, high = self._range(result, feeds, expected)
+                low, high = self._range(result, tensors)
                 wrong = np.count_nonzero(differ & ((found < np.minimum(low, high)) | (found > np.maximum(low, high))))
                 check.wrong, check.rounded = (
                     check.wrong + int(wrong),
@@ -197,26 +205,30 @@ class Verifier:
             check.elements += expected[name].size
             check.wrong += int(np.count_nonzero(~self._close(got[name], expected[name])))
 
-    def _range(self, result: _Result, feeds: dict[str, Array], expected: dict[str, Array]) -> Iterator[Array]:
+    def _range(self, result: _Result, tensors: dict[str, Array]) -> list[Array]:
         """The source's activations when the value that they are taken from is a rounding error lower, and higher."""
         origin = result.origin
         assert origin.tap and origin.tap_extent
-        tap = expected[origin.tap]
-        image = np.nan_to_num(as_image(tap, Extent(*origin.tap_extent), origin.tap_channels_last).astype(np.float64))
-        # The channel's own rms, since a gamma folded into the weights can make channels differ a millionfold.
-        error = self._bound.before_sign * np.maximum(np.abs(image), np.sqrt(np.mean(image**2, axis=(0, 1, 2))))
-        error = (
-            (error if origin.tap_channels_last else error.transpose(0, 3, 1, 2)).reshape(tap.shape).astype(tap.dtype)
-        )
-        for nudge in (-error, error):
-            yield _image(result, self._source.run(feeds, {origin.tap: nudge}))
+        tap = tensors[origin.tap]
+        image = as_image(tap, Extent(*origin.tap_extent), origin.tap_channels_last).astype(np.float64)
+        error = self._bound_of(result).before_sign * _sizes(np.nan_to_num(image, posinf=0, neginf=0))
+        error = (error if origin.tap_channels_last else error.transpose(0, 3, 1, 2)).reshape(tap.shape)
+        with np.errstate(over="ignore"):
+            nudged = [(tap + nudge).astype(tap.dtype) for nudge in (-error, error)]
+        return [_image(result, tensor) for tensor in self._source.rerun(origin.source, origin.tap, nudged, tensors)]
 
-    def _close(self, found: Array, wanted: Array) -> Array:
+    def _bound_of(self, result: _Result) -> Bound:
+        if result.form is None or self.whole.backend is Backend.CPU:  # which sums directly
+            return self._bound
+        largest = _PEAK * result.form.error(half=self._bound is FLOAT16_BOUND)
+        return Bound(*(max(own, largest) for own in self._bound))
+
+    def _close(self, found: Array, wanted: Array, bound: Bound | None = None) -> Array:
         if wanted.dtype.kind != "f":
             return found == wanted
         finite = np.isfinite(wanted)
         sizes = np.abs(wanted, where=finite, out=np.zeros(wanted.shape), dtype=np.float64)
-        error = self._bound.stored * np.maximum(sizes, np.sqrt(np.mean(sizes**2)) if sizes.size else 0)
+        error = (bound or self._bound).stored * np.maximum(sizes, np.sqrt(np.mean(sizes**2)) if sizes.size else 0)
         with np.errstate(invalid="ignore"):
             return ~finite | (np.abs(found.astype(np.float64) - wanted) <= error)
 
@@ -231,7 +243,7 @@ class Verifier:
 def accuracy(scores: Array, labels: Array) -> float:
     """Top-1. Scores may already be class numbers, and labels may be one-hot."""
     if len(labels) != len(scores):
-        raise BnnrtError(f"there are {len(labels)} labels for {len(scores)} rows of input")
+        raise BnnrtError(f"there are {len(labels)} labels for {len(scores)} rows of output")
     scores, labels = scores.reshape(len(scores), -1), labels.reshape(len(labels), -1)
     predicted = scores[:, 0] if scores.dtype.kind in "iu" else scores.argmax(1)
     return float((predicted == (labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1))).mean())
@@ -261,25 +273,50 @@ def compare_constants(converted: ir.Model, fresh: ir.Model, verification: Verifi
                     ].fault = f"its {what} for channel {np.argwhere(~same)[0][0]} are not the source's"
 
 
+def _require_repeatable(graph: ir.Graph) -> None:
+    for node in graph:
+        if op_of(node).startswith(RANDOM) or (op_of(node) == "Dropout" and _is_true(input_at(node, 2))):
+            raise BnnrtError(
+                f"cannot verify a model that draws random numbers, as {node.op_type} {node.name!r} does: "
+                "call model.eval() before exporting it, or convert it with --no-verify"
+            )
+
+
+def _is_true(flag: ir.Value | None) -> bool:
+    stored = ir.convenience.get_const_tensor(flag) if flag else None
+    return stored is not None and bool(stored.numpy().all())
+
+
+def _sizes(image: Array) -> Array:
+    """What each value's rounding error is a share of: itself, or its channel's rms if that is larger.
+
+    A gamma folded into the weights can make channels differ a millionfold. But a channel of few distinct values may
+    hold nothing except sums that cancel, and then the whole tensor's rms is the better guide.
+    """
+    columns = np.sort(image.reshape(-1, image.shape[-1]), axis=0)
+    squares, distinct = np.mean(columns**2, axis=0), np.count_nonzero(np.diff(columns, axis=0), axis=0) + 1
+    return np.maximum(np.abs(image), np.sqrt(np.maximum(squares, squares.mean() * (distinct < _FEW_VALUES))))
+
+
 def _rows(feeds: Mapping[str, Array]) -> int:
     return next((len(array) for array in feeds.values() if array.ndim), 1)
 
 
 def _results(graph: ir.Graph, record: Record) -> Iterator[_Result]:
     for node in filter(nodes.is_portable, graph):
-        for value, port in zip(node.outputs, nodes.to_layer(node).results, strict=True):
+        layer = nodes.to_layer(node)
+        for value, port in zip(node.outputs, layer.results, strict=True):
             if value.name not in record.origins:
                 raise BnnrtError(f"the converted model does not say what {value.name!r} stands for: convert it again")
             check = Check(str(node.name), node.op_type, "bits" if port.encoding.packed else "values")
-            yield _Result(str(value.name), port, record.origins[str(value.name)], check)
+            yield _Result(str(value.name), port, record.origins[str(value.name)], check, layer.form)
 
 
-def _image(result: _Result, tensors: Mapping[str, Array]) -> Array:
+def _image(result: _Result, tensor: Array) -> Array:
     """The source's tensor as ours should be: [rows, height, width, channels], with bits as −1, 0 and 1."""
     port, origin = result.port, result.origin
     top, bottom, left, right = origin.padding
     extent = Extent(port.channels, top + port.height + bottom, left + port.width + right)
-    tensor = tensors[origin.source]
     if math.prod(tensor.shape[1:]) != math.prod(extent):
         raise BnnrtError(f"the converted model is not of this source, whose {origin.source!r} has another shape")
     image = as_image(tensor, extent, origin.channels_last)[:, top : top + port.height, left : left + port.width]

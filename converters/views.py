@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters.batch import varies
-from bnnrt.converters.graphs import ELEMENTWISE, RESHAPES, attribute, dims, op_of
+from bnnrt.converters.graphs import RESHAPES, attribute, dims, is_elementwise, op_of
 from bnnrt.converters.tensors import Extent, View
 from bnnrt.layers import Array
 
@@ -81,7 +81,7 @@ def likely_layout(value: ir.Value, shape: tuple[int, ...]) -> tuple[Extent, bool
             return extent_of(shape, not swapped), not swapped
         elif op in RESHAPES and not swapped and math.prod(result) == math.prod(shape):
             shape = result
-        elif op not in ELEMENTWISE and op != "Pad":
+        elif not is_elementwise(node) and op != "Pad":
             break
         value = node.outputs[0]
     return extent_of(shape, swapped), swapped

@@ -28,10 +28,13 @@ def serialise(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def write(model: onnx.ModelProto, path: Path) -> None:
+def encode(model: onnx.ModelProto) -> bytes:
     try:
-        content = model.SerializeToString(deterministic=True)
+        return model.SerializeToString(deterministic=True)
     except (EncodeError, ValueError) as error:
-        raise BnnrtError(f"cannot write {path}: the model is past ONNX's limit of 2 GiB for one file") from error
+        raise BnnrtError("the model is past ONNX's limit of 2 GiB for one file") from error
+
+
+def write(model: onnx.ModelProto, path: Path) -> None:
     with replacing(path) as draft:
-        draft.write_bytes(content)
+        draft.write_bytes(encode(model))

@@ -1,5 +1,6 @@
 """Writes a network as plain ONNX with seeded weights, running each node as it is added to calibrate the batch norms."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class NetworkBuilder:
         self._rng = np.random.default_rng(seed)
         value = ir.val("input", ir.DataType.FLOAT, ir.Shape(["batch", *shape]))
         self._graph = ir.Graph([value], [], nodes=[], name=name, opset_imports={"": _OPSET})
-        rows = 4 if shape[-1] > 64 else 32
+        rows = 4 if math.prod(shape) > 4096 else 32
         self.input = Flow(value, self._rng.standard_normal((rows, *shape), np.float32))
 
     def op(self, op_type: str, *inputs: Flow | Array, **attributes: Any) -> Flow:
@@ -70,7 +71,7 @@ class NetworkBuilder:
     def shift(self, x: Flow) -> Flow:
         return self.op("Add", x, self.uniform(-0.3, 0.3, x.channels, *[1] * (x.sample.ndim - 2)))
 
-    def batch_norm(self, x: Flow) -> Flow:
+    def batch_norm(self, x: Flow, centre: float = 0) -> Flow:
         """One gamma in eight is negative. A flat tensor has too few samples for a channel's own statistics."""
         axes = (0, *range(2, x.sample.ndim)) if x.sample.ndim > 2 else None
         mean, variance = (
@@ -80,7 +81,7 @@ class NetworkBuilder:
         deviation = 2 ** (np.round(np.log2(variance + 1e-3)) / 2)
         mean = np.round(mean / deviation * 4) / 4 * deviation + 0.0
         gamma = self.uniform(0.5, 1.5, x.channels) * np.where(self.uniform(0, 1, x.channels) < 1 / 8, -1, 1)
-        rows = gamma, self.uniform(-0.3, 0.3, x.channels), mean, deviation**2
+        rows = gamma, self.uniform(-0.3, 0.3, x.channels) + centre * np.abs(gamma), mean, deviation**2
         return self.op("BatchNormalization", x, *(row.astype(np.float32) for row in rows))
 
     def _weights(self, kind: str, *shape: int) -> Array:

@@ -1,4 +1,5 @@
-"""The benchmark networks: the six of TC-BNN (arXiv 2006.16578), Bi-Real Net (1808.00278) and ReActNet (2003.03488)."""
+"""The benchmark networks: the six of TC-BNN (arXiv 2006.16578), Bi-Real Net (1808.00278), ReActNet (2003.03488), and
+Leela Zero's float tower."""
 
 from collections.abc import Callable, Sequence
 
@@ -54,7 +55,8 @@ def _float_head(net: NetworkBuilder, x: Flow) -> ir.Model:
 
 
 def _birealnet18(net: NetworkBuilder) -> ir.Model:
-    x = net.pool(net.batch_norm(net.conv(net.input, 64, 7, 2, "float")), size=3, pad=1)
+    # The largest of nine values lies about 1.4 deviations above their mean.
+    x = net.pool(net.batch_norm(net.conv(net.input, 64, 7, 2, "float"), centre=-1.4), size=3, pad=1)
     for channels in (channels for channels in (64, 128, 256, 512) for _ in range(4)):
         halves = channels != x.channels
         shortcut = net.batch_norm(net.conv(net.pool(x, "Average"), channels, 1, weights="float")) if halves else x
@@ -79,6 +81,20 @@ def _reactnet_a(net: NetworkBuilder) -> ir.Model:
     return _float_head(net, x)
 
 
+def _leela(net: NetworkBuilder) -> ir.Model:
+    def layer(x: Flow, channels: int, size: int = 3) -> Flow:
+        return net.batch_norm(net.conv(x, channels, size, weights="float"))
+
+    def head(x: Flow, planes: int, width: int) -> Flow:
+        return net.shift(net.dense(net.op("Relu", layer(x, planes, 1)), width, "float"))
+
+    x = net.op("Relu", layer(net.input, 256))
+    for _ in range(20):
+        x = net.op("Relu", net.op("Add", layer(net.op("Relu", layer(x, 256)), 256), x))
+    value = net.shift(net.dense(net.op("Relu", head(x, 1, 256)), 1, "float"))
+    return net.finish(policy=head(x, 2, 362), value=net.op("Tanh", value))
+
+
 _NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]]] = {
     "mlp-mnist": ((1, 28, 28), lambda net: _classifier(net, net.sign(net.input), [1024, 1024, 1024, 10])),
     "vgg-cifar": (_CIFAR, lambda net: _vgg(net, [(2, 128), (2, 256), (2, 512)], [1024, 1024, 10])),
@@ -88,6 +104,7 @@ _NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]
     "resnet18": (_IMAGENET, lambda net: _resnet(net, 7, 4, [64, 128, 256, 512], [512, 1000])),
     "birealnet18": (_IMAGENET, _birealnet18),
     "reactnet-a": (_IMAGENET, _reactnet_a),
+    "leela-20x256": ((18, 19, 19), _leela),
 }
 NAMES = tuple(_NETWORKS)
 

@@ -21,4 +21,5 @@ def test_a_network_converts_whole_and_computes_the_same(generate, seed):
 def test_a_network_computes_the_same_on_the_gpu(generate, seed):
     net, outputs, _ = generate(seed)
     source = net.model(*outputs)
-    assert_matches(source, bnnrt.convert(source, verify=False).model, net.inputs(13), backend=None)
+    # Tensor cores truncate their sums, and an output clipped to ±1 keeps the error of the larger values before it.
+    assert_matches(source, bnnrt.convert(source, verify=False).model, net.inputs(13), backend=None, tolerance=3e-5)

@@ -168,7 +168,7 @@ def test_local_functions_and_initializers_listed_as_inputs():
     assert_matches(source, conversion.model, Net(3).inputs(20))
 
 
-@pytest.mark.parametrize("imported", [True, False])
+@pytest.mark.parametrize(("imported", "opset"), [(True, 11), (False, 9)])
 @pytest.mark.parametrize("domain", ["qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"])
 @pytest.mark.parametrize(
     ("quantiser", "levels"),
@@ -184,12 +184,12 @@ def test_local_functions_and_initializers_listed_as_inputs():
         ),
     ],
 )
-def test_qonnx_quantisers(quantiser, levels, domain, imported):
-    net = Net(16, opset=11)
+def test_qonnx_quantisers(quantiser, levels, domain, imported, opset):
+    net = Net(16)
     latent = net.rng.normal(size=(16, 5))
     y = net.MatMul(quantiser(net, domain), net.BipolarQuant(latent, 1, domain=domain))
     x, result = (helper.make_tensor_value_info(name, 1, [1, size]) for name, size in (("x", 16), (y, 5)))
-    imports = [helper.make_opsetid("", 11), helper.make_opsetid(domain, 1)][: 1 + imported]
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid(domain, 1)][: 1 + imported]
     source = helper.make_model(helper.make_graph(net.nodes, "q", [x], [result], net.constants), opset_imports=imports)
     conversion, given = bnnrt.convert(source), net.inputs(30)
     assert ops(conversion) == ["PackBits", "BinaryFC"]
@@ -242,3 +242,10 @@ def test_what_is_not_ours_stays_standard():
     conversion = convert_and_compare(net, net.MatMul(net.sign(net.Sub(net.Softmax(gate), 0.1)), net.signs(9, 2)), gate)
     assert conversion.report.host_ops == {"Sigmoid": 1, "Softmax": 1}
     assert ops(conversion).count("BinaryFC") == 3
+
+
+def test_a_first_layer_behind_a_sign_that_is_not_taken_is_a_miss():
+    net = Net(8)
+    model = net.model(net.MatMul(net.Add(net.sign(net.x), np.float32(0.3)), net.signs(8, 3)))
+    with pytest.raises(bnnrt.BnnrtError, match="--strict"):
+        bnnrt.convert(model, strict=True)

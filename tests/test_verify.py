@@ -62,6 +62,46 @@ def test_inputs_and_labels_give_accuracy(source):
     assert verification.source_accuracy == verification.accuracy == 258 / 301
 
 
+@pytest.mark.parametrize("labels", [np.arange(4), np.array(list("abc")), np.array(1)])
+def test_labels_that_do_not_fit_the_inputs_are_refused(source, labels):
+    with pytest.raises(bnnrt.BnnrtError, match="not numbers for 3 rows"):
+        bnnrt.verify(source, inputs=Net(3, 8, 8).inputs(3), labels=labels, backend="cpu")
+
+
+def test_a_scalar_input_is_given_to_every_row():
+    net = Net(16)
+    source = net.model(net.Mul(net.MatMul(net.sign(net.x), net.signs(16, 3)), "gain"))
+    source.graph.input.append(onnx.helper.make_tensor_value_info("gain", onnx.TensorProto.FLOAT, []))
+    source.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    verification = bnnrt.verify(source, inputs={"x": net.inputs(200), "gain": 2.0}, backend="cpu")
+    assert (verification.passed, verification.matching_rows) == (True, 200)
+
+
+def test_sums_that_cancel_may_round_either_way():
+    """With α no power of two, the source's sum of as many +α as −α is a rounding error of either sign."""
+    net = Net(200, batch=1)
+    sums = net.MatMul(net.sign(net.x), net.signs(200, 64) * net.rng.uniform(0.1, 1, 64))
+    source = net.model(net.MatMul(net.sign(sums), net.signs(64, 3)))
+    verification = bnnrt.verify(source, backend="cpu")
+    assert verification.passed
+    assert any(check.rounded for check in verification.checks)
+
+
+def test_half_precision_rounds_after_every_node():
+    """A product that underflows to −0 has the sign +1, though ONNX Runtime keeps it in float32 and gives −1."""
+    net = Net(16, dtype=np.float16)
+    sums = net.MatMul(net.sign(net.x), net.signs(16, 8))
+    source = net.model(net.MatMul(net.sign(net.Mul(net.Mul(sums, 1e-4), 1e-4)), net.signs(8, 3)))
+    assert bnnrt.verify(source, backend="cpu").passed
+
+
+def test_half_precision_weights_round_after_every_node():
+    net = Net(16, dtype=np.float16)
+    latent = net.rng.normal(size=(16, 3))
+    weights = net.Add(latent, net.Sub(np.sign(latent) / 1000, latent))
+    assert bnnrt.verify(net.model(net.MatMul(net.sign(net.x), weights)), backend="cpu").passed
+
+
 def test_the_wrong_pair_of_models_is_refused(source):
     net, converted = Net(4), bnnrt.convert(source, verify=False).model
     with pytest.raises(bnnrt.BnnrtError, match="not of this source"):

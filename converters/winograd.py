@@ -1,0 +1,55 @@
+"""Which float convolutions Winograd can take, and what the converter asks about each."""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bnnrt.converters.tensors import Linear
+from bnnrt.layers import Form, Op, Port, Window
+
+
+class Rule(enum.StrEnum):
+    """`--winograd`. A form's name is `always`, in that form."""
+
+    AUTO = "auto"
+    ALWAYS = "always"
+    NEVER = "never"
+    F2X2 = Form.F2X2
+    F4X4 = Form.F4X4
+    F2 = Form.F2
+    F4 = Form.F4
+    F6 = Form.F6
+
+    @property
+    def insists(self) -> bool:
+        return self not in (Rule.AUTO, Rule.NEVER)
+
+
+class Candidate(NamedTuple):
+    name: str
+    image: Port
+    channels: int
+    window: Window
+    in_tower: bool  # it feeds another, or is fed by one
+    op: Op | None = None  # if it is a layer of ours already
+
+
+class Decision(NamedTuple):
+    form: Form | None  # None leaves the layer as it is
+    reason: str
+
+
+Picker = Callable[[Candidate], Decision]
+
+
+def is_3x3(linear: Linear) -> bool:
+    return linear.node.op_type == "Conv" and linear.window.y.size == linear.window.x.size == 3
+
+
+def obstacle(linear: Linear) -> str | None:
+    """Why a 3×3 convolution cannot be a WinogradConv."""
+    if any(slide.stride > 1 for slide in linear.window):
+        return "it has a stride"
+    if any(slide.dilation > 1 for slide in linear.window):
+        return "it is dilated"
+    return "it has groups" if linear.groups > 1 else None
