@@ -10,11 +10,13 @@ from bnnrt import nodes
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array, Encoding, Port
 from bnnrt.plugins.specialiser import nvrtc, tiles
-from bnnrt.plugins.specialiser.assemble import Assembly, Call, Chooser, assemble
+from bnnrt.plugins.specialiser.assemble import Assembly, Chooser, assemble
+from bnnrt.plugins.specialiser.calls import Call
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 PRECISION_KEY = "bnnrt.precision"
+WGMMA_KEY = "bnnrt.wgmma"
 
 
 def add_gpu_code(
@@ -36,6 +38,8 @@ def add_gpu_code(
         run.replace(graph, run.assembly.link(cubins))
     RemoveUnusedNodesPass()(model)
     model.metadata_props[PRECISION_KEY] = precision.value
+    if any(target.sm == 90 and not target.wgmma for target in targets):
+        model.metadata_props[WGMMA_KEY] = "0"
 
 
 def program_of(node: ir.Node) -> Program:
@@ -51,6 +55,10 @@ def constants_of(node: ir.Node) -> Array:
 
 def precision_of(model: ir.Model) -> Precision:
     return Precision.FP16 if model.metadata_props.get(PRECISION_KEY) == Precision.FP16 else Precision.EXACT
+
+
+def allows_wgmma(model: ir.Model) -> bool:
+    return model.metadata_props.get(WGMMA_KEY) != "0"
 
 
 def architectures(model: ir.Model) -> list[str]:

@@ -167,6 +167,10 @@ class Form(enum.StrEnum):
     F4 = "f4"
     F6 = "f6"
 
+    def error(self, half: bool) -> float:
+        """A bound on the relative L2 error of its sums. docs/winograd.md has what was measured."""
+        return {Form.F4X4: 3e-3, Form.F4: 2e-3, Form.F6: 3e-3}.get(self, 1e-3) if half else 1e-5
+
 
 class Shortcut(NamedTuple):
     """A float tensor to add. After pooling, its channels repeat over output channels [first, first + span)."""

@@ -1,5 +1,6 @@
 """Layers as ONNX nodes of the domain `bnnrt`, and back. plugins/native/layer.cpp reads the same attributes."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,11 @@ def is_portable(node: ir.Node) -> bool:
 
 def is_compiled(node: ir.Node) -> bool:
     return node.domain == DOMAIN and "program" in node.attributes
+
+
+def host_ops(graph: ir.Graph) -> dict[str, int]:
+    """How many nodes of each type are not ours."""
+    return dict(Counter(node.op_type for node in graph if node.domain != DOMAIN))
 
 
 def result_value(name: str | None, port: Port, shape: Sequence[int], batch: int | ir.SymbolicDim) -> ir.Value:

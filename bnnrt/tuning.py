@@ -1,21 +1,35 @@
-"""`--tune`: chooses each layer's tiles by timing the candidates on the GPU present."""
+"""`--tune`: chooses each layer's tiles and Winograd form by timing the candidates on the GPU present."""
 
 import contextlib
 import hashlib
+import json
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt import nodes, winograd
+from bnnrt.converters.winograd import Candidate
 from bnnrt.errors import BnnrtError
 from bnnrt.files import cache_folder, replacing
+from bnnrt.layers import Array, Encoding, Form, Op
 from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
-from bnnrt.plugins.specialiser.assemble import assemble_alone
+from bnnrt.plugins.specialiser.assemble import assemble, assemble_alone
+from bnnrt.plugins.specialiser.calls import Call
 from bnnrt.plugins.specialiser.problem import Problem
-from bnnrt.plugins.specialiser.target import Target
+from bnnrt.plugins.specialiser.program import Program, TensorType
+from bnnrt.plugins.specialiser.target import Precision, Target
+from bnnrt.plugins.specialiser.winograd import fits
 from bnnrt.progress import track
-from bnnrt.runtimes import cuda
+from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.native import time_program
 
 _MARGIN = 0.98  # of the default's time, which a candidate must beat
+_COPIES = 8  # of a layer in one run of the host, which hide the cost of its launch
 
 
 class Tuner:
@@ -25,14 +39,16 @@ class Tuner:
         self._batches, self._gpu = sorted(set(batches)), cuda.gpu()
         if self._batches[0] < 1:
             raise BnnrtError(f"cannot tune for a batch of {self._batches[0]}")
-        if all(target.sm != self._gpu.sm for target in targets):
+        present = next((target for target in targets if target.sm == self._gpu.sm), None)
+        if present is None:
             raise BnnrtError(f"--tune times kernels on the GPU present, so --arch must include sm_{self._gpu.sm}")
+        self._target = present
 
     def __call__(self, problem: Problem, target: Target) -> tiles.Choices:
         defaults = tiles.choose(problem, target)
-        if target.sm != self._gpu.sm:
+        if target != self._target:
             return defaults
-        winners = {batch: self._best(problem, target, batch, tiles.at(defaults, batch)) for batch in self._batches}
+        winners = {batch: self._best(problem, batch, tiles.at(defaults, batch)) for batch in self._batches}
 
         def tile_at(batch: int) -> tiles.Tile:
             nearest = min(winners, key=lambda tuned: abs(math.log(tuned / batch)))
@@ -46,22 +62,78 @@ class Tuner:
                 choices.append((start, tile_at(start)))
         return choices
 
-    def _best(self, problem: Problem, target: Target, batch: int, default: tiles.Tile) -> tiles.Tile:
-        candidates = list(dict.fromkeys([default, *tiles.candidates(problem, target, batch)]))
-        sources = [kernels.product(problem, target, tile).source for tile in candidates]
-        key = f"{self._gpu.name} {batch} {nvrtc.toolchain()} {sources}"
-        path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.choice"
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            return candidates[int(path.read_text())]
+    def stopwatch(self, candidate: Candidate, precision: Precision) -> winograd.Times:
+        """At the largest batch, since a layer has one form."""
+        batch = self._batches[-1]
+        return self._remembered(
+            f"{batch} {precision} {candidate[1:4]}",
+            lambda: {
+                **time_forms(candidate, precision, self._target, batch),
+                winograd.CUDNN: _time_host(candidate, precision, batch),
+            },
+        )
 
-        nvrtc.cubins(sources, target)  # side by side
-        times = []
-        for tile in track(candidates, f"Tuning a {problem.layer.op} for batch {batch}", len(candidates)):
-            program, constants = assemble_alone(problem.layer, target, problem.precision, tile)
-            times.append(
-                time_program(program, constants, min(batch, program.max_batch)) * (_MARGIN if tile == default else 1)
-            )
-        best = times.index(min(times))
+    def _best(self, problem: Problem, batch: int, default: tiles.Tile) -> tiles.Tile:
+        candidates = list(dict.fromkeys([default, *tiles.candidates(problem, self._target, batch)]))
+        sources = [kernels.product(problem, self._target, tile).source for tile in candidates]
+
+        def measure() -> list[float]:
+            nvrtc.cubins(sources, self._target)  # side by side
+            times = []
+            for tile in track(candidates, f"Tuning a {problem.layer.op} for batch {batch}", len(candidates)):
+                program, constants = assemble_alone(problem.layer, self._target, problem.precision, tile)
+                times.append(time_program(program, constants, min(batch, program.max_batch)))
+            return times
+
+        first, *others = self._remembered(f"{batch} {sources}", measure)
+        return candidates[np.argmin([_MARGIN * first, *others])]
+
+    def _remembered(self, key: str, measure: Callable[[], Any]) -> Any:
+        whole = f"{self._gpu.name} {self._target} {nvrtc.toolchain()} {key}"
+        path = cache_folder() / f"{hashlib.sha256(whole.encode()).hexdigest()}.times"
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(path.read_bytes())
+        times = measure()
         with replacing(path) as draft:
-            draft.write_text(str(best))
-        return candidates[best]
+            draft.write_text(json.dumps(times))
+        return times
+
+
+def form_programs(candidate: Candidate, precision: Precision, target: Target) -> dict[str, tuple[Program, Array]]:
+    """From a channels-last image to one: each form that fits, DirectConv, and a tower of three if there can be one."""
+    stored = Encoding.FLOAT16 if precision is Precision.FP16 else candidate.image.encoding
+    image = candidate.image._replace(encoding=stored, channels_last=True)
+    layer = winograd.layer_of(candidate._replace(image=image), Form.F4X4)
+    forms = [form for form in Form if fits(form, image, precision, target)]
+    programs = {form.value: assemble_alone(replace(layer, form=form), target, precision) for form in forms}
+    programs[winograd.DIRECT] = assemble_alone(replace(layer, op=Op.DIRECT_CONV, form=None), target, precision)
+    if Form.F4X4 in forms and layer.values == image:
+        ends, calls = TensorType.of(image), [Call(layer, [i], [i + 1]) for i in range(3)]
+        programs[winograd.TOWER] = assemble(calls, {0: ends}, {3: ends}, [target], precision).compiled()
+    return programs
+
+
+def time_forms(candidate: Candidate, precision: Precision, target: Target, batch: int) -> dict[str, float]:
+    """Transforms included. A tower's time is what each further layer adds."""
+    times = {name: time_program(*own, batch) for name, own in form_programs(candidate, precision, target).items()}
+    if alone := times.get(Form.F4X4):
+        times[winograd.TOWER] = (times.get(winograd.TOWER, 3 * alone) - alone) / 2
+    return times
+
+
+def _time_host(candidate: Candidate, precision: Precision, batch: int) -> float:
+    image, (y, x), rng = candidate.image, candidate.window, np.random.default_rng(0)
+    dtype, shape = ir.DataType.from_numpy(image.encoding.dtype), (batch, image.channels, image.height, image.width)
+    graph = ir.Graph([ir.val("x", dtype, ir.Shape(shape))], [], nodes=[], name="cuDNN", opset_imports={"": 17})
+    for index in range(_COPIES):
+        weights = rng.normal(size=(candidate.channels, image.channels, 3, 3)).astype(image.encoding.dtype)
+        operands = [graph.inputs[0], nodes.initializer(graph, f"w{index}", weights)]
+        graph.append(
+            ir.node(
+                "Conv", operands, {"pads": [y.before, x.before, y.after, x.after]}, outputs=[ir.val(f"y{index}", dtype)]
+            )
+        )
+        graph.outputs.extend(graph[-1].outputs)
+    host = ort.CudaModel(ir.Model(graph, ir_version=8), tf32=precision is Precision.FP16)
+    timer = host.timer({"x": rng.standard_normal(shape, np.float32).astype(image.encoding.dtype)})
+    return statistics.median(timer() for _ in range(11)) / _COPIES

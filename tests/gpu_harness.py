@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from bnnrt.plugins.specialiser import tiles
-from bnnrt.plugins.specialiser.assemble import Call, assemble
+from bnnrt.plugins.specialiser.assemble import assemble
+from bnnrt.plugins.specialiser.calls import Call
 from bnnrt.plugins.specialiser.program import TensorType
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda
@@ -48,13 +49,15 @@ def _launcher(assembly):
         outputs = [cuda.Buffer(batch * tensor.nbytes + GUARD) for tensor in assembly.outputs]
         workspace = cuda.Buffer(executor.program.workspace_bytes(batch) + GUARD)
         for buffer, operand in zip(inputs, operands, strict=True):
-            stream.upload(buffer, operand)
+            stream.upload(buffer.address, operand)
         for buffer in (*outputs, workspace):
             stream.fill(buffer, 0xFF)  # NaN, in either precision
         executor.enqueue(
             batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
         )
-        *written, _ = dumps = [stream.download(b, (b.nbytes,), np.dtype(np.uint8)) for b in (*outputs, workspace)]
+        *written, _ = dumps = [
+            stream.download(b.address, (b.nbytes,), np.dtype(np.uint8)) for b in (*outputs, workspace)
+        ]
         assert all((dump[-GUARD:] == 0xFF).all() for dump in dumps)
         return [
             dump[:-GUARD].view(tensor.dtype).reshape(batch, *tensor.shape)

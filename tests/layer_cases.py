@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt import nodes
-from bnnrt.layers import UNIT_WINDOW, Encoding, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
+from bnnrt.layers import UNIT_WINDOW, Encoding, Form, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
 from bnnrt.packing import encode, pack
 
 F32, F16, SIGNS, FLAGS, TERNARY = Encoding
@@ -121,6 +121,8 @@ CASES = {
     "direct-ternary": direct(planar(3, 6, 6), 33, SAME, bits=TERNARY),
     "direct-7x7": direct(planar(3, 17, 19), 64, square(7, 4, 3), steps=(Step.SIGN, *AFFINE), values=F32),
     "direct-11x11": direct(planar(3, 24, 24), 64, square(11, 4, 5), pool=square(2, 2)),
+    "direct-stem": direct(planar(3, 37, 28), 70, square(7, 2, 3), float_weights=True, steps=EVERY_STEP, values=F16),
+    "direct-stem-3x3": direct(planar(4, 10, 16, F16), 24, square(3, 2), pool=square(2, 2)),
     "direct-lopsided": direct(planar(5, 7, 12), 24, LOPSIDED, float_weights=True, steps=AFFINE, values=F32),
     "direct-half": direct(planar(3, 8, 8, F16), 32, SAME, float_weights=True),
     "direct-channels-last": direct(Port(F32, 3, 8, 8), 40, square(3, 2, 1), float_weights=True),
@@ -129,6 +131,9 @@ CASES = {
     "direct-1x1-planar": direct(planar(20, 5, 5), 8, UNIT_WINDOW, steps=(), values=F32, channels_last=False),
     "direct-fc": dense(planar(2, 5, 7), 10, Op.DIRECT_CONV, float_weights=True, steps=AFFINE, values=F32),
     "direct-fc-deep": dense(Port(F32, 2048), 70, Op.DIRECT_CONV),
+    "winograd": make(  # this form's matrices are dyadic, so its sums are exact too
+        Op.WINOGRAD_CONV, Port(F32, 20, 5, 6), 40, SAME, float_weights=True, steps=AFFINE, values=F32, form=Form.F2X2
+    ),
     "pack": make(Op.PACK_BITS, Port(F32, 784)),
     "pack-planar": make(Op.PACK_BITS, planar(37, 5, 3, F16), bits=TERNARY),
     "pack-pooled": make(Op.PACK_BITS, planar(16, 6, 6), pool=square(2, 2)),

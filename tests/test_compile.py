@@ -3,16 +3,22 @@
 import importlib.metadata
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
-from layer_cases import CASES, model_of
+from layer_cases import CASES, F16, model_of, planar, square
+from test_merged_kernels import in_a_row, perceptron, pooled_stem
+from test_winograd_kernels import winograd
 
 import bnnrt
 from bnnrt import compiler
 from bnnrt.converters.read import read
+from bnnrt.layers import Form, Port
 from bnnrt.models import EXAMPLE
-from bnnrt.plugins.specialiser import nvrtc
-from bnnrt.plugins.specialiser.program import Program
+from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
+from bnnrt.plugins.specialiser.assemble import assemble
+from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 INSTRUCTIONS = {
@@ -34,14 +40,32 @@ def disassemble(cubin, folder):
 
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
 def test_every_kernel_family_compiles_and_binary_layers_use_tensor_cores(arch, tmp_path):
-    listings = {}
-    for name in ("conv-overlapping-pool", "residual-half", "direct-7x7", "pack", "softmax"):
+    instructions = {"conv-overlapping-pool": INSTRUCTIONS[arch], "residual-half": INSTRUCTIONS[arch]}
+    instructions |= {
+        "direct-7x7": "HG?MMA",
+        "direct-stem": "HG?MMA",
+        "winograd": "HMMA",
+        "pack": "STG",
+        "softmax": "STG",
+    }
+    for name, instruction in instructions.items():
         compiler.add_gpu_code(model := model_of(CASES[name]), [Target.parse(arch)], Precision.FP16)
         (code,) = compiler.program_of(model.graph[0]).targets
-        listings[name] = "".join(disassemble(cubin, tmp_path) for cubin in code.cubins)
-    assert re.search(INSTRUCTIONS[arch], listings["conv-overlapping-pool"])
-    assert re.search(INSTRUCTIONS[arch], listings["residual-half"])
-    assert re.search("HG?MMA", listings["direct-7x7"])
+        assert any(re.search(instruction, disassemble(cubin, tmp_path)) for cubin in code.cubins), name
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_the_kernels_of_merged_runs_compile(arch):
+    tower = [winograd(Form.F4X4, Port(F16, 32, 6, 6), 32, values=F16)] * 2
+    stem = pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1))
+    target = Target.parse(arch)
+    chain = "SplitChain" if target.sm >= 90 else "SplitConv"
+    for layers, kernel in ((perceptron((70, 9)), chain), (stem, "PooledStem"), (tower, "WinogradProducts")):
+        calls = in_a_row(layers)
+        outputs = dict(zip(calls[-1].results, map(TensorType.of, layers[-1].results), strict=True))
+        assembly = assemble(calls, {0: TensorType.of(layers[0].inputs[0])}, outputs, [target], Precision.FP16)
+        assert any(kernel in source for source in assembly.sources(target))
+        assert all(cubin.startswith(b"\x7fELF") for cubin in assembly.compiled()[0].targets[0].cubins)
 
 
 def test_one_model_holds_several_architectures_and_a_second_compile_is_cached(monkeypatch):
@@ -62,3 +86,31 @@ def test_a_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
     assert program() == first == Program.decode(first.encode())
+
+
+def early_overwrites(listing):
+    """Instructions that write a register which a wgmma, not yet waited for, reads as its left operand."""
+    groups = [set()]
+    for op, operands in re.findall(r"\*/\s+(?:@\S+ )?(\S+) ([^;]*);", listing):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+        if "GMMA" in op:
+            groups[-1] |= set(range(registers[1], registers[1] + 4)) if registers else set()
+            groups += [set()] * ("gsb0" in operands)
+        elif op.startswith("WARPGROUP.DEPBAR"):
+            groups = groups[-1 - int(operands.split()[-1], 16) :]
+        elif re.match(r"(P\w, )?R\d", operands) and not op.startswith(("R2", "ISETP", "FSETP")):
+            width = 4 if ".128" in op else 2 if re.search(r"\.64|WIDE|CS2R", op) else 1
+            if set(range(registers[0], registers[0] + width)) & set().union(*groups):
+                yield f"{op} {operands}"
+
+
+@pytest.mark.parametrize("name", ["conv-256-channels", "conv-512-channels", "direct-7x7", "direct-1x1"])
+def test_overlapped_stages_leave_the_products_registers_alone(name, tmp_path):
+    """Nothing in the source can promise this, and a breach shows on the GPU only now and then."""
+    target, problem = Target.parse("sm_90"), Problem(CASES[name], Precision.EXACT)
+    for columns in tiles.widths(problem, target)[:2]:
+        tile = replace(tiles.resident(problem, target, columns), overlap=True)
+        (cubin,) = nvrtc.cubins([kernels.product(problem, target, tile).source], target).values()
+        listing = disassemble(cubin, tmp_path)
+        assert list(early_overwrites(listing)) == []
+        assert list(early_overwrites(listing.replace("WARPGROUP.DEPBAR", "NOP"))) != []

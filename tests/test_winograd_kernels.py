@@ -11,10 +11,9 @@ from bnnrt.layers import Form, Op, Port, Shortcut, Slide, Step, Window
 from bnnrt.packing import decode, encode
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser import cook_toom
-from bnnrt.plugins.specialiser.assemble import Call
+from bnnrt.plugins.specialiser.calls import Call
 from bnnrt.plugins.specialiser.target import Precision, Unit
 
-HALF_ERROR = {Form.F2X2: 1e-3, Form.F4X4: 3e-3, Form.F2: 1e-3, Form.F4: 2e-3, Form.F6: 3e-3}
 SHAPES = {
     "1x1": (Port(F32, 5, 1, 1), 3, SAME),
     "7x7": (Port(F16, 67, 7, 7), 131, SAME),
@@ -49,7 +48,7 @@ def error(got, expected):
 
 
 def bound(form, precision):
-    return HALF_ERROR[form] if precision is Precision.FP16 else 1e-5
+    return form.error(half=precision is Precision.FP16)
 
 
 @pytest.mark.parametrize("form", Form)
@@ -94,7 +93,7 @@ def test_half_precision_does_not_overflow(form):
     layer = replace(layer, weights=np.abs(layer.weights) * 1e4)
     image = np.sign(noise(layer, 3)[0][..., :1]).repeat(64, -1) * np.finfo(np.float16).max
     (got,), (expected,) = launcher(layer, here(), Precision.FP16)([image]), reference.run(layer, [image])
-    assert error(got, expected) < HALF_ERROR[form]
+    assert error(got, expected) < form.error(half=True)
 
 
 @pytest.mark.gpu

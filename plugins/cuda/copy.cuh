@@ -1,9 +1,21 @@
-// Copies from global to shared memory by the copy engine of sm_90 and later, and the barriers that they complete.
+// Asynchronous copies from global to shared memory: a thread's own from sm_80, and from sm_90 the copy engine's, with
+// the barriers that they complete.
 #pragma once
 
 #include "ptx.cuh"
 
 namespace bnnrt {
+
+inline void copy_16(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// All but this thread's last `Pending` commits.
+template <int Pending>
+void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 class Barrier {
  public:

@@ -28,7 +28,7 @@ class Epilogue {
   static constexpr bool kEarlyShortcut = kShortcut.port.present() && kWholeOctets<kShortcut.port> &&
                                          kShortcut.window.taps() == 1 && kShortcut.port.height == L::height &&
                                          kShortcut.port.width == L::width && !kShortcut.window.padded() &&
-                                         kShortcut.span == L::channels && kShortcut.port.channels == L::channels;
+                                         kShortcut.first % 8 == 0 && kShortcut.span % 8 == 0;
   static_assert(!L::integer_sign || L::narrow);
 
  public:
@@ -44,7 +44,11 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 8 * kGroups; i += 4) {
         u32 rows[2][4];
-        for (int half = 0; half < 2; ++half) load<16>(rows[half], offsets[half] + i / 8 * 32 + i % 8);
+        load<16>(rows[0], offsets[0] + i / 8 * 32 + i % 8);
+        if constexpr (L::interior_y.classes * L::interior_x.classes > 1)
+          load<16>(rows[1], offsets[1] + i / 8 * 32 + i % 8);
+        else
+          for (int j = 0; j < 4; ++j) rows[1][j] = rows[0][j];
 #pragma unroll
         for (int j = 0; j < 4; ++j)
           if constexpr (L::narrow)
@@ -81,9 +85,11 @@ class Epilogue {
       for (int group = 0; group < kGroups; ++group)
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const int channel = channel_ + 32 * group;
-          shortcuts_[group][half].load(arguments_.shortcut, sites[half],
-                                       L::channels % Columns ? least(channel, L::channels - 8) : channel);
+          const u32 channel = channel_ + 32 * group - kShortcut.first;
+          shortcuts_[group][half].load(
+              arguments_.shortcut, sites[half],
+              kShortcut.span > kShortcut.port.channels ? channel % kShortcut.port.channels : channel,
+              kShortcut.span == L::columns || channel < kShortcut.span);
         }
     }
   }
@@ -171,11 +177,32 @@ class Epilogue {
         }
       });
     }
-    if constexpr (L::values.present()) {
+    if constexpr (L::compact.present()) {
+      store_compact(v, sites[0], channel, live[0]);
+    } else if constexpr (L::values.present()) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         if (live[half]) write_octet<L::values>(arguments_.values, sites[half], channel, v[half]);
     }
+  }
+
+  // Stores the 2x2 pool of the values, just as a reader would have made it from the stored ones.
+  __forceinline__ void store_compact(const Octet (&v)[2], Site corner, int channel, bool live) const {
+    const auto beside = [](float value) { return __shfl_xor_sync(kWholeWarp, value, 4); };
+    Octet pooled;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (L::compact_reduce == Reduce::kMax) {
+        pooled[i] = larger(v[0][i], v[1][i]);
+        pooled[i] = larger(pooled[i], beside(pooled[i]));
+      } else {
+        const float upper = L::values.half() ? rounded_to_half(v[0][i]) : v[0][i];
+        const float lower = L::values.half() ? rounded_to_half(v[1][i]) : v[1][i];
+        pooled[i] = (upper + beside(upper) + lower + beside(lower)) / 4;
+      }
+    }
+    if (live && corner.x % 2 == 0)
+      write_octet<L::compact>(arguments_.values, {corner.image, corner.y / 2, corner.x / 2}, channel, pooled);
   }
 
   __forceinline__ void store_bits(const u32 (&signs)[kPlanes], int pair, const Site (&sites)[2],

@@ -116,4 +116,10 @@ struct Batch {
 template <int Inputs>
 struct Arguments : Batch, Buffers<Inputs> {};
 
+// For a kernel that does several layers.
+template <int Layers>
+struct JointArguments : Batch {
+  Buffers<1> layers[Layers];
+};
+
 }  // namespace bnnrt

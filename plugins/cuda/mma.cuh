@@ -18,8 +18,7 @@ class WarpProduct {
   explicit WarpProduct(const void* filters)
       : row_(shared_address(filters) + threadIdx.x % 32 / 16 * Chunks * 128 + threadIdx.x % 16 * 16) {}
 
-  template <int Registers>
-  void begin(u32 (&)[Registers]) const {}
+  void begin() const {}
   void commit() const {}
   template <int Pending>
   void wait() const {}
@@ -51,13 +50,7 @@ class WarpgroupProduct {
   // In units of 16 bytes: the address, the distance between chunks, and that between blocks of columns.
   explicit WarpgroupProduct(const void* filters) : low_(shared_address(filters) % (1 << 18) / 16 | 8 << 16) {}
 
-  template <int Registers>
-  __forceinline__ void begin(u32 (&a)[Registers]) const {
-#pragma unroll
-    for (u32& word : a) pin(word);  // ready before the fence
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  }
-
+  void begin() const { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
   void commit() const { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
   // For all but the last `Pending` commits.

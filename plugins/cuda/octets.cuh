@@ -35,10 +35,11 @@ template <Port kPort>
 struct StoredOctet {
   uint4 parts[kPort.half() ? 1 : 2];
 
-  __forceinline__ void load(const char* tensor, Site site, int channel) {
+  // Zeros, unless it is `present`.
+  __forceinline__ void load(const char* tensor, Site site, int channel, bool present = true) {
     const char* from = tensor + offset_of<kPort>(site, channel);
 #pragma unroll
-    for (uint4& part : parts) bnnrt::load<16>(&part.x, from), from += 16;
+    for (uint4& part : parts) load_if<16>(&part.x, from, present, 1), from += 16;
   }
 
   __forceinline__ void widen(Octet& v) const {
@@ -97,8 +98,8 @@ __forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int ch
     for (int i = 0; i < 8; ++i)
       if (kSource.reduce != Reduce::kMax)
         pooled[i] += seen[i];
-      else if (kWindow.taps() == 1 || seen[i] > pooled[i] || seen[i] != seen[i])
-        pooled[i] = seen[i];
+      else
+        pooled[i] = kWindow.taps() == 1 ? seen[i] : larger(pooled[i], seen[i]);
   }
   const float divisor = kSource.reduce == Reduce::kMean ? kWindow.taps() : inside;
 #pragma unroll

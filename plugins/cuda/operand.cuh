@@ -60,7 +60,10 @@ struct Fragments {
   // Issues the products of steps [First, First + Count).
   template <int First, bool Accumulate, class Product, int Sums, int Count>
   static __forceinline__ void multiply(const Product& product, u32 (&sums)[Sums], u32 (&a)[Count][kParts][4]) {
-    product.begin(reinterpret_cast<u32(&)[Count * kParts * 4]>(a));
+#pragma unroll
+    for (int i = 0; i < Count * kParts * 4; ++i)
+      pin(a[i / 4 / kParts][i / 4 % kParts][i % 4]);  // ready before the fence
+    product.begin();
     unrolled<Count * kParts * L::filter_parts>([&](auto index) BNNRT_INLINE {
       constexpr int kStep = index / L::filter_parts / kParts, kPart = index / L::filter_parts % kParts;
       constexpr int kFilterPart = index % L::filter_parts;

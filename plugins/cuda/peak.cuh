@@ -19,7 +19,7 @@ struct Peak {
     u32 sums[64] = {};
 #pragma unroll 1
     for (int round = 0; round < L::rounds; ++round) {
-      product.begin(a);
+      product.begin();
 #pragma unroll
       for (int step = 0; step < L::steps; ++step) product.template step<true>(sums, a, step);
       product.commit();

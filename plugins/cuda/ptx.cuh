@@ -82,6 +82,10 @@ void pin(Element*& pointer) {
 // A barrier for one team of four warps.
 inline void sync_team(int team) { asm volatile("bar.sync %0, 128;" ::"r"(team + 1) : "memory"); }
 
+// Team `team` waits until the one before it has called pass_baton().
+inline void await_baton(int team) { asm volatile("bar.sync %0, 256;" ::"r"(team + 8) : "memory"); }
+inline void pass_baton(int team) { asm volatile("bar.arrive %0, 256;" ::"r"(team + 9) : "memory"); }
+
 // A branch that is never taken, which the assembler cannot schedule across and for which it must have `count` ready.
 // Without it, ptxas hoists the loads of many stages and defers their population counts, and then spills.
 inline void end_basic_block(int count) {
@@ -119,5 +123,19 @@ inline float from_half(u16 half) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
   return value;
 }
+
+// NaN counts as the largest.
+inline float larger(float a, float b) { return b > a || b != b ? b : a; }
+
+inline u32 larger_halves(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return to_halves(larger(from_half(a), from_half(b)), larger(from_half(a >> 16), from_half(b >> 16)));
+#endif
+}
+
+inline float rounded_to_half(float value) { return from_half(to_halves(value, 0)); }
 
 }  // namespace bnnrt

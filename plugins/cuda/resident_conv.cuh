@@ -3,7 +3,9 @@
 //
 // A block owns T::columns output channels. Each of its T::teams, four warps, takes tiles of 64 pixels by itself: while
 // one team is in its epilogue or waits for a load, the others feed the tensor cores. K goes in stages of
-// T::stage_steps, and each stage's loads are issued a stage ahead, across tiles too.
+// T::stage_steps, and each stage's loads are issued a stage ahead, across tiles too. Teams that start together stay
+// in step, and so leave the tensor cores idle together; with T::stagger, each starts as the one before it first
+// finishes.
 #pragma once
 
 #include "epilogue.cuh"
@@ -19,6 +21,8 @@ class ResidentConv {
   using Feed = Choose<(T::slots > 0), StagedFeed<L, T, Plan::kImageStep>, DirectFeed<L, T, Plan::kImageStep>>;
   static constexpr int kStages = ceil_div(A::kSteps, T::stage_steps), kStageLoads = A::loads(T::stage_steps);
   static_assert(kStages == 1 || T::stage_steps * A::kElements % L::vector == 0, "a stage is a whole number of loads");
+  // With one stage, ptxas gives the next tile's loads the very registers that the products are still reading.
+  static_assert(kStages > 1 || !T::overlap);
 
   struct Shared {
     uint4 filters[T::columns * A::kChunks];
@@ -38,10 +42,7 @@ class ResidentConv {
     release_next_kernel();
     shared.copy.start(shared.filters, arguments.filters + blockIdx.y * sizeof shared.filters, sizeof shared.filters);
     if (threadIdx.x % 128 == 32) shared.rings[team].initialise();
-    if constexpr (!L::integer_sign)
-      for (int i = threadIdx.x; i < kTableRows<L> * T::columns; i += blockDim.x)
-        shared.table[i / T::columns][i % T::columns] =
-            arguments.table[i / T::columns * L::columns + first_column + i % T::columns];
+    if constexpr (!L::integer_sign) copy_table<L>(shared.table, arguments.table + first_column);
     __syncthreads();
 
     const Plan plan(arguments.batch, T::waves * teams);
@@ -52,14 +53,14 @@ class ResidentConv {
       const u32 first_row = run.first_row + warp % 4 * 16;
       Site sites[2] = {Rows<L>::site(first_row, 0), Rows<L>::site(first_row, 1)};
       Feed feed(arguments, shared.rings[team], turn, run.first_row, sites, run.tiles);
-      walk(arguments, shared, first_column, feed, sites, run.tiles);
+      walk(arguments, shared, first_column, feed, sites, run.tiles, T::stagger && index < teams ? team : -1);
     }
     shared.copy.wait();  // a block with no work must still outlive its copy
   }
 
  private:
   static __forceinline__ void walk(const Arguments<1>& arguments, const Shared& shared, int first_column, Feed& feed,
-                                   Site (&sites)[2], int tiles) {
+                                   Site (&sites)[2], int tiles, int starting_team) {
     const Gather<L> gather(sites);
     Epilogue<L, T::columns, T::columns> epilogue(arguments, shared.table[0], first_column, sites);
     const Product<T::unit, L::math, T::columns, A::kChunks> product(shared.filters);
@@ -72,6 +73,7 @@ class ResidentConv {
     feed.start(inputs);
     gather.template fetch<0, kStageLoads, kClear>(loaded, inputs);
     shared.copy.wait();
+    if (starting_team > 0) await_baton(starting_team);
 
     int images[2] = {sites[0].image, sites[1].image};
     u32 sums[T::columns / 2] = {};
@@ -103,6 +105,7 @@ class ResidentConv {
           fetch_next();
         }
         if constexpr (kLast) feed.release();
+        if (kLast && tile == 0 && u32(starting_team) < T::teams - 1) pass_baton(starting_team);
         if constexpr (kLast || !T::overlap) product.finish(sums);
         if constexpr (kStages > 1) end_basic_block(A::kBits ? ones[0] | ones[1] : tile);
       });

@@ -5,18 +5,19 @@
 
 namespace bnnrt {
 
-// Rows run over images, then lines, then pixels. Under a fused 2x2 pool they run over its windows instead, so that a
-// window is two neighbouring quads' two rows: row g + 8 * half of sixteen is pixel (half, g % 2) of window g / 2.
+// Rows run over images, then lines, then pixels. Under a 2x2 pool, of the bits or of the values, they run over its
+// windows instead, so that a window is two neighbouring quads' two rows: row g + 8 * half of sixteen is pixel (half, g
+// % 2) of window g / 2.
 template <class L>
 struct Rows {
-  static constexpr int kLine = L::fused_pool ? L::width / 2 : L::width;
-  static constexpr int kPlaces = kLine * (L::fused_pool ? L::height / 2 : L::height);
-  static constexpr int kPerImage = L::fused_pool ? 4 * kPlaces : kPlaces;
+  static constexpr int kLine = L::window_rows ? L::width / 2 : L::width;
+  static constexpr int kPlaces = kLine * (L::window_rows ? L::height / 2 : L::height);
+  static constexpr int kPerImage = L::window_rows ? 4 * kPlaces : kPlaces;
 
   static Site site_of(u32 row) {
-    const u32 index = L::fused_pool ? row / 16 * 4 + row % 8 / 2 : row;
+    const u32 index = L::window_rows ? row / 16 * 4 + row % 8 / 2 : row;
     const int image = index / kPlaces, y = index % kPlaces / kLine, x = index % kLine;
-    return L::fused_pool ? Site{image, 2 * y + int(row / 8 % 2), 2 * x + int(row % 2)} : Site{image, y, x};
+    return L::window_rows ? Site{image, 2 * y + int(row / 8 % 2), 2 * x + int(row % 2)} : Site{image, y, x};
   }
 
   // This lane's row `half` among the sixteen that start at `first`.

@@ -19,6 +19,13 @@ constexpr int kStepCount = sizeof(L::steps) / sizeof(Step) - 1;  // the list end
 template <class L>
 constexpr int kTableRows = first_row<L>(kStepCount<L>);
 
+// A block's columns of the table. A __syncthreads() must follow.
+template <class L, int Rows, int Columns>
+__forceinline__ void copy_table(float (&to)[Rows][Columns], const float* from) {
+  for (int i = threadIdx.x; i < kTableRows<L> * Columns; i += blockDim.x)
+    to[i / Columns][i % Columns] = from[i / Columns * L::columns + i % Columns];
+}
+
 // Shifts eight comparisons into `bits`, the first channel lowest. The table holds the float just below each threshold,
 // so v >= threshold is the sign of a difference; NaN gives 0.
 __forceinline__ u32 shift_in_signs(u32 bits, const Octet& v, const Octet& just_below) {

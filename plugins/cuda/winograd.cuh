@@ -62,6 +62,11 @@ struct Domain {
     return i64(tile / 8) * (Points * Slabs * 8 * kSlabBytes) + ((point * Slabs + slab) * 8 + tile % 8) * kSlabBytes;
   }
 
+  // Where a channel lies in a slab of products. In float32, two lanes' stores of half an octet then fill a sector.
+  static constexpr int product_place(int channel) {
+    return kHalf ? channel : channel % 4 + channel / 8 * 4 + channel % 8 / 4 * 8;
+  }
+
   static void write_pair(char* to, float first, float second) {
     if constexpr (kHalf)
       *reinterpret_cast<u32*>(to) = to_halves(first, second);

@@ -16,6 +16,9 @@ class WinogradProducts {
   using A = Fragments<D>;
   static constexpr int kPoints = 36, kSteps = T::stage_steps, kStages = L::slabs / kSteps;
   static constexpr int kChunks = 2 * L::slabs * D::filter_parts, kStepBytes = 8 * D::kSlabBytes;
+  static constexpr i64 kPointBytes = i64(L::filter_columns) * kChunks * 16;
+  // With so few tiles the filters outweigh the rows, and the next ones are asked for early if the L2 cache has room.
+  static constexpr int kFewTiles = kPoints * kPointBytes <= 32 << 20 ? 12 : 0;
   static_assert(L::slabs % kSteps == 0);
 
   using Loaded = u32[2][kSteps * D::kRegisters];
@@ -37,10 +40,13 @@ class WinogradProducts {
               end = i64(kPoints * tiles) * (blockIdx.x + 1) / gridDim.x;
     release_next_kernel();
     for (int point = begin / tiles, round = 0; max(begin, point * tiles) < end; ++point, ++round) {
-      const i64 column = i64(point) * L::filter_columns + blockIdx.y * T::columns;
+      const char* filters = arguments.filters + point * kPointBytes + blockIdx.y * sizeof shared.filters;
       if (round > 0) __syncthreads();
-      shared.copy.start(shared.filters, arguments.filters + column * kChunks * 16, sizeof shared.filters, round);
+      shared.copy.start(shared.filters, filters, sizeof shared.filters, round);
       __syncthreads();
+      if (tiles <= kFewTiles && (point + 1) * tiles < end)
+        for (int at = 128 * threadIdx.x; at < sizeof shared.filters; at += 128 * blockDim.x)
+          prefetch_to_l2(filters + kPointBytes + at);
       await_previous_kernel();
       const int first = max(begin - point * tiles, 0) + warp / 4, last = min(end - point * tiles, tiles);
       walk(arguments, shared, round, point, 64 * first + warp % 4 * 16, 64 * last);
@@ -63,7 +69,6 @@ class WinogradProducts {
 #pragma unroll 1
     for (; row < end; row += 64 * T::teams) {
       const int next = row + 64 * T::teams < end ? row + 64 * T::teams : row;
-      if constexpr (T::lookahead) request(address(next)), request(address(next + 8));
       Sums sums = {}, stage_sums = {};
 #pragma unroll 1
       for (int stage = 0; stage < kStages; ++stage) {
@@ -77,9 +82,12 @@ class WinogradProducts {
         const Product<T::unit, L::math, T::columns, kChunks> product(shared.filters + stage * (kChunks / kStages) * 8);
         A::template multiply<0, D::kHalf>(product, D::kHalf ? sums : stage_sums, a);
         product.finish(D::kHalf ? sums : stage_sums);
-        if constexpr (!D::kHalf)  // with rounding, where the tensor cores would truncate
+        if constexpr (!D::kHalf) {  // with rounding, where the tensor cores would truncate
+#pragma unroll
           for (int i = 0; i < T::columns / 2; ++i) sums[i] = A::add(sums[i], stage_sums[i]);
+        }
       }
+#pragma unroll
       for (int half = 0; half < 2; ++half)
         if (row + quad + 8 * half < rows) store(arguments.transformed, sums, point, row + quad, half);
     }
@@ -91,23 +99,20 @@ class WinogradProducts {
       load<4 * D::kBytes>(loaded[i % 2] + i / 2 * D::kRegisters, from[i % 2] + i / 2 * kStepBytes);
   }
 
-  // Asks the L2 cache for all slabs of eight rows.
-  static __forceinline__ void request(const char* rows) {
-#pragma unroll
-    for (int first = 0; first < L::slabs * kStepBytes; first += 32 * 128)
-      if (const int at = first + threadIdx.x % 32 * 128; at < L::slabs * kStepBytes) prefetch_to_l2(rows + at);
-  }
-
   static __forceinline__ void store(char* products, const Sums& sums, int point, int row, int half) {
     const int t = threadIdx.x % 4, slab = blockIdx.y * T::columns / 16 + t / 2;
-    char* to =
-        products + D::template offset<kPoints, L::product_slabs>(row + 8 * half, point, slab) + t % 2 * 8 * D::kBytes;
+    char* to = products + D::template offset<kPoints, L::product_slabs>(row + 8 * half, point, slab) +
+               D::product_place(t % 2 * 8) * D::kBytes;
 #pragma unroll
     for (int group = 0; group < T::columns / 32; ++group, to += 2 * kStepBytes) {
       Octet v;
       for (int i = 0; i < 8; ++i) v[i] = __uint_as_float(sum_at(sums, group, half, i));
-      if (L::product_slabs * 16 % T::columns == 0 || slab + 2 * group < L::product_slabs)
-        D::kHalf ? write_halves(to, v) : write_octet(reinterpret_cast<float*>(to), v);
+      if (L::product_slabs * 16 % T::columns != 0 && slab + 2 * group >= L::product_slabs) continue;
+      if constexpr (D::kHalf)
+        write_halves(to, v);
+      else
+        for (int i = 0; i < 8; i += 4)
+          *reinterpret_cast<float4*>(to + 4 * D::product_place(i)) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
     }
   }
 };

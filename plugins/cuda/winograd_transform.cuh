@@ -76,8 +76,8 @@ class WinogradTransform {
                 across = x.first_source(place.x) + item % x.sources();
       if (down >= y.tiles() || across >= x.tiles() || place.first_slab + slab >= kProductSlabs) continue;
       const u32 tile = (place.image * y.tiles() + down) * x.tiles() + across;
-      const char* from =
-          products + D::template offset<36, kProductSlabs>(tile, 0, place.first_slab + slab) + channel * D::kBytes;
+      const char* from = products + D::template offset<36, kProductSlabs>(tile, 0, place.first_slab + slab) +
+                         D::product_place(channel) * D::kBytes;
       Pair<D::kHalf> pairs[36];
 #pragma unroll
       for (int i = 0; i < 36; ++i)
@@ -134,7 +134,7 @@ class WinogradTransform {
 #pragma unroll
           for (int c = 0; c < 8; ++c) {
             const bool real = inside[i] && (kImage.channels % 16 == 0 || 8 * octet + c < kImage.channels);
-            v[i][c] = !real ? 0 : L::ends && kImage.half() ? from_half(to_halves(v[i][c], 0)) : v[i][c];
+            v[i][c] = !real ? 0 : L::ends && kImage.half() ? rounded_to_half(v[i][c]) : v[i][c];
           }
           write_octet(cells[i], v[i]);
         }

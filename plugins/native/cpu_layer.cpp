@@ -37,6 +37,21 @@ void for_taps(const Window& window, int height, int width, Pixel at, Visit visit
         visit(row * window.x.size + column, Pixel{at.image, y, x});
 }
 
+// The same, as visit(tap, pixel, count) for each run of taps whose pixels are adjacent.
+template <class Visit>
+void for_lines(const Window& window, int height, int width, Pixel at, Visit visit) {
+  if (window.x.dilation > 1)
+    return for_taps(window, height, width, at, [&](int tap, Pixel source) { visit(tap, source, 1); });
+  const int left = window.x.input(at.x, 0), first = std::max(0, -left), last = std::min(window.x.size, width - left);
+  for (int row = 0; row < window.y.size && first < last; ++row)
+    if (const int y = window.y.input(at.y, row); y >= 0 && y < height)
+      visit(row * window.x.size + first, Pixel{at.image, y, left + first}, last - first);
+}
+
+bool overhangs(const Slide& slide, int output, int length) {
+  return slide.input(output, 0) < 0 || slide.input(output, slide.size - 1) >= length;
+}
+
 int64_t first_element(const Port& port, Pixel at) {
   return at.image * port.elements() + int64_t(at.y * port.width + at.x) * (port.channels_last ? port.depth() : 1);
 }
@@ -111,7 +126,13 @@ class CpuLayer::Worker {
         tap_(std::max(stride_, layer_.shortcut ? layer_.shortcut->port.channels : 0)),
         added_(tap_.size()) {}
 
-  void run(int64_t first, int count) {
+  void run(int64_t first, int count) { owner_.products_.has_avx2 ? run_wide(first, count) : run_block(first, count); }
+
+ private:
+  // The same code, with its loops over channels compiled for wider vectors.
+  [[gnu::flatten, gnu::target("avx2")]] void run_wide(int64_t first, int count) { run_block(first, count); }
+
+  void run_block(int64_t first, int count) {
     const int pixels = layer_.height * layer_.width, rest = first % pixels;
     Pixel at{first / pixels, rest / layer_.width, rest % layer_.width};
     for (int i = 0; i < count; ++i) {
@@ -128,7 +149,6 @@ class CpuLayer::Worker {
     for (int i = 0; i < count; ++i) epilogue(&v_[i * stride_], pixels_[i], first + i);
   }
 
- private:
   template <class T, class Sum, class Product>
   void multiply(Product product, const std::vector<T>& patches, const std::vector<T>& panels, int count, Sum* sums) {
     for (int column = 0; column < stride_; column += kPanel)
@@ -145,8 +165,8 @@ class CpuLayer::Worker {
     std::fill_n(bit_patches_.begin(), count * depth_, 0);
     for (int i = 0; i < count; ++i) {
       uint32_t* patch = &bit_patches_[i * depth_];
-      for_taps(window, input.height, input.width, pixels_[i], [&](int tap, Pixel source) {
-        std::copy_n(static_cast<const uint32_t*>(operands_[0].data) + first_element(input, source), words,
+      for_lines(window, input.height, input.width, pixels_[i], [&](int tap, Pixel source, int taps) {
+        std::copy_n(static_cast<const uint32_t*>(operands_[0].data) + first_element(input, source), taps * words,
                     patch + tap * words);
       });
       if (grouped) std::transform(patch, patch + half, patch + half, std::bit_not());
@@ -159,7 +179,9 @@ class CpuLayer::Worker {
       const int32_t *counts = &counts_[i * stride], *offsets = owner_.offsets_.data();
       float* v = &v_[i * stride];
       for (int c = 0; c < stride; ++c) v[c] = (counts[c] << shift) - ones + offsets[c];
-      if (owner_.outside_.empty()) continue;
+      const bool border =
+          overhangs(window.y, pixels_[i].y, input.height) || overhangs(window.x, pixels_[i].x, input.width);
+      if (!border || owner_.outside_.empty()) continue;
       for (int row = 0; row < window.y.size; ++row)
         for (int column = 0; column < window.x.size; ++column)
           if (!inside(window.y.input(pixels_[i].y, row), window.x.input(pixels_[i].x, column), input.height,
@@ -333,10 +355,14 @@ void CpuLayer::arrange_table(const float* table) {
 
   for (auto step = layer_.steps.begin(); *step != Step::kSign; ++step) table += layer_.rows(*step) * channels;
   const float *below = table + layer_.bits->planes() * channels, *invert = below + channels;
+  const auto is_unit = [](const Slide& slide) {
+    return slide.size == 1 && slide.stride == 1 && !slide.before && !slide.after;
+  };
+  pools_ = !is_unit(layer_.pool.y) || !is_unit(layer_.pool.x);
   below_.resize(layer_.bits->words());
   invert_.resize(below_.size());
   for (int c = 0; c < channels; ++c) {
-    below_[c / 32] |= uint32_t(below[c] != 0) << c % 32;
+    below_[c / 32] |= uint32_t((below[c] != 0) ^ (!pools_ && invert[c] != 0)) << c % 32;
     invert_[c / 32] |= uint32_t(invert[c] != 0) << c % 32;
   }
 }
@@ -363,17 +389,17 @@ void CpuLayer::run(const std::vector<Tensor>& operands, const std::vector<void*>
   };
   const int64_t pixels = batch * layer_.height * layer_.width;
   if (pixels == 0) return;
-  const std::unique_ptr<uint32_t[]> unpooled(new uint32_t[layer_.bits ? pixels * layer_.bits->depth() : 0]);
+  const std::unique_ptr<uint32_t[]> unpooled(new uint32_t[pools_ ? pixels * layer_.bits->depth() : 0]);
+  uint32_t* const bits = static_cast<uint32_t*>(results.back());
   in_shares(ceil_div(pixels, kBlock), [&](int64_t first, int64_t last) {
-    Worker worker(*this, operands, results.front(), unpooled.get());
+    Worker worker(*this, operands, results.front(), pools_ ? unpooled.get() : bits);
     for (int64_t block = first; block < last; ++block)
       worker.run(block * kBlock, std::min<int64_t>(kBlock, pixels - block * kBlock));
   });
-  if (!layer_.bits) return;
+  if (!pools_) return;
   const int height = layer_.bits->height;
   in_shares(batch * height, [&](int64_t first, int64_t last) {
-    for (int64_t line = first; line < last; ++line)
-      pool_bits(unpooled.get(), static_cast<uint32_t*>(results.back()), line / height, line % height);
+    for (int64_t line = first; line < last; ++line) pool_bits(unpooled.get(), bits, line / height, line % height);
   });
 }
 

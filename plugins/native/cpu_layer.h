@@ -37,7 +37,8 @@ class CpuLayer {
   std::vector<int32_t> offsets_;          // [stride]: what a sum lacks where the whole patch is inside the image
   std::vector<int32_t> outside_;          // [tap][stride]: what each tap outside the image adds to that
   std::vector<float> table_;              // [row][stride]
-  std::vector<uint32_t> below_, invert_;  // the sign step's masks
+  std::vector<uint32_t> below_, invert_;  // the sign step's masks; with no pool between them, below_ is both
+  bool pools_ = false;
 };
 
 }  // namespace bnnrt

@@ -156,9 +156,9 @@ BNNRT_AVX512 void compare(const float* values, const float* thresholds, int word
 
 const CpuProducts& cpu_products() {
   static const CpuProducts sets[] = {
-      {"avx512", avx512::bits, avx512::floats, avx512::population, avx512::compare},
-      {"avx2", avx2::bits, avx2::floats, avx2::population, avx2::compare},
-      {"portable", portable::bits, portable::floats, portable::population, portable::compare}};
+      {"avx512", true, avx512::bits, avx512::floats, avx512::population, avx512::compare},
+      {"avx2", true, avx2::bits, avx2::floats, avx2::population, avx2::compare},
+      {"portable", false, portable::bits, portable::floats, portable::population, portable::compare}};
   const bool supported[] = {__builtin_cpu_supports("avx512vpopcntdq") != 0, __builtin_cpu_supports("avx2") != 0, true};
   const char* wanted = std::getenv("BNNRT_CPU");
   for (size_t i = 0; i < std::size(sets); ++i)

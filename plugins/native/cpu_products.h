@@ -11,6 +11,7 @@ inline constexpr int kRows = 4, kPanel = 64;
 
 struct CpuProducts {
   const char* name;
+  bool has_avx2;
   // Sums pop(patch & filter).
   void (*bits)(const uint32_t* patches, const uint32_t* panel, int depth, int32_t* sums, int stride);
   // Sums patch * filter, in order and without fused multiply-add.

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import MAX_INPUTS, Array, Form, Layer
-from bnnrt.plugins.specialiser import kernels, nvrtc, operands, tiles, winograd
+from bnnrt.plugins.specialiser import joints, kernels, nvrtc, operands, stem, tiles, winograd
+from bnnrt.plugins.specialiser.calls import Call
+from bnnrt.plugins.specialiser.compaction import compacted
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel
 from bnnrt.plugins.specialiser.memory import Constants, Workspace
 from bnnrt.plugins.specialiser.problem import Problem
@@ -17,14 +18,6 @@ from bnnrt.plugins.specialiser.winograd import Winograd
 
 Chooser = Callable[[Problem, Target], tiles.Choices]
 Planned = tuple[Kernel, tuple[Pointer, ...]]
-
-
-class Call(NamedTuple):
-    """A layer with the tensors that it reads and writes, each known by any key."""
-
-    layer: Layer
-    operands: Sequence[Hashable]
-    results: Sequence[Hashable]
 
 
 @dataclass
@@ -65,13 +58,7 @@ def assemble(
     precision: Precision,
     choose: Chooser = tiles.choose,
 ) -> Assembly:
-    plan = _Plan(calls, inputs, outputs, targets, precision, choose)
-    chains = {run.start: run for run in tiles.chains([call.layer for call in calls])}
-    index = 0
-    while index < len(calls):
-        run = chains.get(index, range(index, index + 1))
-        plan.add(run)
-        index = run.stop
+    plan = _Plan(compacted(calls, outputs), inputs, outputs, targets, precision, choose)
     return Assembly(
         tuple(inputs.values()), tuple(outputs.values()), plan.constants.words(), plan.workspace.peak, plan.launches
     )
@@ -107,22 +94,24 @@ class _Plan:
         self._reads = Counter(key for call in calls for key in call.operands)
         self._last_use = {key: index for index, call in enumerate(calls) for key in (*call.results, *call.operands)}
         self._transformed: Pointer | None = None  # the next layer's input, if it is already in Winograd's domain
+        for run in joints.runs(calls, precision, self._is_private):
+            self._add(run)
 
-    def add(self, run: range) -> None:
-        """One layer, or a chain. Its clusters pass through the layers out of step, so it frees nothing on the way."""
+    def _is_private(self, key: Hashable) -> bool:
+        return self._reads[key] == 1 and key not in self._places
+
+    def _add(self, run: range) -> None:
+        """A joint kernel's blocks pass through its layers out of step, so nothing is freed on the way."""
         calls = self._calls[run.start : run.stop]
+        layers = [call.layer for call in calls]
+        if joints.is_whole(layers):
+            self._places[calls[0].results[0]] = NULL
         steps = [self._layer(index) for index in run]
         for target, planned in self.launches.items():
-            own = [launch for step in steps for launch in step[target]]
-            if len(run) > 1 and target.sm >= 90:
-                chain = kernels.chain([call.layer for call in calls], target)
-                planned.append((chain, tuple(pointer for step in steps for pointer in step[target][0][1])))
-                own = [
-                    (replace(kernel, min_batch=max(kernel.min_batch, chain.max_batch + 1)), pointers)
-                    for kernel, pointers in own
-                    if kernel.max_batch > chain.max_batch
-                ]
-            planned += own
+            if joint := joints.joined(layers, target, self._precision):
+                planned.append((joint, tuple(pointer for step in steps for pointer in step[target][0][1])))
+            own = (launch for step in steps for launch in step[target])
+            planned += [(piece, pointers) for kernel, pointers in own for piece in joints.outside(kernel, joint)]
         for key in {key for call in calls for key in (*call.operands, *call.results) if self._last_use[key] in run}:
             self.workspace.release(self._places[key])
 
@@ -130,8 +119,8 @@ class _Plan:
         layer, reads, writes = self._calls[index]
         _check_limits(layer)
         following = self._following(index)
-        if following and self._reads[writes[0]] == 1:
-            self._places.setdefault(writes[0], NULL)  # it goes from domain to domain
+        if following and self._is_private(writes[0]):
+            self._places[writes[0]] = NULL  # it goes from domain to domain
         for key, port in zip(writes, layer.results, strict=True):
             if key not in self._places:
                 self._places[key] = self.workspace.take(port.nbytes)
@@ -161,7 +150,9 @@ class _Plan:
 
     def _product(self, problem: Problem, buffers: Buffers) -> dict[Target, list[Planned]]:
         buffers = buffers._replace(
-            filters=self.constants.add(operands.arranged_filters(problem)),
+            filters=self.constants.add(
+                operands.arranged_filters(stem.paired(problem) if stem.applies(problem) else problem)
+            ),
             table=NULL if problem.integer_sign else self.constants.add(operands.table(problem.layer)),
         )
         maths = dict.fromkeys(map(problem.math_on, self.launches)) if problem.layer.op.is_binary else {}
@@ -190,10 +181,15 @@ class _Plan:
 
         entered = self._transformed is not None
         tiled = self._transformed or self.workspace.take(problem.input_bytes)
-        products = self.workspace.take(problem.product_bytes)
-        self.workspace.release(tiled)
-        self._transformed = self.workspace.take(following.input_bytes) if following else None
-        self.workspace.release(products)
+        # Working in place halves the memory that a tower goes round, so that more of it stays in the L2 cache.
+        in_place = all(winograd.multiplies_in_place(problem, target) for target in self.launches)
+        products = tiled if in_place else self.workspace.exchange(tiled, problem.product_bytes)
+        if following:
+            in_place = all(winograd.transforms_in_place(problem, following, target) for target in self.launches)
+            self._transformed = products if in_place else self.workspace.exchange(products, following.input_bytes)
+        else:
+            self._transformed = None
+            self.workspace.release(products)
         entry = Buffers(transformed=tiled, inputs=buffers.inputs).pointers()
         middle = Buffers(filters, transformed=products, inputs=(tiled,)).pointers()
         leaving = buffers._replace(transformed=self._transformed or NULL, inputs=(products,)).pointers()

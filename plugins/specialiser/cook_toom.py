@@ -47,8 +47,8 @@ def _axis(outputs: int) -> Axis:
 
 
 def _gains(outputs: int) -> Array:
-    """By which the rows of G are divided, so that all points' filters are of a size."""
-    return np.linalg.norm(_powers(outputs, 3), axis=1, keepdims=True)
+    """Divisors for the rows of G, so that all points' filters are of a size. Powers of two round nothing."""
+    return 2 ** np.log2(np.linalg.norm(_powers(outputs, 3), axis=1, keepdims=True)).round()
 
 
 def _powers(outputs: int, count: int) -> Array:

@@ -2,17 +2,16 @@
 
 import enum
 import itertools
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from bnnrt.layers import UNIT_WINDOW, Layer, Op, Port, Reduce, Window, ceil_div
-from bnnrt.plugins.specialiser import tiles
+from bnnrt.plugins.specialiser import stem, tiles
 from bnnrt.plugins.specialiser.operands import pools
-from bnnrt.plugins.specialiser.problem import Math, Problem, padded_columns
+from bnnrt.plugins.specialiser.problem import Compacted, Math, Problem, padded_columns
 from bnnrt.plugins.specialiser.program import NULL, Launch, Pointer
 from bnnrt.plugins.specialiser.source import instantiate
-from bnnrt.plugins.specialiser.target import Precision, Target
+from bnnrt.plugins.specialiser.target import Target
 
 MAX_INDEX = 2**31 - 1
 _THREADS = 256
@@ -88,12 +87,17 @@ def products(problem: Problem, target: Target, choices: tiles.Choices) -> list[K
 
 def product(problem: Problem, target: Target, tile: tiles.Tile) -> Kernel:
     channels, configuration = problem.layer.channels, asdict(tile) | {"unit": target.unit}
-    structs = {"L": _product_constants(problem, target), "T": configuration}
+    structs = {"L": product_constants(problem, target), "T": configuration}
     if isinstance(tile, tiles.Split):
         source = instantiate("split_conv.cuh", "SplitConv", structs, (32 * tile.warps, 1))
         return Kernel(source, 32 * tile.warps, problem.rows, 16, ceil_div(channels, 32))
     shared = configuration["shared_bytes"] = tile.shared_bytes(problem)
     threads, across = 128 * tile.teams, ceil_div(channels, tile.columns)
+    if isinstance(tile, stem.Stem):
+        structs = dict(zip("LVT", stem_constants(problem, target, tile), strict=True))
+        bands = structs["T"]["bands"] = ceil_div(problem.layer.extent[0], tile.lines)
+        source = instantiate("stem_conv.cuh", "StemConv", structs, (threads, tile.blocks_per_sm))
+        return Kernel(source, threads, bands, 1, across, shared, tile.blocks_per_sm)
     if isinstance(tile, tiles.Streamed):
         blocks = 1 + tile.paired
         source = instantiate("streamed_conv.cuh", "StreamedConv", structs, (threads, 1), cluster=blocks)
@@ -109,7 +113,7 @@ def weightless(layer: Layer) -> Kernel:
         constants = epilogue(layer) | {"input": layer.inputs[0], "logarithm": layer.op is Op.ROW_LOG_SOFTMAX}
         source = instantiate("softmax.cuh", "Softmax", {"L": constants, "T": _TILE}, (_THREADS, 1))
         return Kernel(source, _THREADS, height * width, _THREADS // 32)
-    structs = {"L": _pointwise_constants(layer), "T": _TILE}
+    structs = {"L": pointwise_constants(layer), "T": _TILE}
     source = instantiate("pointwise.cuh", "Pointwise", structs, (_THREADS, 1), f"Arguments<{len(layer.inputs)}>")
     octets = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
     return Kernel(source, _THREADS, height * width * octets, _THREADS)
@@ -122,22 +126,6 @@ def pool_bits(layer: Layer, unpooled: Port) -> Kernel:
     return Kernel(source, _THREADS, layer.bits.pixels * layer.bits.depth, _THREADS)
 
 
-def chain(layers: Sequence[Layer], target: Target) -> Kernel:
-    """For layers that `tiles.chains` has picked."""
-    blocks = 8  # the largest cluster that every such GPU has
-    threads = 32 * max(4, *(ceil_div(layer.channels, 32 * blocks) for layer in layers))
-    structs: dict[str, dict[str, object]] = {"T": {"blocks": blocks, "threads": threads, "unit": target.unit}}
-    for index, layer in enumerate(layers):
-        if layer.op.is_binary:
-            problem = Problem(layer, Precision.EXACT)
-            own = _product_constants(problem, target) | {"chain_steps": tiles.whole_loads(problem, problem.steps)}
-        else:
-            own = _pointwise_constants(layer)
-        structs[f"L{index}"] = own
-    source = instantiate("chain.cuh", "Chain", structs, (threads, 1), f"ChainArguments<{len(layers)}>", blocks)
-    return Kernel(source, threads, 1, 16, blocks, max_batch=tiles.CHAIN_BATCH)
-
-
 def peak(math: Math, target: Target) -> tuple[Kernel, int]:
     """A kernel that takes a block for each sample, and the operations that the block does."""
     steps, rounds, teams = 8, 32, 4
@@ -146,8 +134,39 @@ def peak(math: Math, target: Target) -> tuple[Kernel, int]:
     return Kernel(source, 128 * teams, 1, 1), 2 * teams * 64 * 128 * rounds * steps * (16 if math is Math.HALF else 256)
 
 
-def _product_constants(problem: Problem, target: Target) -> dict[str, object]:
-    return epilogue(problem.layer, problem) | {
+def product_constants(problem: Problem, target: Target) -> dict[str, object]:
+    layer = problem.layer
+    return (
+        epilogue(layer, problem)
+        | _operand_constants(problem, target)
+        | {
+            "fused_pool": problem.fused_pool,
+            "window_rows": problem.window_rows,
+            "compact": layer.compact if isinstance(layer, Compacted) else None,
+            "compact_reduce": layer.compact_reduce if isinstance(layer, Compacted) else Reduce.MAX,
+            "narrow": problem.narrow,
+            "integer_sign": problem.integer_sign,
+            "interior_y": problem.interiors[0],
+            "interior_x": problem.interiors[1],
+        }
+    )
+
+
+def stem_constants(problem: Problem, target: Target, tile: stem.Stem) -> list[dict[str, object]]:
+    """The layer, the convolution on its staged band, and the configuration."""
+    band = stem.paired(problem, tile.lines)
+    configuration = asdict(tile) | {
+        "margin": stem.margin(problem),
+        "origin": stem.origin(problem),
+        "stage_steps": ceil_div(band.steps, ceil_div(band.steps, 11)),
+        "shared_bytes": tile.shared_bytes(problem),
+        "unit": target.unit,
+    }
+    return [product_constants(problem, target), _operand_constants(band, target), configuration]
+
+
+def _operand_constants(problem: Problem, target: Target) -> dict[str, object]:
+    return {
         "input": problem.input,
         "window": problem.window,
         "math": problem.math_on(target),
@@ -155,15 +174,10 @@ def _product_constants(problem: Problem, target: Target) -> dict[str, object]:
         "vector": problem.vector,
         "lanes_along_x": problem.lanes_along_x,
         "run": problem.axes[1],
-        "fused_pool": problem.fused_pool,
-        "narrow": problem.narrow,
-        "integer_sign": problem.integer_sign,
-        "interior_y": problem.interiors[0],
-        "interior_x": problem.interiors[1],
     }
 
 
-def _pointwise_constants(layer: Layer) -> dict[str, object]:
+def pointwise_constants(layer: Layer) -> dict[str, object]:
     firsts = itertools.accumulate((port.channels for port in layer.inputs), initial=0)
     sources = [
         Source(port, first, port.channels, layer.window, layer.reduce)

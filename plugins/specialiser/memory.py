@@ -42,6 +42,12 @@ class Workspace:
         self.peak = max(self.peak, start + size)
         return Pointer(Space.WORKSPACE, start)
 
+    def exchange(self, old: Pointer, size: int) -> Pointer:
+        """For a kernel's result, which takes over from its operand."""
+        new = self.take(size)
+        self.release(old)
+        return new
+
     def release(self, pointer: Pointer) -> None:
         if pointer.space is Space.WORKSPACE:
             del self._taken[pointer.position]

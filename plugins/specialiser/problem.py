@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.layers import UNIT_WINDOW, Encoding, Layer, Port, Slide, Step, Window, ceil_div, round_up
+from bnnrt.layers import UNIT_WINDOW, Encoding, Layer, Port, Reduce, Slide, Step, Window, ceil_div, round_up
 from bnnrt.plugins.specialiser.target import Precision, Target, Unit
 
 POOL_2X2 = Window(Slide(2, 2), Slide(2, 2))
@@ -39,6 +39,18 @@ class Interior(NamedTuple):
     def positions(self) -> list[int]:
         """One output position of each class."""
         return [index if index <= self.first else index - self.first + self.last for index in range(self.classes)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compacted(Layer):
+    """A layer that stores the 2×2 pool of its values in their place: see compaction.py."""
+
+    compact: Port
+    compact_reduce: Reduce
+
+    @property
+    def results(self) -> tuple[Port, ...]:
+        return self.compact, *super().results[1:]
 
 
 def padded_columns(channels: int) -> int:
@@ -151,17 +163,22 @@ class Problem:
         return self.layer.pool == POOL_2X2 and not self.layer.values
 
     @property
+    def window_rows(self) -> bool:
+        """Whether rows run over the windows of a 2×2 pool: see plugins/cuda/rows.cuh."""
+        return self.fused_pool or isinstance(self.layer, Compacted)
+
+    @property
     def rows(self) -> int:
         """Rows of the product for each sample."""
         height, width = self.layer.extent
-        return height // 2 * (width // 2) * 4 if self.fused_pool else height * width
+        return height // 2 * (width // 2) * 4 if self.window_rows else height * width
 
     @cached_property
     def tile_bytes(self) -> int:
         """The most input that 64 rows span, in whole lines, as `StagedFeed` in plugins/cuda/feed.cuh copies it."""
         image, slide, width = self.input, self.window.y, self.layer.extent[1]
         firsts = np.arange(0, math.lcm(self.rows, 64), 64)
-        band, line = (2, width // 2 * 4) if self.fused_pool else (1, width)  # output lines that rows take together
+        band, line = (2, width // 2 * 4) if self.window_rows else (1, width)  # output lines that rows take together
         top = firsts % self.rows // line * band * slide.stride - slide.before
         last_line = ((firsts + 63) % self.rows // line + 1) * band - 1
         bottom = last_line * slide.stride + (slide.size - 1) * slide.dilation + 1 - slide.before

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bnnrt.layers import Array, Form, Layer, Step, ceil_div
+from bnnrt.layers import Array, Form, Layer, Op, Port, Step, ceil_div
 from bnnrt.packing import filters
 from bnnrt.plugins.specialiser import cook_toom, operands
 from bnnrt.plugins.specialiser.kernels import Kernel, epilogue
@@ -102,7 +102,6 @@ class Products:
     columns: int
     teams: int
     stage_steps: int
-    lookahead: bool = True
 
     def shared_bytes(self, problem: Winograd) -> int:
         return self.columns * 32 * problem.slabs * problem.parts + 16
@@ -119,14 +118,26 @@ class Patch:
     blocks_per_sm: int
 
 
-def fits(problem: Winograd, target: Target) -> bool:
-    """F(4×4) keeps a point's filters in shared memory."""
-    return problem.layer.form is not Form.F4X4 or Products(32, 1, 1).shared_bytes(problem) <= target.shared_bytes
+def fits(form: Form, image: Port, precision: Precision, target: Target) -> bool:
+    """F(4×4) keeps 32 or more of a point's filters in shared memory."""
+    problem = Winograd(Layer(Op.WINOGRAD_CONV, (image,), 32), precision)
+    return form is not Form.F4X4 or Products(32, 1, 1).shared_bytes(problem) <= target.shared_bytes
 
 
 def stays_in_domain(layer: Layer, following: Layer) -> bool:
     near = all(slide.before <= 2 for slide in following.window)
     return layer.form is following.form is Form.F4X4 and layer.values == following.inputs[0] and near
+
+
+def multiplies_in_place(problem: Winograd, target: Target) -> bool:
+    """Where one team reads the whole of a row, and writes as much."""
+    return problem.slabs == problem.product_slabs and problem.layer.channels <= choose_products(problem, target).columns
+
+
+def transforms_in_place(ending: Winograd, beginning: Winograd, target: Target) -> bool:
+    """Where one block reads the whole of an image's slab, and writes as much."""
+    patch = choose_patch(ending, ending.tiles, ending.product_slabs, target, joins=True)
+    return ending.tiles == beginning.tiles == (patch.tiles_y, patch.tiles_x) and ending.product_slabs == beginning.slabs
 
 
 def fused(problem: Winograd, target: Target) -> Kernel:
@@ -147,11 +158,12 @@ def fused(problem: Winograd, target: Target) -> Kernel:
 def choose_products(problem: Winograd, target: Target) -> Products:
     half = problem.math is Math.HALF
     stage_steps = next(steps for steps in range(8 if half else 4, 0, -1) if problem.slabs % steps == 0)
-    options = (Products(columns, 3, stage_steps) for columns in ((128, 64, 32) if half else (64, 32)))
+    widest = 64 if not half else 256 if target.wgmma and problem.columns % 256 == 0 else 128
+    options = (Products(columns, 2 if columns == 256 else 3, stage_steps) for columns in (256, 128, 64, 32))
     return next(
         tile
         for tile in options
-        if tile.columns <= problem.columns and tile.shared_bytes(problem) <= target.shared_bytes
+        if tile.columns <= min(widest, problem.columns) and tile.shared_bytes(problem) <= target.shared_bytes
     )
 
 
@@ -169,13 +181,17 @@ def products(problem: Winograd, target: Target) -> Kernel:
     return Kernel(source, threads, problem.points * tiles, min(64, tiles), across, shared, blocks_per_sm=1)
 
 
-def choose_patch(tiles: tuple[int, ...], slabs: int, target: Target) -> Patch:
-    """A whole image where that fits, which needs no tiles from its neighbours, and enough slabs to fill a few warps."""
+def choose_patch(problem: Winograd, tiles: tuple[int, ...], slabs: int, target: Target, joins: bool) -> Patch:
+    """Between two layers a whole image, where that fits, needs no tiles from its neighbours. Otherwise about 28 tiles
+    and slabs to a block keep the most blocks in flight."""
     whole = 7 if target.shared_bytes > 72 << 10 else 6
     high, wide = (ceil_div(count, ceil_div(count, 5 if count > whole else whole)) for count in tiles)
+    if not joins and high * wide > 32:
+        high = 2
     deep = next((deep for deep in (4, 2) if deep <= slabs and deep * high * wide <= 32), 1)
     threads = 32 * ceil_div(deep * high * wide, 4)
-    return Patch(high, wide, deep, threads, max(1, 640 // threads))
+    resident = 640 if problem.math is not Math.HALF else 850 if joins else 900  # threads whose registers an SM has
+    return Patch(high, wide, deep, threads, max(1, resident // threads))
 
 
 def transform(ending: Winograd | None, beginning: Winograd | None, target: Target, stores: bool = True) -> Kernel:
@@ -206,7 +222,7 @@ def transform(ending: Winograd | None, beginning: Winograd | None, target: Targe
     }
 
     tiles, slabs = tuple(map(max, problem.tiles, next_tiles)), ending.product_slabs if ending else problem.slabs
-    tile, halo = choose_patch(tiles, slabs, target), 2 * bool(beginning)
+    tile, halo = choose_patch(problem, tiles, slabs, target, bool(ending and beginning)), 2 * bool(beginning)
     shared = 80 * tile.slabs * (4 * tile.tiles_y + halo) * (4 * tile.tiles_x + halo)
     structs = {"L": constants, "T": asdict(tile) | {"shared_bytes": shared}}
     source = instantiate("winograd_transform.cuh", "WinogradTransform", structs, (tile.threads, tile.blocks_per_sm))

@@ -1,4 +1,4 @@
-// A run of small fully connected layers in one launch, on sm_90 and later.
+// A run of small fully connected layers in one launch, for small batches on sm_90 and later.
 //
 // A cluster of blocks takes 16 samples through all the layers, each warp with 32 channels of each. Samples do not
 // depend on each other, so the cluster's own barrier is all that stands between two layers, and a warp fetches its next
@@ -11,13 +11,8 @@
 
 namespace bnnrt {
 
-template <int Layers>
-struct ChainArguments : Batch {
-  Buffers<1> layers[Layers];
-};
-
 template <class T, class... Layers>
-class Chain {
+class SplitChain {
   template <class L>
   struct OneWarp {
     static constexpr int warps = 1, stage_steps = L::chain_steps;
@@ -25,7 +20,7 @@ class Chain {
   };
 
  public:
-  static __forceinline__ void run(const ChainArguments<sizeof...(Layers)>& arguments) {
+  static __forceinline__ void run(const JointArguments<sizeof...(Layers)>& arguments) {
     release_next_kernel();
     int index = 0;
     ((layer<Layers>({arguments, arguments.layers[index]}, index), ++index), ...);

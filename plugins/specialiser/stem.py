@@ -1,0 +1,91 @@
+"""A strided first layer in half precision, as plugins/cuda/stem_conv.cuh sees it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnnrt.layers import Encoding, Layer, Op, Port, Slide, Window, ceil_div, round_up
+from bnnrt.packing import filters
+from bnnrt.plugins.specialiser.problem import Math, Problem
+
+_DEEP_STEPS = 24  # past these, the products take longer than the staging
+_SMALLEST_SHARED = 64 << 10  # the filters' order depends on this kernel, so it must serve every GPU or none
+
+
+class Paired(Problem):
+    """The convolution on a staged band: its pixels are pairs of halves, and a quad's lanes take neighbouring ones."""
+
+    vector = 2
+    lanes_along_x = True
+    flat = False
+    math = Math.HALF
+
+
+@dataclass(frozen=True)
+class Stem:
+    """The configuration of stem_conv.cuh."""
+
+    columns: int
+    teams: int
+    lines: int  # of the result in a band
+    blocks_per_sm: int
+
+    def shared_bytes(self, problem: Problem) -> int:
+        band = paired(problem, self.lines)
+        return self.columns * (band.column_bytes + 4 * max(1, len(problem.layer.table))) + round_up(
+            band.input.nbytes + 8, 16
+        )
+
+
+def applies(problem: Problem) -> bool:
+    image, (y, x) = problem.input, problem.window
+    planes = not image.channels_last and image.channels <= 4 and image.width % 4 == 0
+    strided = x.stride % 2 == 0 and x.size > x.stride and y.dilation == x.dilation == 1
+    return (
+        problem.math is Math.HALF and planes and strided and Stem(32, 2, 3, 1).shared_bytes(problem) <= _SMALLEST_SHARED
+    )
+
+
+def margin(problem: Problem) -> int:
+    """Zeros before each staged line: its padding, in whole stores."""
+    return round_up(problem.window.x.before, 4)
+
+
+def origin(problem: Problem) -> int:
+    """Where the first window starts in a staged line. After odd padding it starts a pixel early, with a zero weight."""
+    return margin(problem) - round_up(problem.window.x.before, 2)
+
+
+def paired(problem: Problem, lines: int = 1) -> Paired:
+    layer, image, (y, x) = problem.layer, problem.input, problem.window
+    early = x.before % 2
+    size, weights = round_up(early + x.size, 2), filters(layer).astype(np.float32)
+    weights = np.pad(weights.swapaxes(2, 3), [(0, 0)] * 3 + [(early, size - early - x.size)])
+    width = round_up(origin(problem) + (layer.extent[1] - 1) * x.stride + size, 4)
+    band = Port(Encoding.FLOAT16, 2, ((lines - 1) * y.stride + y.size) * image.channels, width // 2)
+    window = Window(Slide(y.size * image.channels, y.stride * image.channels), Slide(size // 2, x.stride // 2))
+    weights = weights.reshape(layer.channels, window.y.size, window.x.size, 2)
+    return Paired(Layer(Op.DIRECT_CONV, (band,), layer.channels, window, weights=weights), problem.precision)
+
+
+def options(problem: Problem, shared_bytes: int, pooled: bool = False) -> list[Stem]:
+    """Best first: tall bands whose tiles the teams share evenly. A multiprocessor has two blocks, so that one stages
+    while the other multiplies, unless the filters are deep enough to be worth sharing among four teams. Under a pool,
+    a band of pooled lines has twice as many and one more."""
+    height, width = problem.layer.extent
+
+    def busy(tile: Stem) -> float:
+        if pooled:
+            return height / (ceil_div(height, tile.lines - 1) * tile.lines)
+        rows = ceil_div(height, tile.lines) * round_up(tile.lines * width, 64 * tile.teams)
+        return height * width / rows * tile.lines / (tile.lines + 1)
+
+    shapes = [(64, 2, 2), (64, 2, 1), (32, 2, 2), (32, 2, 1)]
+    if paired(problem).steps > _DEEP_STEPS and not pooled:
+        shapes.insert(0, (64, 4, 1))
+    for columns, teams, blocks in shapes:
+        heights = range(2, 17 if pooled or blocks == 1 else 9, 2)
+        bands = (Stem(min(columns, problem.columns), teams, lines + pooled, blocks) for lines in heights)
+        if fitting := [tile for tile in bands if blocks * (tile.shared_bytes(problem) + 1024) <= shared_bytes + 1024]:
+            return sorted(fitting, key=busy, reverse=True)
+    raise AssertionError("`applies` has seen the smallest one fit")
