@@ -26,6 +26,9 @@ if(BNNRT_TENSORRT_INCLUDE)
   target_compile_definitions(bnnrt PRIVATE BNNRT_TENSORRT_SDK)
 endif()
 
+add_library(bnnrt_loader MODULE ${native}/tensorrt_loader.cpp)
+target_link_libraries(bnnrt_loader PRIVATE ${CMAKE_DL_LIBS})
+
 # TensorRT-RTX's ONNX parser opens "libtensorrt_rtx.so", a name that its wheel lacks. This empty library takes that
 # name and depends on the real one, which the stub stands in for at link time.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
@@ -36,4 +39,4 @@ add_dependencies(bnnrt_rtx_alias rtx_stub)
 target_link_options(bnnrt_rtx_alias PRIVATE
   LINKER:-soname,libtensorrt_rtx.so LINKER:--no-as-needed $<TARGET_FILE:rtx_stub>)
 
-install(TARGETS bnnrt bnnrt_rtx_alias LIBRARY DESTINATION bnnrt/lib)
+install(TARGETS bnnrt bnnrt_loader bnnrt_rtx_alias LIBRARY DESTINATION bnnrt/lib)

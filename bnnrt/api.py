@@ -1,34 +1,38 @@
 """The Python API, which mirrors the commands. A model is a path or an `onnx.ModelProto`, at any earlier stage."""
 
 import enum
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
 from bnnrt import nodes, stages
-from bnnrt.benchmark import Benchmark, benchmark
+from bnnrt.benchmark import Benchmark, benchmark, timed
 from bnnrt.converters.convert import Options, Zero
 from bnnrt.converters.prepare import Shapes
 from bnnrt.converters.read import ModelLike, files_of, read
 from bnnrt.converters.record import Record
-from bnnrt.converters.report import Report
+from bnnrt.converters.report import LOST_SIGN_HINT, Report
 from bnnrt.converters.verify import Verification
+from bnnrt.converters.winograd import Rule
 from bnnrt.converters.write import serialise, write
+from bnnrt.deployment import served
 from bnnrt.errors import BnnrtError
 from bnnrt.files import StrPath, check_output
 from bnnrt.plugins.specialiser.target import Precision
-from bnnrt.runtimes import tensorrt
+from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder, save
+from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, check_model_output, is_engine, manifest_path
 from bnnrt.runtimes.model import Backend, Model
+from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
 from bnnrt.stages import Codegen
 
 _Choice = TypeVar("_Choice", bound=enum.StrEnum)
 Names = str | Iterable[str]
+AnyProfile = Batches | Mapping[str, Batches]
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,10 @@ class Conversion:
     model: onnx.ModelProto
     report: Report
     verification: Verification | None  # None if it was skipped, or the model was converted already
+    source_files: Sequence[Path] = ()
 
     def save(self, path: StrPath) -> None:
-        check_output(Path(path))
+        check_model_output(Path(path), *self.source_files)
         write(self.model, Path(path))
 
 
@@ -48,6 +53,7 @@ def convert(
     shapes: Shapes | None = None,
     zero: str = "keep",
     keep_float: Names = (),
+    winograd: str = "auto",
     strict: bool = False,
     verify: bool = True,
 ) -> Conversion:
@@ -55,10 +61,12 @@ def convert(
 
     `shapes` fixes axes that vary: an input's name with its shape, or an axis's name with its size. `zero="plus"` takes
     every Sign(0) as +1. `keep_float` names layers to leave alone. `strict` fails if a binary layer stays float.
+    `winograd` is "auto", which leaves float 3×3 layers for `compile` to decide, "always", "never" or a form's name.
     """
-    result, verification = stages.converted(read(model), _options(shapes, zero, keep_float), verify)
+    source_files = [path.resolve() for path in files_of(model)]  # first, while nothing else is in memory
+    result, verification = stages.converted(read(model), _options(shapes, zero, keep_float, winograd), verify)
     proto, record = serialise(result), Record.of(result)
-    host_ops = dict(Counter(node.op_type for node in result.graph if node.domain != nodes.DOMAIN))
+    host_ops = nodes.host_ops(result.graph)
     size = proto.ByteSize()
     report = (
         Report(record.layers, record.source_bytes, size, host_ops, record.notes)
@@ -67,8 +75,10 @@ def convert(
     )
     if strict and (missed := [layer for layer in report.layers if layer.missed]):
         more = f" (and {len(missed) - 1} more)" if len(missed) > 1 else ""
-        raise BnnrtError(f"--strict: {missed[0].source_op} {missed[0].name!r} stays float: {missed[0].reason}{more}")
-    return Conversion(proto, report, verification)
+        hint = f". {LOST_SIGN_HINT}" if LOST_SIGN_HINT in report.notes else ""
+        first = missed[0]
+        raise BnnrtError(f"--strict: {first.source_op} {first.name!r} stays float: {first.reason}{more}{hint}")
+    return Conversion(proto, report, verification, source_files)
 
 
 def verify(
@@ -83,16 +93,23 @@ def verify(
     shapes: Shapes | None = None,
     zero: str = "keep",
     keep_float: Names = (),
+    winograd: str = "auto",
 ) -> Verification:
-    """Compares a converted or compiled model with its source, layer by layer and end to end. See `.passed`."""
+    """Compares a model at a later stage with its source, layer by layer and end to end. See `.passed`."""
+    chosen, options = _choice(Backend, backend), _options(shapes, zero, keep_float, winograd)
+    codegen, trained = Codegen(precision=_choice(Precision, precision), wgmma=wgmma), read(source)
     return stages.verified(
-        read(source),
-        None if converted is None else read(converted),
+        trained,
+        stages.opened_engine(Path(str(converted)), chosen, options, codegen.precision)
+        if is_engine(converted)
+        else None
+        if converted is None
+        else read(converted),
         inputs if inputs is None or isinstance(inputs, Mapping) else {"": inputs},
         None if labels is None else np.asarray(labels),
-        _choice(Backend, backend),
-        _options(shapes, zero, keep_float),
-        Codegen(precision=_choice(Precision, precision), wgmma=wgmma),
+        chosen,
+        options,
+        codegen,
     )
 
 
@@ -107,17 +124,23 @@ def compile(
     shapes: Shapes | None = None,
     zero: str = "keep",
     keep_float: Names = (),
+    winograd: str = "auto",
 ) -> onnx.ModelProto:
     """Adds GPU code for each `arch`, by default the GPU present. `tune` lists batch sizes to time candidates at."""
-    codegen = Codegen(_names(arch), _choice(Precision, precision), merge, wgmma, tune)
-    return serialise(stages.compiled(read(model), _options(shapes, zero, keep_float), codegen))
+    codegen = Codegen(_architectures(arch), _choice(Precision, precision), merge, wgmma, tune)
+    return serialise(stages.compiled(read(model), _options(shapes, zero, keep_float, winograd), codegen))
 
 
 def build(
     model: ModelLike,
     output: StrPath,
     *,
-    batch: tuple[int, int, int] | None = None,
+    batch: int | AnyProfile | list[AnyProfile] | None = None,
+    workspace: int | None = None,
+    timing_cache: StrPath | None = None,
+    optimization_level: int | None = None,
+    version_compatible: bool = False,
+    plugin_library: str = "embedded",
     arch: Names = (),
     precision: str | None = None,
     merge: bool = True,
@@ -126,17 +149,72 @@ def build(
     shapes: Shapes | None = None,
     zero: str = "keep",
     keep_float: Names = (),
-) -> tensorrt.Manifest:
-    """Writes a TensorRT engine for batches (least, usual, most), and beside it the manifest that this returns."""
-    source = read(model)
-    for path in (Path(output), tensorrt.manifest_path(Path(output))):
+    winograd: str = "auto",
+) -> Manifest:
+    """Writes a TensorRT engine, and beside it the manifest that this returns.
+
+    `batch` is one size, or (least, usual, most), or a dict of those by input, or a list of either for several profiles.
+    `workspace` is a limit in bytes.
+    """
+    source, cache = read(model), None if timing_cache is None else Path(timing_cache)
+    outputs = [Path(output), manifest_path(Path(output))]
+    for path in outputs:
         check_output(path, *files_of(model))
-    builder = tensorrt.EngineBuilder()
-    archs = _names(arch) or builder.default_architectures(source)
-    codegen = Codegen(archs, _choice(Precision, precision), merge, wgmma, tune)
-    builder.check(codegen.targets(), batch)
-    return builder.build(
-        stages.compiled(source, _options(shapes, zero, keep_float), codegen), Path(output), codegen.targets(), batch
+    if Path(output).suffix.lower() == ".onnx":
+        raise BnnrtError(f"an engine is not ONNX, so {output} would mislead: end its name in .plan")
+    if cache:
+        check_output(cache, *files_of(model))
+        if cache.resolve() in [path.resolve() for path in outputs]:
+            raise BnnrtError(f"{cache} cannot be both the timing cache and an output")
+    library = _choice(PluginLibrary, plugin_library) or PluginLibrary.EMBEDDED
+    builder = EngineBuilder(
+        BuildOptions(_profiles(batch), workspace, cache, optimization_level, version_compatible, library)
+    )
+    codegen = Codegen(_architectures(arch), _choice(Precision, precision), merge, wgmma, tune)
+    engine, manifest = stages.built(source, _options(shapes, zero, keep_float, winograd), codegen, builder)
+    save(engine, manifest, Path(output))
+    return manifest
+
+
+def deploy(
+    model: ModelLike,
+    triton: StrPath,
+    backend: str | None = None,
+    *,
+    name: str | None = None,
+    version: int = 1,
+    max_batch: int | None = None,
+    queue_delay_us: int = 100,
+    instances: int = 1,
+    gpus: Sequence[int] = (),
+    cpu: bool = False,
+    mount: StrPath | None = None,
+    arch: Names = (),
+    precision: str | None = None,
+    shapes: Shapes | None = None,
+    zero: str = "keep",
+    keep_float: Names = (),
+    winograd: str = "auto",
+) -> Deployment:
+    """Adds a model to the Triton repository `triton`.
+
+    The backend is by default tensorrt for an engine, and else onnxruntime.
+    `instances` run on each of `gpus`, by default all. `mount` is where the server will see the repository.
+    """
+    if cpu and gpus:
+        raise BnnrtError("--cpu and --gpus contradict each other")
+    chosen = _choice(TritonBackend, backend) or (
+        TritonBackend.TENSORRT if is_engine(model) else TritonBackend.ONNXRUNTIME
+    )
+    name = name or ("model" if isinstance(model, onnx.ModelProto) else Path(model).stem)
+    repository = Repository(
+        Path(triton), name, chosen, version, instances, gpus, queue_delay_us, Path(mount) if mount else None
+    )
+    if not isinstance(model, onnx.ModelProto) and Path(model).resolve().is_relative_to(repository.folder.resolve()):
+        raise BnnrtError(f"refusing to overwrite the input {model}: choose another --name or repository")
+    codegen = Codegen(_architectures(arch), _choice(Precision, precision))
+    return repository.write(
+        served(model, chosen, max_batch, cpu, _options(shapes, zero, keep_float, winograd), codegen)
     )
 
 
@@ -151,10 +229,14 @@ def load(
     shapes: Shapes | None = None,
     zero: str = "keep",
     keep_float: Names = (),
+    winograd: str = "auto",
 ) -> Model:
     """A callable model on `backend`, by default the best one present."""
     codegen = Codegen((), _choice(Precision, precision), merge, wgmma, tune)
-    return stages.loaded(read(model), _choice(Backend, backend), _options(shapes, zero, keep_float), codegen)
+    chosen, options = _choice(Backend, backend), _options(shapes, zero, keep_float, winograd)
+    if is_engine(model):
+        return stages.opened_engine(Path(str(model)), chosen, options, codegen.precision)
+    return stages.loaded(read(model), chosen, options, codegen)
 
 
 def bench(
@@ -171,20 +253,40 @@ def bench(
     shapes: Shapes | None = None,
     zero: str = "keep",
     keep_float: Names = (),
+    winograd: str = "auto",
 ) -> Benchmark:
     """Times a model on inputs that are already in the device's memory. `layers` times each GPU kernel too."""
     codegen = Codegen((), _choice(Precision, precision), merge, wgmma, (batch or 1,) if tune else ())
-    options = _options(shapes, zero, keep_float)
+    options = _options(shapes, zero, keep_float, winograd)
+    if is_engine(model):
+        if layers or tune:
+            raise BnnrtError("--layers and --tune need the ONNX model, not an engine")
+        engine = stages.opened_engine(Path(str(model)), _choice(Backend, backend), options, codegen.precision)
+        return timed(engine, engine.manifest.precision, batch, seconds)
     return benchmark(read(model), _choice(Backend, backend), batch, layers, seconds, options, codegen)
 
 
-def _options(shapes: Shapes | None, zero: str, keep_float: Names) -> Options:
+def _options(shapes: Shapes | None, zero: str, keep_float: Names, winograd: str) -> Options:
     sizes = {name: np.asarray(size, int).tolist() for name, size in (shapes or {}).items()}
-    return Options(sizes, _choice(Zero, zero) or Zero.KEEP, _names(keep_float))
+    return Options(sizes, _choice(Zero, zero) or Zero.KEEP, _names(keep_float), _choice(Rule, winograd) or Rule.AUTO)
+
+
+def _profiles(batch: int | AnyProfile | list[AnyProfile] | None) -> list[AnyProfile]:
+    if isinstance(batch, int):
+        return [(batch, batch, batch)]
+    several = isinstance(batch, Sequence) and not any(np.isscalar(part) for part in batch)
+    given: Any = [] if batch is None else batch if several else [batch]
+    return [
+        {name: tuple(sizes) for name, sizes in own.items()} if isinstance(own, Mapping) else tuple(own) for own in given
+    ]
 
 
 def _names(names: Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _architectures(arch: Names) -> tuple[str, ...]:
+    return tuple(name.strip() for listed in _names(arch) for name in listed.split(","))
 
 
 def _choice(kind: type[_Choice], name: str | None) -> _Choice | None:

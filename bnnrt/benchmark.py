@@ -15,7 +15,7 @@ from bnnrt.layers import Array
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.profile import LayerTime, profile
 from bnnrt.runtimes import ort
-from bnnrt.runtimes.model import Backend, Model, Timer
+from bnnrt.runtimes.model import Backend, Model, Signature, Timer
 from bnnrt.stages import Codegen
 
 _MIN_RUNS = 9
@@ -63,9 +63,17 @@ def measure(timer: Timer, batch: int, seconds: float) -> Timing:
 
 
 def feeds_for(model: Model, batch: int) -> dict[str, Array]:
+    if batch < 1:
+        raise BnnrtError(f"cannot time a batch of {batch}")
     if model.fixed_batch not in (None, batch):
         raise BnnrtError(f"the model's batch is fixed at {model.fixed_batch}, so --batch cannot be {batch}")
     return generated(model.inputs, batch, "normal")
+
+
+def timed(model: Model, precision: str, batch: int | None, seconds: float) -> Benchmark:
+    batch = batch or model.fixed_batch or 1
+    timing = measure(model.timer(feeds_for(model, batch)), batch, seconds)
+    return Benchmark(model.backend.value, model.device, str(precision), batch, timing)
 
 
 def benchmark(
@@ -80,19 +88,17 @@ def benchmark(
     if layers and (backend is Backend.CPU or stages.is_compiled(model)):
         raise BnnrtError("--layers times GPU kernels one by one: it needs a GPU backend, and a model not yet compiled")
     stages.require_device(backend or (Backend.NATIVE if layers or codegen.tune else None), model)
-    portable, _ = stages.converted(model, options)
+    portable = stages.portable(model, options)
+    codegen = replace(codegen, batch=None if Signature.of(portable).inputs[0].shape[:1] != (None,) else batch)
     loaded = stages.loaded(portable.clone(), backend, options, codegen)
-    batch = batch or loaded.fixed_batch or 1
     on_gpu = loaded.backend is not Backend.CPU
     precision = (codegen.precision or compiler.precision_of(model)) if on_gpu else Precision.EXACT
-    feeds = feeds_for(loaded, batch)
-    result = Benchmark(
-        loaded.backend.value, loaded.device, precision.value, batch, measure(loaded.timer(feeds), batch, seconds)
-    )
+    result = timed(loaded, precision, batch, seconds)
+    batch = result.batch
     if layers:
-        result.layers.extend(
-            profile(stages.compiled(portable.clone(), options, replace(codegen, merge=False)), portable, batch)
-        )
+        portable = stages.settled(portable, options, codegen)
+        unmerged = stages.with_code(portable.clone(), replace(codegen, merge=False))
+        result.layers.extend(profile(unmerged, portable, batch))
     if is_converted(model):
         return result
     try:

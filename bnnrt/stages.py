@@ -1,23 +1,33 @@
 """A model's stages are source, converted, compiled and loaded. Each function here does whatever steps are missing."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from bnnrt import compiler, nodes
+from bnnrt import compiler, nodes, winograd
 from bnnrt.converters import convert as converter
 from bnnrt.converters.convert import Options
 from bnnrt.converters.record import Record
+from bnnrt.converters.report import LOST_SIGN_HINT
 from bnnrt.converters.verify import Verification, Verifier, compare_constants
+from bnnrt.converters.winograd import Rule
 from bnnrt.errors import BnnrtError, VerificationError
 from bnnrt.layers import Array
 from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, native, ort
+from bnnrt.runtimes.engine import EngineModel
+from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
+from bnnrt.runtimes.manifest import Manifest, PluginLibrary, read_engine
 from bnnrt.runtimes.model import Backend, Model
+from bnnrt.runtimes.tensorrt import tensorrt
 from bnnrt.tuning import Tuner
+
+_LOG = logging.getLogger("bnnrt")
 
 
 @dataclass(frozen=True)
@@ -29,12 +39,13 @@ class Codegen:
     merge: bool = True
     wgmma: bool = True
     tune: Sequence[int] = ()  # the batch sizes at which candidates are timed
+    batch: int | None = None  # the largest, where an engine is built only to be run at once
 
     def targets(self) -> list[Target]:
         try:
             archs = self.archs or [f"sm_{cuda.gpu().sm}"]
         except BnnrtError as error:
-            raise BnnrtError(f"{error}; name the GPU to compile for, as in --arch sm_90") from error
+            raise BnnrtError(f"{error}; name the GPU to compile for, as in --arch sm_89") from error
         return sorted({Target.parse(arch, self.wgmma) for arch in archs}, key=lambda target: target.sm)
 
 
@@ -43,10 +54,11 @@ def is_compiled(model: ir.Model) -> bool:
 
 
 def converted(model: ir.Model, options: Options, check: bool = True) -> tuple[ir.Model, Verification | None]:
+    pick = winograd.Chooser(options.winograd)
     if converter.is_converted(model):
         _require_options(model, options)
-        return model, None
-    result = converter.convert(model, options)
+        return winograd.apply(model, pick) if options.winograd.insists else model, None
+    result = converter.convert(model, options, pick)
     if not check:
         return result, None
     verification = _verifier(model, result, options, Backend.CPU, Codegen()).run(None, None)
@@ -55,37 +67,108 @@ def converted(model: ir.Model, options: Options, check: bool = True) -> tuple[ir
     return result, verification
 
 
+def portable(model: ir.Model, options: Options) -> ir.Model:
+    """Converts on the way to a later stage. Nobody sees the report then, so what it would warn of is logged."""
+    result, _ = converted(model, options)
+    if not converter.is_converted(model) and (record := Record.of(result)):
+        missed = [layer for layer in record.layers if layer.missed]
+        for layer in missed:
+            _LOG.warning("%s %r stays float: %s", layer.source_op, layer.name, layer.reason)
+        if missed and LOST_SIGN_HINT in record.notes:
+            _LOG.warning(LOST_SIGN_HINT)
+        elif all(layer.reason for layer in record.layers):
+            _LOG.warning("No layer is binary: `bnnrt convert` tells why.")
+    return result
+
+
+def settled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
+    """A converted model, with the float 3×3 layers in the forms that suit this precision and these GPUs."""
+    record = Record.of(model)
+    if record is None or not any(layer.winograd for layer in record.layers):
+        return model
+    rule = Options.of(record.options).winograd if options.winograd is Rule.AUTO else options.winograd
+    targets, precision = codegen.targets(), codegen.precision or Precision.EXACT
+    pick = winograd.Chooser(rule, precision, targets, Tuner(codegen.tune, targets).stopwatch if codegen.tune else None)
+    return winograd.apply(model, pick)
+
+
 def compiled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
     targets = codegen.targets()
     if is_compiled(model):
         _require_options(model, options)
-        _require_code(model, targets, codegen.precision)
+        _require_code(model, targets, codegen)
         return model
+    return with_code(settled(portable(model, options), options, codegen), codegen)
+
+
+def with_code(model: ir.Model, codegen: Codegen) -> ir.Model:
+    """Compiles a converted model's layers as they stand."""
+    targets = codegen.targets()
     choose = Tuner(codegen.tune, targets) if codegen.tune else tiles.choose
-    model, _ = converted(model, options)
     compiler.add_gpu_code(model, targets, codegen.precision or Precision.EXACT, codegen.merge, choose)
     return model
 
 
+def built(model: ir.Model, options: Options, codegen: Codegen, builder: EngineBuilder) -> tuple[bytes, Manifest]:
+    if not codegen.archs and not cuda.has_gpu():
+        codegen = replace(codegen, archs=compiler.architectures(model))
+    builder.check(codegen.targets())
+    return builder.build(compiled(model, options, codegen), codegen.targets())
+
+
 def loaded(model: ir.Model, backend: Backend | None, options: Options, codegen: Codegen) -> Model:
-    require_device(backend, model)
-    model, _ = converted(model, options)
-    backend = backend or best_backend(model)
-    if backend is Backend.CPU:
-        if is_compiled(model):
+    if codegen.tune and backend is Backend.CPU:
+        raise BnnrtError("--tune times GPU kernels, so it does not go with the cpu backend")
+    require_device(backend or (Backend.NATIVE if codegen.tune else None), model)
+    if is_compiled(model):
+        if backend is Backend.CPU:
             raise BnnrtError("a compiled model runs only on a GPU: give the cpu backend the converted model")
+        model = compiled(model, options, codegen)
+    else:
+        model = portable(model, options)
+        if backend is Backend.CPU or (backend is None and not cuda.has_gpu()):
+            return ort.CpuModel(model)
+        model = settled(model, options, codegen)
+    return opened(model, backend or best_backend(model), codegen)
+
+
+def opened(model: ir.Model, backend: Backend, codegen: Codegen) -> Model:
+    """Loads a converted or compiled model's layers as they stand."""
+    if backend is Backend.CPU:
         return ort.CpuModel(model)
     if backend is Backend.NATIVE:
         native.require_only_ours(model.graph)
-        return native.NativeModel(compiled(model, options, codegen))
-    model = compiled(model, options, codegen)
-    return ort.CudaModel(model, tf32=compiler.precision_of(model) is Precision.FP16)
+    model = model if is_compiled(model) else with_code(model, codegen)
+    if backend is Backend.NATIVE:
+        return native.NativeModel(model)
+    if backend is Backend.CUDA:
+        return ort.CudaModel(model, tf32=compiler.precision_of(model) is Precision.FP16)
+    profiles = [(1, codegen.batch, codegen.batch)] if codegen.batch else []
+    builder = EngineBuilder(BuildOptions(profiles, plugin_library=PluginLibrary.SEPARATE))
+    builder.check(codegen.targets())
+    return EngineModel(*builder.build(model, codegen.targets()))
+
+
+def opened_engine(path: Path, backend: Backend | None, options: Options, precision: Precision | None) -> EngineModel:
+    engine, manifest = read_engine(path)
+    if backend not in (None, Backend.TENSORRT):
+        raise BnnrtError(f"{path} is a TensorRT engine, which the {backend} backend cannot run")
+    require_built_with(manifest, options, precision)
+    return EngineModel(engine, manifest)
+
+
+def require_built_with(manifest: Manifest, options: Options, precision: Precision | None) -> None:
+    own = Options.of(manifest.options) if manifest.options else Options()
+    if options not in (Options(), own) or precision not in (None, manifest.precision):
+        raise BnnrtError("the engine is built already, and its options cannot change: start again from the ONNX model")
 
 
 def require_device(backend: Backend | None, model: ir.Model) -> None:
     """A missing GPU is better told before a conversion than after."""
-    if backend in (Backend.CUDA, Backend.NATIVE) or (backend is None and is_compiled(model)):
+    if backend not in (None, Backend.CPU) or (backend is None and is_compiled(model)):
         cuda.gpu()
+    if backend is Backend.TENSORRT:
+        tensorrt()
 
 
 def best_backend(model: ir.Model) -> Backend:
@@ -98,60 +181,83 @@ def best_backend(model: ir.Model) -> Backend:
 
 def verified(
     source: ir.Model,
-    subject: ir.Model | None,
+    subject: ir.Model | EngineModel | None,
     inputs: Mapping[str, Any] | None,
     labels: Array | None,
     backend: Backend | None,
     options: Options,
     codegen: Codegen,
 ) -> Verification:
-    """A compiled subject cannot be cut into layers. Its source is converted anew, and must then give the same bits."""
     if converter.is_converted(source):
         raise BnnrtError("the first model is already converted: give the trained model first, then the converted one")
     if labels is not None and inputs is None:
         raise BnnrtError("labels need the inputs that they belong to")
+    if isinstance(subject, EngineModel):
+        manifest = subject.manifest
+        options, codegen = (
+            Options.of(manifest.options) if manifest.options else options,
+            replace(codegen, precision=Precision(manifest.precision)),
+        )
+        verifier = _replica(source, options, manifest.forms, subject.backend, codegen)
+        if manifest.host_ops:  # TensorRT's own layers need not round alike in two builds
+            verifier.whole = subject
+        return verifier.run(inputs, labels, subject)
+
     require_device(backend, subject or source)
     if subject is not None:
         record = Record.of(subject)
         if record is None:
             raise BnnrtError("the second model was not converted by bnnrt, or has lost its metadata")
         _require_options(subject, options)
-        options = Options.of(record)
-    fresh = converter.convert(source, options)
-    deployed = None
-    if subject is not None and is_compiled(subject):
-        deployed = loaded(subject, backend, options, codegen)
-        backend, codegen = deployed.backend, replace(codegen, precision=compiler.precision_of(subject))
-    portable = fresh if subject is None or deployed else subject
-    verifier = _verifier(source, portable, options, backend or best_backend(portable), codegen)
-    verification = verifier.run(inputs, labels, deployed)
-    if portable is not fresh:
-        compare_constants(portable, fresh, verification)
+        options = Options.of(record.options)
+        if is_compiled(subject):
+            deployed, codegen = (
+                loaded(subject, backend, options, codegen),
+                replace(codegen, precision=compiler.precision_of(subject), wgmma=compiler.allows_wgmma(subject)),
+            )
+            return _replica(source, options, record.forms, deployed.backend, codegen).run(inputs, labels, deployed)
+    fresh = converter.convert(source, options, winograd.Chooser(options.winograd))
+    layered = fresh if subject is None else subject
+    if backend is not Backend.CPU and cuda.has_gpu():
+        layered = settled(layered.clone(), options, codegen)
+    verification = _verifier(source, layered, options, backend or best_backend(layered), codegen).run(inputs, labels)
+    if subject is not None:
+        compare_constants(subject, fresh, verification)
     return verification
 
 
-def _verifier(source: ir.Model, portable: ir.Model, options: Options, backend: Backend, codegen: Codegen) -> Verifier:
+def _replica(
+    source: ir.Model, options: Options, forms: Mapping[str, str], backend: Backend, codegen: Codegen
+) -> Verifier:
+    """What is compiled cannot be cut into layers. So its source is converted anew, and must then give the same bits."""
+    model = converter.convert(source, options, winograd.Chooser(options.winograd))
+    return _verifier(source, winograd.apply(model, winograd.as_recorded(forms)), options, backend, codegen)
+
+
+def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Backend, codegen: Codegen) -> Verifier:
     def load(model: ir.Model) -> Model:
         # The host's own fusions would round differently from the source, which runs node by node.
-        return (
-            ort.CpuModel(model, optimise=False) if backend is Backend.CPU else loaded(model, backend, options, codegen)
-        )
+        return ort.CpuModel(model, optimise=False) if backend is Backend.CPU else opened(model, backend, codegen)
 
     half = backend is not Backend.CPU and codegen.precision is Precision.FP16
     if half:
-        portable = portable.clone()
-        compiler.narrow_inner_floats(portable.graph)
-    return Verifier(converter.runnable(source, options.shapes), portable, load, half)
+        layered = layered.clone()
+        compiler.narrow_inner_floats(layered.graph)
+    return Verifier(converter.runnable(source, options.shapes), layered, load, half)
 
 
 def _require_options(model: ir.Model, options: Options) -> None:
     """Options that came too late must not pass as if they had been applied."""
     record = Record.of(model)
-    if options != Options() and (record is None or options != Options.of(record)):
+    own = Options.of(record.options) if record else Options()
+    if replace(options, winograd=own.winograd) not in (own, Options(winograd=own.winograd)):
         raise BnnrtError("--shape, --zero and --keep-float act on a source model, and this one is already converted")
+    late = is_compiled(model) or (options.winograd is Rule.NEVER and record and record.forms)
+    if late and options.winograd not in (Rule.AUTO, own.winograd):
+        raise BnnrtError(f"--winograd {options.winograd} comes too late for this model: start again from its source")
 
 
-def _require_code(model: ir.Model, targets: Sequence[Target], precision: Precision | None) -> None:
+def _require_code(model: ir.Model, targets: Sequence[Target], codegen: Codegen) -> None:
     held, own = compiler.architectures(model), compiler.precision_of(model)
     for target in targets:
         if target.arch not in held:
@@ -159,5 +265,12 @@ def _require_code(model: ir.Model, targets: Sequence[Target], precision: Precisi
                 f"the model holds code for {', '.join(held)}, not {target.arch}: "
                 f"run `bnnrt compile --arch {target.arch}` on the converted model"
             )
-    if precision not in (None, own):
+    if codegen.precision not in (None, own):
         raise BnnrtError(f"the model was compiled with --precision {own}: start again from the converted model")
+    unmet = {
+        "--tune": codegen.tune,
+        "--no-merge": not codegen.merge and any(node.op_type == nodes.FUSED_LAYERS for node in model.graph),
+        "--no-wgmma": not codegen.wgmma and "sm_90" in held and compiler.allows_wgmma(model),
+    }
+    for option in filter(unmet.get, unmet):
+        raise BnnrtError(f"{option} comes too late for a compiled model: start again from the converted one")

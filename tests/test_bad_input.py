@@ -1,6 +1,8 @@
 """Bad input gets one line that names the cause, exit status 2, and no output."""
 
 import pickle
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -10,7 +12,7 @@ from networks import Net, assert_matches
 
 import bnnrt
 from bnnrt.models import EXAMPLE
-from bnnrt.runtimes import cuda, tensorrt
+from bnnrt.runtimes import cuda, engine_builder, tensorrt
 
 no_gpu = pytest.mark.skipif(cuda.has_gpu(), reason="needs a machine without a GPU")
 
@@ -56,6 +58,25 @@ def huge_constant(path):
     onnx.save(net.model(net.Add(net.x, net.ReduceSum(net.Expand(1, [1 << 20, 1 << 20]), keepdims=0))), path)
 
 
+def sparse(path):
+    model = small()
+    values, indices = (onnx.numpy_helper.from_array(np.array([1]), name) for name in ("values", "indices"))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [4]))
+    onnx.save(model, path)
+
+
+def no_weights(path):
+    model = small()
+    del model.graph.node[-1].input[1]
+    onnx.save(model, path)
+
+
+def training_mode(path):
+    net = Net(64)
+    x = net.Dropout(net.sign(net.x), 0.5, net.Constant(value=onnx.numpy_helper.from_array(np.array(True))))
+    onnx.save(net.model(net.MatMul(x, net.signs(64, 32))), path)
+
+
 BAD_FILES = {
     "missing": (lambda path: None, "No such file"),
     "folder": (lambda path: path.mkdir(), "Is a directory"),
@@ -70,6 +91,9 @@ BAD_FILES = {
     "data above": (data_elsewhere("../secret"), "outside its own folder"),
     "data absolute": (data_elsewhere(None), "outside its own folder"),
     "data linked": (linked_data, "outside its own folder"),
+    "sparse": (sparse, "sparse initializers"),
+    "invalid node": (no_weights, "MatMul 'MatMul_2' is not a valid node"),
+    "training mode": (training_mode, r"random numbers.*model\.eval"),
     "cyclic": (cyclic, "cycle"),
     "huge constant": (huge_constant, "constant of 1,099,511,627,776 elements"),
 }
@@ -83,6 +107,26 @@ def test_a_bad_model_leaves_the_old_output_alone(cli, tmp_path, name):
     (output := tmp_path / "out.onnx").write_text("old")
     cli.refuses(cause, "convert", folder / "model.onnx", "-o", output)
     assert output.read_text() == "old"
+
+
+def test_the_libraries_add_no_lines_of_their_own(tmp_path):
+    """In a process of its own, since pytest takes the logs of this one."""
+    model = small()
+    model.graph.node[0].input[0] = "nowhere"
+    onnx.save(model, tmp_path / "model.onnx")
+    command = [sys.executable, "-m", "bnnrt", "convert", "model.onnx", "-o", "out.onnx"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (
+        2,
+        "bnnrt: model.onnx is damaged: nothing produces the tensor 'nowhere'\n",
+    )
+
+
+def test_the_host_does_not_warn_of_an_old_attribute(cli):
+    net = Net(2, 4, 4)
+    x = net.Resize(net.x, "", np.array([1, 1, 2, 2]), coordinate_transformation_mode="tf_half_pixel_for_nn")
+    onnx.save(net.model(net.Conv(net.sign(x), net.signs(2, 2, 3, 3))), "model.onnx")
+    assert cli.attempt("convert", "model.onnx", "-o", "out.onnx")[::2] == (0, "")
 
 
 def test_external_data_converts(tmp_path):
@@ -146,6 +190,33 @@ def test_a_missing_gpu(cli, arguments):
 
 
 def test_a_missing_tensorrt(cli, monkeypatch):
-    monkeypatch.setattr(tensorrt, "_tensorrt", tensorrt._tensorrt.__wrapped__)
+    monkeypatch.setattr(engine_builder, "tensorrt", tensorrt.tensorrt.__wrapped__)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     cli.refuses("TensorRT is not installed", "build", EXAMPLE, "-o", "out.plan", "--arch", "sm_89")
+
+
+def test_a_conversion_is_not_saved_over_its_source(tmp_path):
+    (source := tmp_path / "trained.onnx").write_bytes(EXAMPLE.read_bytes())
+    with pytest.raises(bnnrt.BnnrtError, match="refusing to overwrite"):
+        bnnrt.convert(source, verify=False).save(source)
+
+
+def test_ops_of_a_newer_version(cli):
+    model = bnnrt.convert(EXAMPLE, verify=False).model
+    next(own for own in model.opset_import if own.domain == "bnnrt").version = 2
+    onnx.save(model, "newer.onnx")
+    cli.refuses("format version 2", "inspect", "newer.onnx")
+
+
+@pytest.mark.parametrize(
+    ("cause", "command", "output"),
+    [
+        ("too long", ["convert"], "x" * 300),
+        ("taken for an engine", ["convert"], "model.plan"),
+        ("not ONNX", ["build"], "model.onnx"),
+        ("must end in .npz", ["run", "--input", "x.npy"], "scores.csv"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_name_for_the_output(cli, cause, command, output):
+    cli.refuses(cause, *command, EXAMPLE, "-o", output)

@@ -124,3 +124,40 @@ def test_options_that_come_too_late_are_refused(cli, converted):
         "fp16",
     )
     cli.refuses("runs only on a GPU", "bench", "gpu.onnx", "--backend", "cpu")
+
+
+def test_inspect_tells_each_stage(cli, converted):
+    cli("compile", converted, "-o", "gpu.onnx", "--arch", "sm_89", "--precision", "fp16")
+    facts = [json.loads(cli("inspect", path, "--json")) for path in (EXAMPLE, converted, "gpu.onnx")]
+    assert [own["stage"] for own in facts] == ["source", "converted", "compiled"]
+    assert facts[1]["plugins"] == facts[2]["layers"] == {"DirectConv": 1, "BinaryConv": 2, "BinaryFC": 2}
+    assert (facts[2]["architectures"], facts[2]["precision"]) == (["sm_89"], "fp16")
+    assert "image float32[N, 1, 28, 28]" in cli("inspect", "gpu.onnx")
+
+
+def test_doctor_notices_two_onnx_runtimes(cli, monkeypatch, tmp_path):
+    for name in ("onnxruntime", "onnxruntime_gpu"):
+        (tmp_path / f"{name}-1.0.dist-info").mkdir()
+        (tmp_path / f"{name}-1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    findings = {own["component"]: own for own in json.loads(cli("doctor", "--json"))["findings"]}
+    assert findings["Native library"]["ok"]
+    assert "overwritten each other" in findings["ONNX Runtime"]["found"]
+    assert "pip uninstall" in cli("doctor")
+
+
+def test_a_command_that_converts_on_its_way_warns_of_float_layers(cli, tmp_path):
+    net = Net(8)
+    onnx.save(net.model(net.MatMul(net.Relu(net.MatMul(net.x, net.signs(8, 8))), net.signs(8, 3))), "lost.onnx")
+    np.save("x.npy", np.ones(8))
+    status, _, warnings = cli.attempt("run", "lost.onnx", "--input", "x.npy", "-o", "y.npz", "--backend", "cpu")
+    assert status == 0
+    assert "stays float: its input is not binary" in warnings
+    assert "is lost in export" in warnings
+    cli.refuses("is lost in export", "convert", "lost.onnx", "-o", "out.onnx", "--strict")
+
+
+@pytest.mark.parametrize("option", ["--no-merge", "--no-wgmma", "--tune"])
+def test_a_compiled_model_cannot_be_compiled_otherwise(cli, converted, option):
+    cli("compile", converted, "-o", "compiled.onnx", "--arch", "sm_90")
+    cli.refuses(f"{option} comes too late", "compile", "compiled.onnx", "-o", "again.onnx", "--arch", "sm_90", option)

@@ -50,3 +50,14 @@ def test_on_the_gpu(corpus_case):
         others += [bnnrt.load(converted.model, "native", merge=merge).run(inputs) for merge in (True, False)]
     for other in others:
         np.testing.assert_equal(other, outputs)
+
+
+@pytest.mark.gpu
+def test_on_the_gpu_with_winograd(corpus_case):
+    converted = bnnrt.convert(corpus_case / "model.onnx", winograd="always", verify=False)
+    if not any(layer.form for layer in converted.report.layers):
+        pytest.skip("it has no float 3×3 layer")
+    compiled, inputs = bnnrt.compile(converted.model), dict(np.load(corpus_case / "inputs.npz"))
+    assert_outputs(corpus_case, bnnrt.load(converted.model, "cpu").run(inputs))
+    assert_outputs(corpus_case, bnnrt.load(compiled, "cuda").run(inputs))
+    assert bnnrt.verify(corpus_case / "model.onnx", compiled, inputs=inputs).failures == []

@@ -48,6 +48,7 @@ def test_an_installation_elsewhere_converts_and_runs_the_example(tmp_path, route
     call(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", package)
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "nvidia").symlink_to(Path(sysconfig.get_path("purelib"), "nvidia"))  # NVRTC is not looked for on sys.path
 
     pixels, labels = (array[4::5] for array in mnist_data())  # the digits that it was not trained on
     np.save(tmp_path / "digits.npy", pixels.reshape(-1, 1, 28, 28) / 255)

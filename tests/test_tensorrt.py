@@ -6,13 +6,14 @@ import sys
 from importlib.util import find_spec
 
 import numpy as np
+import onnx
 import pytest
+from networks import Net
 
 import bnnrt
 from bnnrt import nodes
 from bnnrt.layers import Op
 from bnnrt.models import EXAMPLE
-from bnnrt.runtimes import cuda
 
 rtx = pytest.mark.skipif(
     bool(find_spec("tensorrt")) or not find_spec("tensorrt_rtx"), reason="needs tensorrt_rtx as the builder"
@@ -30,7 +31,7 @@ def test_two_engines_in_one_process(cli, tmp_path):
         )
         assert bnnrt.library_path().read_bytes() in engine
         assert manifest["plugins"] == expected
-        assert manifest["batch"] == {"min": 1, "opt": 8, "max": 64}
+        assert manifest["profiles"] == [{"image": [1, 8, 64]}]
         assert manifest["inputs"] == [{"name": "image", "dtype": "float32", "shape": [-1, 1, 28, 28]}]
         assert (manifest["architectures"], manifest["engine_bytes"]) == (["sm_89"], len(engine))
 
@@ -42,6 +43,10 @@ def test_two_engines_in_one_process(cli, tmp_path):
         ("cannot build for sm_90", ["--arch", "sm_90"]),
         ("MIN <= OPT <= MAX", ["--arch", "sm_89", "--batch", "8:4:16"]),
         ("past this model's limit", ["--arch", "sm_89", "--batch", "1:1:999999999"]),
+        ("needs \\d+ MiB of workspace", ["--arch", "sm_89", "--batch", "1:1:9999", "--workspace", "1"]),
+        ("inputs with a batch are", ["--arch", "sm_89", "--batch", "picture=1:2:3"]),
+        ("not from 0 to 5", ["--arch", "sm_89", "--optimization-level", "9"]),
+        ("cannot build version-compatible", ["--arch", "sm_89", "--version-compatible"]),
     ],
 )
 def test_what_cannot_be_built_is_refused(cli, cause, options):
@@ -49,11 +54,44 @@ def test_what_cannot_be_built_is_refused(cli, cause, options):
 
 
 @rtx
+def test_several_profiles_for_several_inputs_with_a_separate_library(cli, tmp_path):
+    net = Net(8)
+    model = net.model(net.MatMul(net.sign(net.x), net.signs(8, 2)))
+    model.graph.input.add().CopyFrom(model.graph.input[0])
+    model.graph.output.add().CopyFrom(model.graph.input[0])
+    model.graph.input[1].name, model.graph.output[1].name = "a=b, c", "z"
+    for value in (model.graph.input[1], model.graph.output[1]):
+        value.type.tensor_type.shape.dim[0].dim_param = "M"
+    model.graph.node.append(onnx.helper.make_node("Relu", ["a=b, c"], ["z"]))
+    onnx.save(model, tmp_path / "two.onnx")
+    profiles = ["--batch", "1:2:4", "--batch", "x=5:8:16,a=b, c=3"]
+    options = ["--plugin-library", "separate", "--workspace", 64, "--optimization-level", 1]
+    cli("build", "two.onnx", "-o", "two.plan", "--arch", "sm_89", *profiles, *options)
+    facts = json.loads(cli("inspect", "two.plan", "--json"))
+    assert facts["profiles"] == [{"x": [1, 2, 4], "a=b, c": [1, 2, 4]}, {"x": [5, 8, 16], "a=b, c": [3, 3, 3]}]
+    assert "libbnnrt.so, loaded first" in cli("inspect", "two.plan")
+    engine = (tmp_path / "two.plan").read_bytes()
+    assert bnnrt.library_path().read_bytes() not in engine
+    cli.refuses("TensorRT-RTX", "deploy", "two.plan", "--triton", "repository")
+    (tmp_path / "two.plan").write_bytes(engine[:-1])
+    cli.refuses("damaged or truncated", "inspect", "two.plan")
+    (tmp_path / "two.plan.json").unlink()
+    cli.refuses("writes it beside the engine", "inspect", "two.plan")
+
+
+@rtx
+def test_tensorrts_own_error_names_the_node(cli, tmp_path):
+    net = Net(3, 3)
+    onnx.save(net.model(net.Det(net.MatMul(net.sign(net.x), net.signs(3, 3)), name="awkward")), tmp_path / "det.onnx")
+    cli.refuses("TensorRT cannot read Det 'awkward'", "build", "det.onnx", "-o", "det.plan", "--arch", "sm_89")
+
+
+@rtx
 def test_a_corpus_model_builds(corpus_case, tmp_path):
     converted = bnnrt.convert(corpus_case / "model.onnx", verify=False).model
     manifest = bnnrt.build(converted, tmp_path / "model.plan", arch="sm_89")
-    assert manifest["engine_bytes"] == (tmp_path / "model.plan").stat().st_size
-    assert manifest["inputs"][0]["shape"][0] == -1
+    assert manifest.engine_bytes == (tmp_path / "model.plan").stat().st_size
+    assert manifest.inputs[0]["shape"][0] == -1
 
 
 @pytest.mark.skipif(not find_spec("tensorrt_lean"), reason="needs tensorrt_lean")
@@ -73,22 +111,24 @@ for creator in registry.all_creators:
     assert set(listed.stdout.splitlines()) - {""} == {f"{op} program" for op in (*Op, nodes.FUSED_LAYERS)}
 
 
+@pytest.mark.skipif(not find_spec("tensorrt_lean"), reason="needs tensorrt_lean")
+def test_a_host_that_only_opens_the_loader_gets_the_plugins():
+    script = """
+import ctypes, sys, tensorrt_lean as trt
+def found(): return trt.get_plugin_registry().get_creator("FusedLayers", "1", "bnnrt") is not None
+print(found(), bool(ctypes.CDLL(sys.argv[1])), found())
+"""
+    loader = bnnrt.library_path().with_name("libbnnrt_loader.so")
+    done = subprocess.run([sys.executable, "-c", script, loader], check=True, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("False True True\n", "")
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not find_spec("tensorrt"), reason="needs the full TensorRT, which runs engines")
-def test_an_engine_gives_the_cpus_results(tmp_path):
-    import tensorrt as trt
-
-    bnnrt.build(EXAMPLE, tmp_path / "digits.plan", batch=(1, 8, 64))
-    runtime = trt.Runtime(logger := trt.Logger())
-    runtime.engine_host_code_allowed = True
-    context = runtime.deserialize_cuda_engine((tmp_path / "digits.plan").read_bytes()).create_execution_context()
-    images = np.random.default_rng(0).integers(0, 2, (21, 1, 28, 28)).astype(np.float32)
-    expected = bnnrt.load(EXAMPLE, "cpu")(images)
-    cuda.gpu().enter()
-    stream, given, scores = cuda.Stream(), cuda.Buffer(images.nbytes), cuda.Buffer(expected.nbytes)
-    stream.upload(given, images)
-    context.set_input_shape("image", images.shape)
-    context.set_tensor_address("image", given.address)
-    context.set_tensor_address("logits", scores.address)
-    assert context.execute_async_v3(stream.handle), logger
-    np.testing.assert_array_equal(stream.download(scores, expected.shape, expected.dtype), expected)
+@pytest.mark.parametrize("library", ["embedded", "separate"])
+def test_an_engine_gives_the_cpus_results_in_a_fresh_process(tmp_path, library):
+    bnnrt.build(EXAMPLE, tmp_path / "digits.plan", batch=[(1, 8, 16), (17, 32, 64)], plugin_library=library)
+    np.save(tmp_path / "x.npy", images := np.random.default_rng(0).integers(0, 2, (261, 1, 28, 28)))
+    for command in (["run", "digits.plan", "--input", "x.npy", "-o", "y.npy"], ["verify", EXAMPLE, "digits.plan"]):
+        subprocess.run([sys.executable, "-m", "bnnrt", *command], check=True, cwd=tmp_path)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), bnnrt.load(EXAMPLE, "cpu")(images))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -49,14 +50,15 @@ def host(tmp_path_factory):
     library = ctypes.CDLL(built)
     library.host_build.restype, library.host_tensor.restype = ctypes.c_char_p, ctypes.POINTER(TensorDesc)
     library.host_workspace_bytes.restype = ctypes.c_size_t
+    library.host_another_context.restype = ctypes.c_void_p
     return library
 
 
-def build(host, node):
+def attempt(host, node, words=None, more_weights=0):
     program, engine = compiler.program_of(node), ctypes.c_void_p()
     inputs = [TensorDesc.of(tensor.dtype, (-1, *tensor.shape)) for tensor in program.inputs]
-    inputs.append(TensorDesc.of(np.int32, (program.constant_words,)))
-    words = program.encode()
+    inputs.append(TensorDesc.of(np.int32, (program.constant_words + more_weights,)))
+    words = program.encode() if words is None else words
     failure = host.host_build(
         bytes(bnnrt.library_path()),
         node.op_type.encode(),
@@ -67,6 +69,11 @@ def build(host, node):
         ctypes.c_int64(MAX_BATCH),
         ctypes.byref(engine),
     )
+    return engine, failure
+
+
+def build(host, node):
+    engine, failure = attempt(host, node)
     assert failure is None
     return engine
 
@@ -81,7 +88,7 @@ def run(host, engine, node, operands, captured):
     for buffer in (*buffers, workspace):
         stream.fill(buffer, 0x5B)
     for buffer, array in zip(buffers, given, strict=False):
-        stream.upload(buffer, array)
+        stream.upload(buffer.address, array)
 
     def enqueue():
         addresses = (ctypes.c_void_p * len(buffers))(*(buffer.address for buffer in buffers))
@@ -94,7 +101,8 @@ def run(host, engine, node, operands, captured):
     else:
         enqueue()
     return [
-        stream.download(b, like.shape, like.dtype) for b, like in zip(buffers[len(given) : -1], results, strict=False)
+        stream.download(b.address, like.shape, like.dtype)
+        for b, like in zip(buffers[len(given) : -1], results, strict=False)
     ]
 
 
@@ -113,6 +121,7 @@ def check_life_cycle(host, model, operands, expected):
 @pytest.mark.parametrize(
     "name",
     [
+        "winograd",
         "fc-odd",
         "conv-overlapping-pool",
         "residual-half",
@@ -137,3 +146,45 @@ def test_merged_layers_give_the_references_results(host):
     for node in model.graph:
         expected = reference.run(nodes.to_layer(node), expected)
     assert check_life_cycle(host, model, [image], expected).op_type == nodes.FUSED_LAYERS
+
+
+def test_eight_contexts_run_one_plugin_at_once(host):
+    layer = CASES["conv-overlapping-pool"]
+    operands = operands_of(layer, MAX_BATCH)
+    expected = reference.run(layer, operands)
+    cuda.gpu().enter()
+    compiler.add_gpu_code(model := model_of(layer), [Target.parse(f"sm_{cuda.gpu().sm}")])
+    engine = build(host, model.graph[0])
+
+    def work(seed):
+        cuda.gpu().enter()
+        context = ctypes.c_void_p(host.host_another_context(engine))
+        for batch in np.random.default_rng(seed).integers(1, MAX_BATCH, 20):
+            results = run(host, context, model.graph[0], [operand[:batch] for operand in operands], captured=False)
+            assert_same(results, [result[:batch] for result in expected])
+        host.host_free(context)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+    host.host_free(engine)
+
+
+def test_faults_are_statuses_with_a_reason(host, capfd):
+    def compiled(sm):
+        compiler.add_gpu_code(model := model_of(CASES["fc-odd"]), [Target.parse(f"sm_{sm}")])
+        return model.graph[0]
+
+    def says(cause, failed):
+        assert failed
+        assert cause in capfd.readouterr().err
+
+    cuda.gpu().enter()
+    node = compiled(cuda.gpu().sm)
+    words, engine = compiler.program_of(node).encode(), build(host, node)
+    says("damaged or truncated", attempt(host, node, words[:-5])[1])
+    says("format version 2", attempt(host, node, np.r_[words[:1], np.int32(2), words[2:]])[1])
+    says("the weights are not", attempt(host, node, more_weights=1)[1])
+    says("past this model's limit", host.host_set_batch(engine, ctypes.c_int64(2**31 - 1)))
+    assert run(host, engine, node, operands_of(CASES["fc-odd"], 0), captured=False)[0].shape == (0, 1, 1, 3)
+    foreign = build(host, compiled(80 if cuda.gpu().sm != 80 else 89))
+    says(f"bnnrt compile --arch sm_{cuda.gpu().sm}", host.host_set_batch(foreign, ctypes.c_int64(1)))

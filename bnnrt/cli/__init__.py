@@ -1,7 +1,10 @@
 """The `bnnrt` command."""
 
+import io
+import logging
 import sys
 
+import onnxruntime
 from rich.console import Console
 
 from bnnrt import progress
@@ -11,8 +14,15 @@ from bnnrt.errors import BnnrtError, VerificationError, one_line
 
 def main() -> None:
     progress.console.set(Console(stderr=True))
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of in a damaged model, we say in one line
+    onnxruntime.set_default_logger_severity(3)  # errors only: it warns of an exporter's habits once for each session
+    warnings = io.StringIO()  # held back, since a failure is one line
+    logging.getLogger("bnnrt").handlers = [logging.StreamHandler(warnings)]
     try:
         app(prog_name="bnnrt")
-    except (BnnrtError, MemoryError) as error:
+    except SystemExit:
+        sys.stderr.write(warnings.getvalue())
+        raise
+    except (BnnrtError, MemoryError, OSError) as error:
         print(f"bnnrt: {one_line(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(1 if isinstance(error, VerificationError) else 2)

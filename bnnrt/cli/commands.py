@@ -1,22 +1,27 @@
 """Each command parses its options, calls the Python API and prints the result."""
 
 import importlib.metadata
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from bnnrt import api, arrays
+from bnnrt import api, arrays, diagnosis, inspection
 from bnnrt.cli import options as o
 from bnnrt.cli import show
 from bnnrt.converters.convert import Zero
 from bnnrt.converters.read import files_of
+from bnnrt.converters.winograd import Rule
 from bnnrt.converters.write import serialise, write
 from bnnrt.errors import BnnrtError, VerificationError
 from bnnrt.files import check_output
+from bnnrt.library import library_path
 from bnnrt.models import zoo as networks
-from bnnrt.runtimes.tensorrt import DEFAULT_BATCHES, manifest_path
+from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions
+from bnnrt.runtimes.manifest import PluginLibrary, check_model_output, is_engine, manifest_path
+from bnnrt.runtimes.triton import TritonBackend
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -39,13 +44,14 @@ def convert(
     shape: o.Shapes = None,
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
+    winograd: o.Winograd = Rule.AUTO,
     strict: Annotated[bool, Option("--strict", help="Fail if a binary layer stays float.")] = False,
     verify: Annotated[bool, Option(help="Check the result against the source.")] = True,
     as_json: o.Json = False,
 ) -> None:
     """Rewrite a trained network to portable custom ops, and verify the result."""
-    check_output(output, *files_of(model))
-    conversion = api.convert(model, **o.conversion(shape, zero, keep_float), strict=strict, verify=verify)
+    check_model_output(output, *files_of(model))
+    conversion = api.convert(model, **o.conversion(shape, zero, keep_float, winograd), strict=strict, verify=verify)
     conversion.save(output)
     checked = conversion.verification
     if as_json:
@@ -60,7 +66,7 @@ def convert(
 @app.command()
 def verify(
     source: Annotated[Path, Argument(help="The trained model.")],
-    converted: Annotated[Path | None, Argument(help="Converted or compiled. Default: convert the source.")] = None,
+    converted: Annotated[Path | None, Argument(help="A model or an engine. Default: convert the source.")] = None,
     inputs: Annotated[Path | None, Option("--input", help="A .npy or .npz file. Default: generated inputs.")] = None,
     labels: Annotated[Path | None, Option(help="Class numbers, to compare accuracy.")] = None,
     backend: o.BackendName = None,
@@ -69,6 +75,7 @@ def verify(
     shape: o.Shapes = None,
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
+    winograd: o.Winograd = Rule.AUTO,
     as_json: o.Json = False,
 ) -> None:
     """Compare a converted model with its source, layer by layer and then end to end."""
@@ -80,7 +87,7 @@ def verify(
         backend=backend,
         precision=precision,
         wgmma=wgmma,
-        **o.conversion(shape, zero, keep_float),
+        **o.conversion(shape, zero, keep_float, winograd),
     )
     if as_json:
         show.as_json(verification.to_dict())
@@ -104,21 +111,23 @@ def compile(
     shape: o.Shapes = None,
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
+    winograd: o.Winograd = Rule.AUTO,
 ) -> None:
     """Add GPU code, for onnxruntime-gpu from any language and for trtexec."""
     if batch and not tune:
         raise BnnrtError("--batch only guides --tune: a compiled model takes any batch")
-    check_output(output, *files_of(model))
+    check_model_output(output, *files_of(model))
     compiled = api.compile(
         model,
-        arch=o.architectures(arch),
+        arch=arch or (),
         precision=precision,
         merge=merge,
         wgmma=wgmma,
         tune=(batch or (8, 512)) if tune else (),
-        **o.conversion(shape, zero, keep_float),
+        **o.conversion(shape, zero, keep_float, winograd),
     )
     write(compiled, output)
+    show.float_layers(compiled)
     show.wrote(output)
 
 
@@ -126,7 +135,17 @@ def compile(
 def build(
     model: o.ModelPath,
     output: o.Output,
-    batch: Annotated[str | None, Option(metavar="MIN:OPT:MAX", help="Default: 1:32:256.")] = None,
+    batch: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MIN:OPT:MAX", help="Repeat it for several profiles. By input: a=1:8:64,b=1. Default: 1:32:256."
+        ),
+    ] = None,
+    workspace: Annotated[int | None, Option(metavar="MIB", min=0, help="The most scratch memory for a layer.")] = None,
+    timing_cache: Annotated[Path | None, Option(help="Read, if it exists, and written.")] = None,
+    optimization_level: Annotated[int | None, Option(help="From 0 to 5, for TensorRT's own layers.")] = None,
+    version_compatible: Annotated[bool, Option("--version-compatible", help="Also for later TensorRTs.")] = False,
+    plugin_library: Annotated[PluginLibrary, Option(help="Triton needs it separate.")] = PluginLibrary.EMBEDDED,
     arch: o.Archs = None,
     precision: o.FloatPrecision = None,
     merge: o.Merge = True,
@@ -135,21 +154,29 @@ def build(
     shape: o.Shapes = None,
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
+    winograd: o.Winograd = Rule.AUTO,
 ) -> None:
-    """Build a TensorRT engine with the plugin library inside, and a JSON manifest beside it."""
-    batches = None if batch is None else o.batch_range(batch)
+    """Build a TensorRT engine and a JSON manifest beside it."""
+    profiles = list(map(o.profile, batch or ()))
     manifest = api.build(
         model,
         output,
-        batch=batches,
-        arch=o.architectures(arch),
+        batch=profiles,
+        workspace=None if workspace is None else workspace << 20,
+        timing_cache=timing_cache,
+        optimization_level=optimization_level,
+        version_compatible=version_compatible,
+        plugin_library=plugin_library,
+        arch=arch or (),
         precision=precision,
         merge=merge,
         wgmma=wgmma,
-        tune=(batches or DEFAULT_BATCHES)[1:] if tune else (),
-        **o.conversion(shape, zero, keep_float),
+        tune=[size for sizes in BuildOptions(profiles).ranges or [DEFAULT_BATCHES] for size in sizes[1:] if tune],
+        **o.conversion(shape, zero, keep_float, winograd),
     )
-    print(f"Built with {manifest['runtime']} {manifest['runtime_version']} for {', '.join(manifest['architectures'])}.")
+    print(f"Built with {manifest.runtime} {manifest.runtime_version} for {', '.join(manifest.architectures)}.")
+    if plugin_library is PluginLibrary.SEPARATE:
+        print(f"Load {library_path()} before the engine.")
     show.wrote(output)
     show.wrote(manifest_path(output))
 
@@ -164,11 +191,14 @@ def run(
     shape: o.Shapes = None,
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
+    winograd: o.Winograd = Rule.AUTO,
 ) -> None:
     """Run a model, and write its outputs by name to a .npz file."""
-    check_output(output, inputs, *files_of(model))
+    check_output(output, inputs, *([model, manifest_path(model)] if is_engine(model) else files_of(model)))
+    if output.suffix not in (".npz", ".npy", ""):
+        raise BnnrtError(f"the outputs are NumPy arrays, so the name {output} must end in .npz or .npy")
     feeds = arrays.read_arrays(inputs)
-    loaded = api.load(model, backend, precision=precision, **o.conversion(shape, zero, keep_float))
+    loaded = api.load(model, backend, precision=precision, **o.conversion(shape, zero, keep_float, winograd))
     if output.suffix == ".npy" and len(loaded.outputs) > 1:
         raise BnnrtError(f"the model has {len(loaded.outputs)} outputs, and a .npy file holds one: write a .npz file")
     results = loaded.run(feeds)
@@ -192,6 +222,7 @@ def bench(
     shape: o.Shapes = None,
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
+    winograd: o.Winograd = Rule.AUTO,
     as_json: o.Json = False,
 ) -> None:
     """Time a model. A trained model is also timed as it is, for comparison."""
@@ -205,12 +236,72 @@ def bench(
         merge=merge,
         wgmma=wgmma,
         tune=tune,
-        **o.conversion(shape, zero, keep_float),
+        **o.conversion(shape, zero, keep_float, winograd),
     )
     if as_json:
         show.as_json(result.to_dict())
     else:
         show.benchmark(result)
+
+
+@app.command()
+def deploy(
+    model: o.ModelPath,
+    triton: Annotated[Path, Option(metavar="DIR", help="The model repository to create or add to.")],
+    backend: Annotated[TritonBackend | None, Option(help="Default: tensorrt for an engine, else onnxruntime.")] = None,
+    name: Annotated[str | None, Option(help="In the server. Default: the file's.")] = None,
+    version: Annotated[int, Option("--model-version", help="Other versions are kept.")] = 1,
+    max_batch: Annotated[
+        int | None, Option(help="Rows that the batcher may join. Default: 256, or the engine's.")
+    ] = None,
+    queue_delay: Annotated[int, Option(metavar="MICROSECONDS", help="How long it waits for more.")] = 100,
+    instances: Annotated[int, Option(help="On each GPU.")] = 1,
+    gpus: Annotated[str | None, Option(metavar="0,1", help="Default: all.")] = None,
+    cpu: Annotated[bool, Option("--cpu", help="Serve the converted model on the CPU.")] = False,
+    mount: Annotated[Path | None, Option(help="Where the server will see the repository, if elsewhere.")] = None,
+    arch: o.Archs = None,
+    precision: o.FloatPrecision = None,
+    shape: o.Shapes = None,
+    zero: o.ZeroRule = Zero.KEEP,
+    keep_float: o.KeepFloat = None,
+    winograd: o.Winograd = Rule.AUTO,
+) -> None:
+    """Write a Triton model repository, and print the command that serves it."""
+    deployment = api.deploy(
+        model,
+        triton,
+        backend,
+        name=name,
+        version=version,
+        max_batch=max_batch,
+        queue_delay_us=queue_delay,
+        instances=instances,
+        gpus=o.gpus(gpus),
+        cpu=cpu,
+        mount=mount,
+        arch=arch or (),
+        precision=precision,
+        **o.conversion(shape, zero, keep_float, winograd),
+    )
+    print(f"Wrote {deployment.folder}. Start the server with:\n{deployment.shell_command}")
+
+
+@app.command()
+def inspect(
+    file: Annotated[Path, Argument(help="A model at any stage, or an engine.")], as_json: o.Json = False
+) -> None:
+    """Tell what a model or an engine holds, and what it needs."""
+    (show.as_json if as_json else show.facts)(inspection.inspect(file))
+
+
+@app.command()
+def doctor(as_json: o.Json = False) -> None:
+    """Tell what this machine has, and the command that gets what it lacks."""
+    findings = diagnosis.doctor()
+    if as_json:
+        show.as_json({"findings": list(map(asdict, findings))})
+    else:
+        show.findings(findings)
 
 
 @app.command()
@@ -220,6 +311,6 @@ def zoo(
     seed: Annotated[int, Option(min=0, help="Of the weights.")] = 0,
 ) -> None:
     """Write a benchmark network as plain ONNX with seeded weights."""
-    check_output(output)
+    check_model_output(output)
     write(serialise(networks.network(name, seed)), output)
     show.wrote(output)

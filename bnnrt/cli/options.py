@@ -1,17 +1,20 @@
 """The options that several commands share, and their parsers."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from bnnrt.converters.convert import Zero
+from bnnrt.converters.winograd import Rule
 from bnnrt.errors import BnnrtError
 from bnnrt.plugins.specialiser.target import Precision
+from bnnrt.runtimes.manifest import Batches
 from bnnrt.runtimes.model import Backend
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file: trained, converted or compiled.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model at any earlier stage.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 
@@ -21,6 +24,7 @@ Shapes = Annotated[
 ]
 ZeroRule = Annotated[Zero, Option("--zero", help="Keep Sign(0) = 0 where zeros really arrive, or always take +1.")]
 KeepFloat = Annotated[list[str] | None, Option("--keep-float", metavar="NAME", help="Leave this layer as it is.")]
+Winograd = Annotated[Rule, Option("--winograd", help="For float 3×3 layers. A form's name is `always`, in that form.")]
 
 Archs = Annotated[
     list[str] | None,
@@ -33,15 +37,30 @@ Tune = Annotated[bool, Option("--tune", help="Time candidate kernels on the GPU 
 BackendName = Annotated[Backend | None, Option("--backend", help="Default: the best one present.")]
 
 
-def conversion(shapes: list[str] | None, zero: Zero, keep_float: list[str] | None) -> dict[str, Any]:
-    return {"shapes": dict(map(_shape, shapes or ())), "zero": zero, "keep_float": keep_float or ()}
+def conversion(shapes: list[str] | None, zero: Zero, keep_float: list[str] | None, winograd: Rule) -> dict[str, Any]:
+    return {
+        "shapes": dict(map(_shape, shapes or ())),
+        "zero": zero,
+        "keep_float": keep_float or (),
+        "winograd": winograd,
+    }
 
 
-def architectures(given: list[str] | None) -> list[str]:
-    return [arch.strip() for listed in given or () for arch in listed.split(",")]
+def profile(text: str) -> Batches | Mapping[str, Batches]:
+    """An input's name may hold any character, so it runs up to the `=` that sizes follow."""
+    named = list(re.finditer(r"(.+?)=([\d:]+)(?:,|$)", text, re.DOTALL))
+    if named and named[-1].end() == len(text):
+        return {match[1]: _batch_range(match[2]) for match in named}
+    return _batch_range(text)
 
 
-def batch_range(text: str) -> tuple[int, int, int]:
+def gpus(text: str | None) -> list[int]:
+    if text is not None and not re.fullmatch(r" *\d{1,4}( *, *\d{1,4})* *", text):
+        raise BnnrtError(f"--gpus {text!r} is not a list of numbers, such as 0,1")
+    return list(dict.fromkeys(map(int, text.split(",")))) if text else []
+
+
+def _batch_range(text: str) -> Batches:
     if not re.fullmatch(r"\d{1,9}(:\d{1,9}:\d{1,9})?", text):
         raise BnnrtError(f"--batch {text!r} is not MIN:OPT:MAX, such as 1:32:256, or one size")
     least, usual, most = map(int, text.split(":") if ":" in text else [text] * 3)

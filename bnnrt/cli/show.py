@@ -5,13 +5,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
+import onnx_ir as ir
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
 from bnnrt.benchmark import Benchmark, Timing
-from bnnrt.converters.report import Report
+from bnnrt.converters.record import Record
+from bnnrt.converters.report import LayerReport, Report
 from bnnrt.converters.verify import Verification
+from bnnrt.diagnosis import Finding
 
 
 def as_json(fields: dict[str, Any]) -> None:
@@ -41,7 +45,9 @@ def report(report: Report) -> None:
             layer.source_op,
             "unchanged" if layer.op == layer.source_op else layer.op,
             layer.inputs + (", Sign(0) as +1" if layer.zero_is_plus else ""),
-            "; ".join(filter(None, [layer.reason and f"float: {layer.reason}", " ".join(layer.fused)])),
+            "; ".join(
+                filter(None, [layer.reason and f"float: {layer.reason}", _winograd(layer), " ".join(layer.fused)])
+            ),
         )
         for layer in report.layers
     ]
@@ -53,6 +59,37 @@ def report(report: Report) -> None:
         print(f"Left to the host: {', '.join(f'{count} {op}' for op, count in report.host_ops.items())}.")
     for note in report.notes:
         print(note)
+
+
+def float_layers(compiled: onnx.ModelProto) -> None:
+    record = Record.of(ir.from_proto(compiled))
+    rows = [(layer.name, layer.op, _winograd(layer)) for layer in (record.layers if record else ()) if layer.winograd]
+    if rows:
+        table(("Float 3×3 layer", "Now", "Why"), rows)
+
+
+def _winograd(layer: LayerReport) -> str | None:
+    return layer.winograd and f"{f'Winograd {layer.form}' if layer.form else 'no Winograd'}: {layer.winograd}"
+
+
+def facts(fields: dict[str, Any]) -> None:
+    def text(value: Any) -> str:
+        if isinstance(value, dict) and "dtype" in value:
+            return f"{value['name']} {value['dtype']}{value['shape']}".replace("[-1", "[N")
+        if isinstance(value, dict):
+            return ", ".join(f"{key}: {text(own)}" for key, own in value.items())
+        return "; ".join(map(text, value)) if isinstance(value, list) else str(value)
+
+    for key, value in fields.items():
+        if value not in (None, {}, []):
+            print(f"{key.replace('_', ' ').capitalize():28}{text(value)}")
+
+
+def findings(findings: Iterable[Finding]) -> None:
+    rows = [
+        (own.component, "ok" if own.ok else "missing", own.found, own.needed_for, own.fix or "") for own in findings
+    ]
+    table(("Component", "State", "Found", "Needed for", "To get it"), rows)
 
 
 def checks(verification: Verification) -> None:

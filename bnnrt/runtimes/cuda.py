@@ -1,8 +1,11 @@
 """The CUDA driver, as far as the backends need it: the GPU, memory, a stream, and timing."""
 
+import contextlib
+import ctypes
 import functools
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +32,13 @@ class Gpu:
     def enter(self) -> None:
         """Makes the primary context, which the hosts share, current in this thread."""
         call(driver.cuCtxSetCurrent, self.context)
+
+    def owns(self, address: int) -> bool:
+        """Memory from a pool, or mapped by hand, has a device and no context."""
+        kinds = driver.CUpointer_attribute
+        asked = [kinds.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, kinds.CU_POINTER_ATTRIBUTE_CONTEXT]
+        device, context = call(driver.cuPointerGetAttributes, 2, asked, address)
+        return device == 0 and int(context) in (0, int(self.context))
 
 
 @functools.cache
@@ -73,38 +83,109 @@ class Buffer:
         _release_with(self, driver.cuMemFree, self.address)
 
 
+class Pool:
+    """Memory that is lent in the order of a stream, and kept for the next loan."""
+
+    def __init__(self) -> None:
+        wanted = driver.CUmemPoolProps()
+        wanted.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self._handle = call(driver.cuMemPoolCreate, wanted)
+        _release_with(self, driver.cuMemPoolDestroy, self._handle)
+        kept = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call(driver.cuMemPoolSetAttribute, self._handle, kept, driver.cuuint64_t(2**64 - 1))
+
+    @contextlib.contextmanager
+    def lend(self, nbytes: int, stream: int) -> Iterator[int]:
+        address = int(call(driver.cuMemAllocFromPoolAsync, max(nbytes, 1), self._handle, stream))
+        try:
+            yield address
+        finally:
+            call(driver.cuMemFreeAsync, address, stream)
+
+
+class Mirror:
+    """An array in pinned memory and its copy on the device. Both only grow."""
+
+    array: Array
+    address = 0
+
+    def hold(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not self.address or nbytes > len(self._pinned):
+            buffer, host = Buffer(nbytes), int(call(driver.cuMemAllocHost, max(nbytes, 1)))
+            self._pinned: ctypes.Array[ctypes.c_char] = (ctypes.c_char * nbytes).from_address(host)
+            _release_with(self._pinned, driver.cuMemFreeHost, host)
+            self._buffer, self.address = buffer, buffer.address
+        self.array = np.frombuffer(memoryview(self._pinned), dtype, math.prod(shape)).reshape(shape)
+
+    def upload(self, stream: "Stream") -> None:
+        call(driver.cuMemcpyHtoDAsync, self.address, self.array.ctypes.data, self.array.nbytes, stream.handle)
+
+    def download(self, stream: "Stream") -> None:
+        call(driver.cuMemcpyDtoHAsync, self.array.ctypes.data, self.address, self.array.nbytes, stream.handle)
+
+
+class Turns:
+    """`with turns(stream):` orders the work inside after that of the last such block, on whichever stream it was."""
+
+    def __init__(self) -> None:
+        self._event = call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        _release_with(self, driver.cuEventDestroy, self._event)
+
+    @contextlib.contextmanager
+    def __call__(self, stream: int) -> Iterator[None]:
+        call(driver.cuStreamWaitEvent, stream, self._event, 0)
+        yield
+        call(driver.cuEventRecord, self._event, stream)
+
+
+def order(first: int, second: int) -> None:
+    """Makes the second stream wait for what the first holds now."""
+    turns = Turns()
+    with turns(first):
+        pass
+    with turns(second):
+        pass
+
+
+def copy(destination: int, source: int, nbytes: int, stream: int) -> None:
+    call(driver.cuMemcpyDtoDAsync, destination, source, nbytes, stream)
+
+
+def synchronise(stream: int) -> None:
+    call(driver.cuStreamSynchronize, stream)
+
+
 class Stream:
     def __init__(self) -> None:
         self.handle = int(call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         _release_with(self, driver.cuStreamDestroy, self.handle)
 
-    def upload(self, buffer: Buffer, array: Array) -> None:
+    def upload(self, address: int, array: Array) -> None:
         array = np.ascontiguousarray(array)
-        call(driver.cuMemcpyHtoDAsync, buffer.address, array.ctypes.data, array.nbytes, self.handle)
+        call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.handle)
         self.wait()
 
-    def download(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def download(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         array = np.empty(shape, dtype)
-        call(driver.cuMemcpyDtoHAsync, array.ctypes.data, buffer.address, array.nbytes, self.handle)
+        call(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.handle)
         self.wait()
         return array
 
     def tile(self, buffer: Buffer, array: Array) -> None:
         """Fills the buffer with copies of the array, doubling them on the device."""
-        self.upload(buffer, array)
+        self.upload(buffer.address, array)
         done = array.nbytes
         while more := min(done, buffer.nbytes - done):
-            self.copy(buffer.address + done, buffer.address, more)
+            copy(buffer.address + done, buffer.address, more, self.handle)
             done += more
-
-    def copy(self, destination: int, source: int, nbytes: int) -> None:
-        call(driver.cuMemcpyDtoDAsync, destination, source, nbytes, self.handle)
 
     def fill(self, buffer: Buffer, byte: int) -> None:
         call(driver.cuMemsetD8Async, buffer.address, byte, buffer.nbytes, self.handle)
 
     def wait(self) -> None:
-        call(driver.cuStreamSynchronize, self.handle)
+        synchronise(self.handle)
 
 
 class Graph:

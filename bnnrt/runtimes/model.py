@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
 from bnnrt.nodes import INDEPENDENT_ROWS_KEY
+from bnnrt.runtimes import cuda, device_arrays
+from bnnrt.runtimes.device_arrays import View
 
 _SLICE_BYTES = 64 << 20  # of input in one run, which bounds the memory of any number of rows
 
@@ -22,6 +24,7 @@ Timer = Callable[[], float]
 class Backend(enum.StrEnum):
     CPU = "cpu"
     CUDA = "cuda"
+    TENSORRT = "tensorrt"
     NATIVE = "native"
 
 
@@ -41,19 +44,27 @@ class TensorInfo(NamedTuple):
     def describe(self) -> str:
         return f"{self.dtype}[{', '.join('N' if size is None else str(size) for size in self.shape)}]"
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "dtype": self.dtype.name,
+            "shape": [-1 if size is None else size for size in self.shape],
+        }
+
+    def batched(self, given: tuple[int, ...]) -> tuple[int, ...]:
+        """The given shape, with a batch axis if it is one bare sample's."""
+        shape = (1, *given) if len(given) == len(self.shape) - 1 else given
+        sizes = zip(self.shape[1:], shape[1:], strict=False)
+        if len(shape) != len(self.shape) or any(wanted not in (None, size) for wanted, size in sizes):
+            raise BnnrtError(f"input {self.name!r} has the shape {list(given)}, and the model takes {self.describe()}")
+        return shape
+
     def accept(self, given: ArrayLike) -> Array:
-        """The array in this tensor's type, with a batch axis if it is one bare sample."""
+        """The array in this tensor's type and rank."""
         array = np.asarray(given)
         if array.dtype.kind not in "buif":
             raise BnnrtError(f"input {self.name!r} holds {array.dtype}, not numbers")
-        if array.ndim == len(self.shape) - 1:
-            array = array[None]
-        if array.ndim != len(self.shape) or any(
-            wanted not in (None, size) for wanted, size in zip(self.shape[1:], array.shape[1:], strict=True)
-        ):
-            raise BnnrtError(
-                f"input {self.name!r} has the shape {list(np.shape(given))}, and the model takes {self.describe()}"
-            )
+        array = array.reshape(self.batched(array.shape))
         with np.errstate(invalid="ignore", over="ignore"):
             cast = array.astype(self.dtype, order="C", copy=False)
         if cast.dtype != array.dtype and (
@@ -63,31 +74,49 @@ class TensorInfo(NamedTuple):
         return cast
 
 
+class Signature(NamedTuple):
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    independent_rows: bool  # whether a batch may be run in slices, or joined with another
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "Signature":
+        inputs = [TensorInfo.of(value) for value in model.graph.inputs if not value.is_initializer()]
+        return cls(
+            inputs, list(map(TensorInfo.of, model.graph.outputs)), model.metadata_props.get(INDEPENDENT_ROWS_KEY) == "1"
+        )
+
+
 class Model(abc.ABC):
-    """Call it with the inputs, in order or by name. One output comes back as an array, several as a dict."""
+    """Call it with the inputs, in order or by name. One output comes back as an array, several as a dict.
+
+    Arrays on the GPU are used where they lie, on `stream`, and the outputs are arrays of the same library.
+    Several threads may call one model at once.
+    """
 
     backend: Backend
     device: str
+    max_batch = 2**31
 
-    def __init__(self, model: ir.Model) -> None:
-        self.inputs = [TensorInfo.of(value) for value in model.graph.inputs if not value.is_initializer()]
-        self.outputs = [TensorInfo.of(value) for value in model.graph.outputs]
-        self._independent_rows = model.metadata_props.get(INDEPENDENT_ROWS_KEY) == "1"
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.inputs, self.outputs = signature, signature.inputs, signature.outputs
 
-    def __call__(self, *ordered: ArrayLike | Mapping[str, ArrayLike], **named: ArrayLike) -> Any:
-        feeds: dict[str, ArrayLike] = dict(named)
+    def __call__(self, /, *ordered: Any, stream: Any = None, **named: Any) -> Any:
+        feeds = dict(named)
         if len(ordered) > len(self.inputs):
             raise BnnrtError(f"{len(ordered)} inputs were given, and the model takes {len(self.inputs)}")
         for info, given in zip(self.inputs, ordered, strict=False):
             feeds |= given if isinstance(given, Mapping) else {info.name: given}
-        results = self.run(feeds)
+        results = self.run(feeds, stream)
         return results[self.outputs[0].name] if len(results) == 1 else results
 
-    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """Runs any number of rows, in slices if the batch is fixed or they are many."""
+    def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
+        """Runs any number of rows from the host's memory, in slices if the batch is fixed or they are many."""
+        if any(map(device_arrays.is_on_gpu, feeds.values())):
+            return self._run_in_place(_by_name(self.inputs, feeds), stream)
         arrays, fixed = accept(self.inputs, feeds), self.fixed_batch
         fits = all(info.shape[:1] in ((None,), arrays[info.name].shape[:1]) for info in self.inputs)
-        if fits and not self._independent_rows:
+        if fits and not self.signature.independent_rows:
             return self.run_whole(arrays)
         counts = {len(np.atleast_1d(array)) for array in arrays.values()}
         if len(counts) > 1:
@@ -95,7 +124,8 @@ class Model(abc.ABC):
         rows = counts.pop()
         if fixed and (rows % fixed or not rows):
             raise BnnrtError(f"the model's batch is fixed at {fixed}, which does not divide {rows} rows")
-        step = fixed or max(1, _SLICE_BYTES // sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays.values()))
+        row_bytes = sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays.values())
+        step = fixed or max(1, min(self.max_batch, _SLICE_BYTES // row_bytes))
         if rows <= step:
             return self.run_whole(arrays)
         parts = [
@@ -116,11 +146,44 @@ class Model(abc.ABC):
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """One run, on arrays that already have the right types and shapes."""
 
+    def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
+        """One run on the GPU's memory, in the order of the stream."""
+        raise BnnrtError(f"the {self.backend} backend takes no arrays on the GPU")
+
+    def _run_in_place(self, feeds: dict[str, Any], stream: Any) -> dict[str, Any]:
+        if not all(map(device_arrays.is_on_gpu, feeds.values())):
+            raise BnnrtError("some inputs are on the GPU and some are not")
+        cuda.gpu().enter()
+        first = feeds[self.inputs[0].name]
+        handle, inputs = device_arrays.stream_handle(stream, first), {}
+        for info in self.inputs:
+            seen = device_arrays.view(info.name, feeds[info.name], handle)
+            inputs[info.name] = seen = seen._replace(shape=info.batched(seen.shape))
+            if seen.dtype != info.dtype or info.shape[:1] not in ((None,), seen.shape[:1]):
+                raise BnnrtError(
+                    f"input {info.name!r} is {seen.dtype}{list(seen.shape)}, and on the GPU must be {info.describe()}"
+                )
+        batch, results = next((seen.shape[0] for seen in inputs.values() if seen.shape), 1), {}
+        for info in self.outputs:
+            if None in info.shape[1:]:
+                raise BnnrtError(f"the shape of output {info.name!r} is not known before the run: pass NumPy arrays")
+            shape = tuple(batch if size is None else size for size in info.shape)
+            results[info.name] = device_arrays.empty_like(first, shape, info.dtype, handle)
+        if batch:
+            self.enqueue(inputs, {name: device_arrays.view(name, y, handle) for name, y in results.items()}, handle)
+        return results
+
 
 def accept(inputs: list[TensorInfo], feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    named = _by_name(inputs, feeds)
+    return {info.name: info.accept(named[info.name]) for info in inputs}
+
+
+def _by_name(inputs: list[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """A lone array is the lone input, whatever it is called."""
     names = [info.name for info in inputs]
     if len(names) == len(feeds) == 1:
         feeds = dict(zip(names, feeds.values(), strict=True))
     if missing := [name for name in names if name not in feeds]:
         raise BnnrtError(f"input {missing[0]!r} is missing: the model takes {names}, and {list(feeds)} were given")
-    return {info.name: info.accept(feeds[info.name]) for info in inputs}
+    return {name: feeds[name] for name in names}

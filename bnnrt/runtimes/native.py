@@ -1,10 +1,12 @@
 """The `native` backend: the library's executor, called with nothing but the driver."""
 
+import contextlib
 import ctypes
+import math
 import statistics
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,11 +14,12 @@ import onnx_ir as ir
 from bnnrt import nodes
 from bnnrt.compiler import constants_of, program_of
 from bnnrt.errors import BnnrtError
-from bnnrt.layers import Array
+from bnnrt.layers import Array, round_up
 from bnnrt.library import check, library
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.runtimes import cuda
-from bnnrt.runtimes.model import Backend, Model, Timer
+from bnnrt.runtimes.device_arrays import View
+from bnnrt.runtimes.model import Backend, Model, Signature, Timer
 
 _NOISE_BYTES = 1 << 20
 _REPEATS = 10
@@ -47,7 +50,7 @@ class Executor:
         weakref.finalize(self, library().bnnrt_close, self._handle).atexit = False
         check(library().bnnrt_load(self._handle, stream.handle))
         self._constants = cuda.Buffer(constants.nbytes)
-        stream.upload(self._constants, constants)
+        stream.upload(self._constants.address, constants)
 
     def enqueue(self, batch: int, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int) -> None:
         def pointers(*addresses: int) -> ctypes.Array[ctypes.c_void_p]:
@@ -82,6 +85,7 @@ def time_program(program: Program, constants: Array, batch: int) -> float:
             )
 
     graph = cuda.Graph(stream, enqueue)
+    graph.microseconds(2)  # warms the caches and the clocks
     return statistics.median(graph.microseconds(1) for _ in range(5)) / _REPEATS
 
 
@@ -89,81 +93,96 @@ class NativeModel(Model):
     backend = Backend.NATIVE
 
     def __init__(self, model: ir.Model) -> None:
-        graph = model.graph
-        require_only_ours(graph)
-        super().__init__(model)
+        require_only_ours(model.graph)
+        super().__init__(Signature.of(model))
         self.device = cuda.gpu().name
         cuda.gpu().enter()
         self._threads = threading.local()
+        self._pool = cuda.Pool()
         self._types: dict[str, TensorType] = {}
         self._steps: list[tuple[Executor, list[str], list[str]]] = []
-        for node in graph:
-            executor = Executor(program_of(node), constants_of(node), self._lane.stream)
+        for node in model.graph:
+            executor = Executor(program_of(node), constants_of(node), self._stream)
             inputs, outputs = _names(node.inputs[:-1]), _names(node.outputs[:-1])
             self._types |= zip(inputs, executor.program.inputs, strict=True)
             self._steps.append((executor, inputs, outputs))
         for executor, _, outputs in self._steps:
             self._types |= zip(outputs, executor.program.outputs, strict=True)
+        self.max_batch = min(executor.program.max_batch for executor, _, _ in self._steps)
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
-        lane = _Lane()
-        batch = self._upload(lane, feeds)
-        graph = cuda.Graph(lane.stream, lambda: self._enqueue(lane, batch))
-        return lambda lane=lane: graph.microseconds()  # type: ignore[misc]  # the graph uses the lane's memory
+        cuda.gpu().enter()
+        stream, batch = cuda.Stream(), self._batch(feeds)
+        places, size = self._layout(batch, ())
+        memory = cuda.Buffer(size)
+        addresses = {name: memory.address + place for name, place in places.items()}
+        for name in feeds.keys() & addresses:
+            stream.upload(addresses[name], feeds[name])
+        graph = cuda.Graph(stream, lambda: self._launch(batch, addresses, memory.address, stream.handle))
+        return lambda memory=memory: graph.microseconds()  # type: ignore[misc]  # the graph uses that memory
 
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        lane = self._lane
-        batch = self._upload(lane, feeds)
-        self._enqueue(lane, batch)
-        return {
-            name: feeds[name]
-            if name in feeds
-            else lane.stream.download(lane.buffers[name], (batch, *self._types[name].shape), dtype)
-            for name, dtype, _ in self.outputs
-        }
+        cuda.gpu().enter()
+        stream, batch = self._stream, self._batch(feeds)
+        with self._memory(batch, {}, stream.handle) as (addresses, workspace):
+            for name in feeds.keys() & addresses:
+                stream.upload(addresses[name], feeds[name])
+            self._launch(batch, addresses, workspace, stream.handle)
+            return {
+                name: feeds[name]
+                if name in feeds
+                else stream.download(addresses[name], (batch, *self._types[name].shape), dtype)
+                for name, dtype, _ in self.outputs
+            }
+
+    def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
+        batch, given = self._batch(inputs), {name: view.address for name, view in (*outputs.items(), *inputs.items())}
+        for name in inputs.keys() & outputs:  # an input that is also an output
+            cuda.copy(
+                outputs[name].address,
+                inputs[name].address,
+                math.prod(inputs[name].shape) * inputs[name].dtype.itemsize,
+                stream,
+            )
+        with self._memory(batch, given, stream) as (addresses, workspace):
+            self._launch(batch, addresses, workspace, stream)
 
     @property
-    def _lane(self) -> "_Lane":
-        if not hasattr(self._threads, "lane"):
-            self._threads.lane = _Lane()
-        return self._threads.lane
+    def _stream(self) -> cuda.Stream:
+        """This thread's."""
+        if not hasattr(self._threads, "stream"):
+            self._threads.stream = cuda.Stream()
+        return self._threads.stream
 
-    def _upload(self, lane: "_Lane", feeds: Mapping[str, Array]) -> int:
-        cuda.gpu().enter()
-        used = {name: array for name, array in feeds.items() if name in self._types}
-        batch = len(next(iter(used.values())))
-        for name, array in used.items():
-            if array.nbytes != batch * self._types[name].nbytes:
-                raise BnnrtError(
-                    f"input {name!r} has the shape {list(array.shape)}, which the compiled model does not take"
-                )
-        if batch > (limit := min(executor.program.max_batch for executor, _, _ in self._steps)):
-            raise BnnrtError(f"a batch of {batch} is past this model's limit of {limit}")
-        if batch > lane.capacity:
-            lane.capacity, lane.buffers = -1, {}
-            lane.workspace = cuda.Buffer(max(executor.program.workspace_bytes(batch) for executor, _, _ in self._steps))
-            lane.buffers = {name: cuda.Buffer(batch * tensor.nbytes) for name, tensor in self._types.items()}
-            lane.capacity = batch
-        for name, array in used.items():
-            lane.stream.upload(lane.buffers[name], array)
+    def _batch(self, feeds: Mapping[str, Array | View]) -> int:
+        shapes = {name: given.shape for name, given in feeds.items() if name in self._types}
+        batch = next(iter(shapes.values()))[0]
+        for name, shape in shapes.items():
+            if math.prod(shape) != batch * math.prod(self._types[name].shape):
+                raise BnnrtError(f"input {name!r} has the shape {list(shape)}, which the compiled model does not take")
+        if batch > self.max_batch:
+            raise BnnrtError(f"a batch of {batch} is past this model's limit of {self.max_batch}")
         return batch
 
-    def _enqueue(self, lane: "_Lane", batch: int) -> None:
+    def _layout(self, batch: int, given: Container[str]) -> tuple[dict[str, int], int]:
+        """One block holds the workspace and then each tensor that is not given. Returns their places, and its size."""
+        places, end = {}, max(executor.program.workspace_bytes(batch) for executor, _, _ in self._steps)
+        for name, tensor in self._types.items():
+            if name not in given:
+                places[name] = round_up(end, 256)
+                end = places[name] + batch * tensor.nbytes
+        return places, end
+
+    @contextlib.contextmanager
+    def _memory(self, batch: int, given: dict[str, int], stream: int) -> Iterator[tuple[dict[str, int], int]]:
+        places, size = self._layout(batch, given)
+        with self._pool.lend(size, stream) as block:
+            yield given | {name: block + place for name, place in places.items()}, block
+
+    def _launch(self, batch: int, addresses: Mapping[str, int], workspace: int, stream: int) -> None:
         for executor, inputs, outputs in self._steps:
-            reads, writes = ([lane.buffers[name].address for name in names] for names in (inputs, outputs))
-            executor.enqueue(batch, reads, writes, lane.workspace.address, lane.stream.handle)
-
-
-class _Lane:
-    """One thread's stream and memory, which grows to the largest batch it has seen."""
-
-    workspace: cuda.Buffer
-
-    def __init__(self) -> None:
-        cuda.gpu().enter()
-        self.stream = cuda.Stream()
-        self.capacity = -1
-        self.buffers: dict[str, cuda.Buffer] = {}
+            reads, writes = ([addresses[name] for name in names] for names in (inputs, outputs))
+            executor.enqueue(batch, reads, writes, workspace, stream)
 
 
 def _names(values: Iterable[ir.Value | None]) -> list[str]:

@@ -14,7 +14,8 @@ from bnnrt.errors import BnnrtError, one_line
 from bnnrt.layers import Array
 from bnnrt.library import cpu_kernels, library_path
 from bnnrt.runtimes import cuda
-from bnnrt.runtimes.model import Backend, Model, Timer
+from bnnrt.runtimes.device_arrays import View
+from bnnrt.runtimes.model import Backend, Model, Signature, Timer
 
 _CUDA = "CUDAExecutionProvider"
 
@@ -48,7 +49,7 @@ class CpuModel(Model):
     backend = Backend.CPU
 
     def __init__(self, model: ir.Model, optimise: bool = True) -> None:
-        super().__init__(model)
+        super().__init__(Signature.of(model))
         self.device = f"{platform.machine()} CPU ({cpu_kernels()})"
         self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=optimise)
 
@@ -63,7 +64,7 @@ class CudaModel(Model):
     backend = Backend.CUDA
 
     def __init__(self, model: ir.Model, tf32: bool = False) -> None:
-        super().__init__(model)
+        super().__init__(Signature.of(model))
         self.device = cuda.gpu().name
         if not has_cuda_provider():
             raise BnnrtError("ONNX Runtime has no CUDA provider: uninstall onnxruntime and reinstall onnxruntime-gpu")
@@ -76,10 +77,21 @@ class CudaModel(Model):
         return _wall_clock(replay.run)
 
     def captured(self, feeds: Mapping[str, Array]) -> "Replay":
-        return Replay(self._open(graph=True), feeds, self.run_whole(feeds))
+        outputs = run_session(self._open(graph=False), feeds)  # in a session of its own, whose memory goes with it
+        return Replay(self._open(graph=True), feeds, outputs)
 
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         return run_session(self._session, feeds)
+
+    def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
+        """A session has a stream of its own, so this waits for the caller's, and then for the run."""
+        binding = self._session.io_binding()
+        with _reported():
+            for bind, views in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+                for name, view in views.items():
+                    bind(name, "cuda", 0, view.dtype.type, view.shape, view.address)
+            cuda.synchronise(stream)
+            self._session.run_with_iobinding(binding)
 
     def _open(self, graph: bool) -> Any:
         with contextlib.redirect_stdout(io.StringIO()):  # it prints what it does not find

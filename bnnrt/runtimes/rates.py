@@ -21,7 +21,7 @@ def bytes_per_microsecond() -> float:
     """Read plus written, in a large copy."""
     cuda.gpu().enter()
     stream, source, destination = cuda.Stream(), cuda.Buffer(_COPY_BYTES), cuda.Buffer(_COPY_BYTES)
-    copy = cuda.Graph(stream, lambda: stream.copy(destination.address, source.address, _COPY_BYTES))
+    copy = cuda.Graph(stream, lambda: cuda.copy(destination.address, source.address, _COPY_BYTES, stream.handle))
     return 2 * _COPY_BYTES / min(copy.microseconds() for _ in range(3))
 
 

@@ -157,6 +157,11 @@ const char* host_build(const char* library, const char* op, const int32_t* progr
   return (message = error.what()).c_str();
 }
 
+Engine* host_another_context(const Engine* engine) {
+  std::unique_ptr<IPluginV3> attached(runtime_of(*engine->attached).attachToContext(nullptr));
+  return new Engine{engine->tensors, {}, engine->inputs, engine->workspace_bytes, std::move(attached)};
+}
+
 size_t host_workspace_bytes(const Engine* engine) { return engine->workspace_bytes; }
 
 const PluginTensorDesc* host_tensor(const Engine* engine, int index) { return &engine->current.at(index); }

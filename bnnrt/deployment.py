@@ -1,0 +1,88 @@
+"""`bnnrt deploy`: brings a model to the stage that a Triton backend serves."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from bnnrt import compiler, nodes, stages
+from bnnrt.converters.convert import Options
+from bnnrt.converters.read import ModelLike, read
+from bnnrt.converters.write import encode, serialise
+from bnnrt.errors import BnnrtError
+from bnnrt.plugins.specialiser.target import Precision
+from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder
+from bnnrt.runtimes.manifest import Manifest, PluginLibrary, is_engine, read_engine
+from bnnrt.runtimes.model import Signature
+from bnnrt.runtimes.tensorrt import RTX
+from bnnrt.runtimes.triton import Served, TritonBackend
+from bnnrt.stages import Codegen
+
+_NO_RTX = "Triton cannot load an engine from TensorRT-RTX: build it with `tensorrt`, or use --backend onnxruntime"
+
+
+def served(
+    file: ModelLike, backend: TritonBackend, max_batch: int | None, cpu: bool, options: Options, codegen: Codegen
+) -> Served:
+    if max_batch is not None and not 1 <= max_batch < 1 << 31:
+        raise BnnrtError(f"--max-batch {max_batch} is out of range")
+    if cpu and (backend is TritonBackend.TENSORRT or codegen.archs):
+        raise BnnrtError("--cpu goes with neither --arch nor --backend tensorrt")
+    if is_engine(file):
+        if backend is not TritonBackend.TENSORRT:
+            raise BnnrtError(f"{file} is a TensorRT engine, which the {backend} backend cannot serve")
+        engine, manifest = read_engine(Path(str(file)))
+        stages.require_built_with(manifest, options, codegen.precision)
+        return _engine(engine, manifest, max_batch)
+
+    model = read(file)
+    if backend is TritonBackend.TENSORRT:
+        profiles = [(1, min(DEFAULT_BATCHES[1], max_batch), max_batch)] if max_batch else []
+        builder = EngineBuilder(BuildOptions(profiles, plugin_library=PluginLibrary.SEPARATE))
+        if builder.rtx:
+            raise BnnrtError(_NO_RTX)
+        return _engine(*stages.built(model, options, codegen, builder), max_batch)
+    if cpu and stages.is_compiled(model):
+        raise BnnrtError("a compiled model runs only on a GPU: give --cpu the converted model")
+    if cpu:
+        model = stages.portable(model, options)
+    else:
+        model = stages.compiled(model, options, replace(codegen, archs=codegen.archs or compiler.architectures(model)))
+    limit = min(
+        (compiler.program_of(node).max_batch for node in model.graph if nodes.is_compiled(node)), default=1 << 31
+    )
+    signature, tf32 = Signature.of(model), compiler.precision_of(model) is Precision.FP16
+    batch = _joinable(signature, max_batch, min(DEFAULT_BATCHES[2], limit), limit)
+    return Served(signature, {"model.onnx": encode(serialise(model))}, batch, not cpu, tf32)
+
+
+def _engine(engine: bytes, manifest: Manifest, max_batch: int | None) -> Served:
+    if manifest.runtime == RTX:
+        raise BnnrtError(_NO_RTX)
+    if manifest.plugin_library == PluginLibrary.EMBEDDED:
+        raise BnnrtError(
+            "engines that each hold the plugins collide in one server: build with --plugin-library separate"
+        )
+    # The batcher makes batches of every size up to its limit, so the profiles must leave no gap below it.
+    limit = 0
+    for least, most in sorted(
+        (max(r[0] for r in own.values()), min(r[2] for r in own.values())) for own in manifest.profiles if own
+    ):
+        limit = max(limit, most) if least <= limit + 1 else limit
+    batch = _joinable(manifest.signature, max_batch, limit, limit)
+    files = {"model.plan": engine, "model.plan.json": manifest.encode()}
+    return Served(manifest.signature, files, batch, True, profiles=len(manifest.profiles))
+
+
+def _joinable(signature: Signature, wanted: int | None, default: int, limit: int) -> int:
+    """How many rows of separate requests may be joined. None may if the model could mix them, or its batch is fixed."""
+    if not signature.independent_rows or any(
+        info.shape[:1] != (None,) for info in (*signature.inputs, *signature.outputs)
+    ):
+        default = limit = 0
+    if wanted and wanted > limit:
+        why = (
+            f"is past this model's limit of {limit}"
+            if limit
+            else "needs a model whose rows are independent, at any batch from 1"
+        )
+        raise BnnrtError(f"--max-batch {wanted} {why}")
+    return wanted or default

@@ -1,0 +1,211 @@
+"""Builds TensorRT engines, with `tensorrt` 10 or 11, or else with TensorRT-RTX."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from bnnrt import compiler, nodes, progress
+from bnnrt.converters.record import Record
+from bnnrt.converters.write import serialise
+from bnnrt.errors import BnnrtError
+from bnnrt.files import replacing
+from bnnrt.library import library_path
+from bnnrt.plugins.specialiser import program
+from bnnrt.plugins.specialiser.target import Precision, Target
+from bnnrt.runtimes import cuda
+from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, manifest_path
+from bnnrt.runtimes.model import Signature
+from bnnrt.runtimes.tensorrt import RTX, tensorrt
+
+DEFAULT_BATCHES = (1, 32, 256)
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    profiles: Sequence[Batches | Mapping[str, Batches]] = ()  # each for all inputs, or by input
+    workspace: int | None = None  # bytes
+    timing_cache: Path | None = None
+    optimization_level: int | None = None
+    version_compatible: bool = False
+    plugin_library: PluginLibrary = PluginLibrary.EMBEDDED
+
+    @property
+    def ranges(self) -> list[Batches]:
+        return [sizes for own in self.profiles for sizes in (own.values() if isinstance(own, Mapping) else [own])]
+
+
+class EngineBuilder:
+    def __init__(self, options: BuildOptions) -> None:
+        """This, and `check`, refuse what cannot be built before any long work."""
+        self._options, self._runtime = options, tensorrt()
+        self._trt, self.rtx = self._runtime.module, self._runtime.edition == RTX
+        for sizes in options.ranges:
+            if len(sizes) != 3 or not 1 <= sizes[0] <= sizes[1] <= sizes[2]:
+                raise BnnrtError(f"--batch {':'.join(map(str, sizes))} must be MIN:OPT:MAX with 1 <= MIN <= OPT <= MAX")
+        if options.optimization_level not in (None, *range(6)):
+            raise BnnrtError(f"--optimization-level {options.optimization_level} is not from 0 to 5")
+        if options.workspace is not None and not 0 <= options.workspace < 1 << 63:
+            raise BnnrtError(f"a workspace of {options.workspace} bytes is out of range")
+        if options.version_compatible and self.rtx:
+            raise BnnrtError("TensorRT-RTX cannot build version-compatible engines: install `tensorrt`")
+
+    def check(self, targets: Sequence[Target]) -> None:
+        if self.rtx:
+            known = [f"sm_{name[2:]}" for name in self._trt.ComputeCapability.__members__ if name.startswith("SM")]
+            why = f"TensorRT-RTX builds only for {', '.join(known)}; install `tensorrt` on a machine with that GPU"
+        else:
+            known = [f"sm_{cuda.gpu().sm}"]
+            why = f"TensorRT builds only for the GPU present, which is {known[0]}"
+        for target in targets:
+            if target.arch not in known:
+                raise BnnrtError(f"cannot build for {target.arch}: {why}")
+
+    def build(self, model: ir.Model, targets: Sequence[Target]) -> tuple[bytes, Manifest]:
+        signature, record = Signature.of(model), Record.of(model)
+        profiles = [_profile(signature, own) for own in self._options.profiles] or [_profile(signature, None)]
+        self._check_limits(model, max((sizes[2] for own in profiles for sizes in own.values()), default=1))
+        self._runtime.logger.errors.clear()
+        builder = self._trt.Builder(self._runtime.logger)
+        network, _parser = self._parse(builder, model)  # the parser owns the weights until the build is over
+        config = self._configure(builder, signature, profiles, targets, compiler.precision_of(model))
+        with self._timing_cache(config), self._progress(config):
+            built = builder.build_serialized_network(network, config)
+            if built is None:
+                raise self._runtime.failure("build the engine")
+        engine = bytes(built)
+        return engine, Manifest(
+            bnnrt=importlib.metadata.version("bnnrt"),
+            program_version=program.VERSION,
+            runtime=self._runtime.edition,
+            runtime_version=self._trt.__version__,
+            version_compatible=self._options.version_compatible,
+            architectures=[target.arch for target in targets],
+            precision=compiler.precision_of(model).value,
+            profiles=profiles,
+            inputs=[info.to_dict() for info in signature.inputs],
+            outputs=[info.to_dict() for info in signature.outputs],
+            independent_rows=signature.independent_rows,
+            plugins=sorted({node.op_type for node in model.graph if nodes.is_compiled(node)}),
+            host_ops=nodes.host_ops(model.graph),
+            plugin_library=self._options.plugin_library.value,
+            options=record.options if record else None,
+            forms=record.forms if record else {},
+            engine_bytes=len(engine),
+            engine_sha256=hashlib.sha256(engine).hexdigest(),
+        )
+
+    def _check_limits(self, model: ir.Model, batch: int) -> None:
+        for node in filter(nodes.is_compiled, model.graph):
+            own, allowed = compiler.program_of(node), self._options.workspace
+            if batch > own.max_batch:
+                raise BnnrtError(f"a batch of {batch} is past this model's limit of {own.max_batch}")
+            if allowed is not None and (needed := own.workspace_bytes(batch)) > allowed:
+                raise BnnrtError(
+                    f"{node.op_type} {node.name!r} needs {-(-needed >> 20)} MiB of workspace at a batch of {batch}: "
+                    "raise --workspace, or lower the largest batch"
+                )
+
+    def _parse(self, builder: Any, model: ir.Model) -> tuple[Any, Any]:
+        network = builder.create_network(1 << int(self._trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = self._trt.OnnxParser(network, self._runtime.logger)
+        if not parser.parse(serialise(model).SerializeToString()):
+            error = parser.get_error(0)
+            raise BnnrtError(
+                f"TensorRT cannot read {error.node_operator()} {error.node_name()!r}: {' '.join(error.desc().split())}"
+            )
+        return network, parser
+
+    def _configure(
+        self,
+        builder: Any,
+        signature: Signature,
+        profiles: list[Profile],
+        targets: Sequence[Target],
+        precision: Precision,
+    ) -> Any:
+        trt, config, options = self._trt, builder.create_builder_config(), self._options
+        for own in profiles:
+            profile = builder.create_optimization_profile()
+            for info in signature.inputs:
+                if info.shape[:1] == (None,):
+                    profile.set_shape(info.name, *((batch, *info.shape[1:]) for batch in own[info.name]))
+            config.add_optimization_profile(profile)
+        if options.plugin_library is PluginLibrary.EMBEDDED:
+            config.plugins_to_serialize = [str(library_path())]
+        if options.workspace is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+        if options.optimization_level is not None:
+            config.builder_optimization_level = options.optimization_level
+        if options.version_compatible:
+            config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        if precision is Precision.EXACT:
+            config.clear_flag(trt.BuilderFlag.TF32)  # its rounding can flip a following sign
+        if self.rtx:
+            config.num_compute_capabilities = len(targets)
+            for index, target in enumerate(targets):
+                config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{target.sm}"), index)
+        return config
+
+    @contextlib.contextmanager
+    def _timing_cache(self, config: Any) -> Iterator[None]:
+        """A file that TensorRT does not take for a cache is refused, not overwritten."""
+        path = self._options.timing_cache
+        if path is None:
+            yield
+            return
+        if self.rtx:
+            raise BnnrtError("TensorRT-RTX times nothing as it builds, so it has no --timing-cache")
+        try:
+            cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+        except OSError as error:
+            raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
+        if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
+            raise self._runtime.failure(f"use {path} as the timing cache of this GPU and version")
+        yield
+        with replacing(path) as draft:
+            draft.write_bytes(config.get_timing_cache().serialize())
+
+    @contextlib.contextmanager
+    def _progress(self, config: Any) -> Iterator[None]:
+        base = self._trt.IProgressMonitor
+
+        class Monitor(base):  # type: ignore[misc,valid-type]
+            def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+                phases.start(phase, steps)
+
+            def step_complete(self, phase: str, step: int) -> bool:
+                phases.advance(phase, step + 1)
+                return True
+
+            def phase_finish(self, phase: str) -> None:
+                phases.finish(phase)
+
+        with progress.Phases() as phases:
+            config.progress_monitor = _monitor = Monitor()  # TensorRT keeps only a pointer
+            yield
+
+
+def save(engine: bytes, manifest: Manifest, path: Path) -> None:
+    with replacing(manifest_path(path)) as manifest_draft, replacing(path) as engine_draft:
+        engine_draft.write_bytes(engine)
+        manifest_draft.write_bytes(manifest.encode())
+
+
+def _profile(signature: Signature, wanted: Batches | Mapping[str, Batches] | None) -> Profile:
+    firsts = {info.name: info.shape[0] for info in signature.inputs if info.shape}
+    varying = [name for name, size in firsts.items() if size is None]
+    given = dict(wanted) if isinstance(wanted, Mapping) else dict.fromkeys(varying or firsts, wanted) if wanted else {}
+    for name, sizes in given.items():
+        if name not in firsts:
+            raise BnnrtError(f"--batch names {name!r}, and the inputs with a batch are {list(firsts)}")
+        if (fixed := firsts[name]) and sizes != (fixed,) * 3:
+            raise BnnrtError(f"the batch of {name!r} is fixed at {fixed}, so --batch can only be {fixed}")
+    if wanted and (missing := [name for name in varying if name not in given]):
+        raise BnnrtError(f"--batch gives no sizes for the input {missing[0]!r}")
+    return {name: (size, size, size) if size else given.get(name, DEFAULT_BATCHES) for name, size in firsts.items()}

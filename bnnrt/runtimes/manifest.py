@@ -1,0 +1,102 @@
+"""What an engine holds and needs. Only TensorRT, on the right GPU, can open the engine, so this lies beside it."""
+
+import enum
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bnnrt.errors import BnnrtError
+from bnnrt.files import check_output
+from bnnrt.runtimes.model import Signature, TensorInfo
+
+VERSION = 1
+_SUFFIXES = (".plan", ".engine", ".trt")
+
+Batches = tuple[int, int, int]  # least, usual, most
+Profile = dict[str, Batches]  # by input
+
+
+class PluginLibrary(enum.StrEnum):
+    EMBEDDED = "embedded"
+    SEPARATE = "separate"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    bnnrt: str
+    program_version: int
+    runtime: str  # the Python module's name
+    runtime_version: str
+    version_compatible: bool
+    architectures: list[str]
+    precision: str
+    profiles: list[Profile]
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    independent_rows: bool
+    plugins: list[str]
+    host_ops: dict[str, int]
+    plugin_library: str
+    options: dict[str, Any] | None  # of the conversion
+    forms: dict[str, str]  # of the Winograd layers
+    engine_bytes: int
+    engine_sha256: str
+    min_driver: int = 580
+    manifest_version: int = VERSION
+
+    @property
+    def signature(self) -> Signature:
+        def info(fields: dict[str, Any]) -> TensorInfo:
+            shape = tuple(None if size < 0 else size for size in fields["shape"])
+            return TensorInfo(fields["name"], np.dtype(fields["dtype"]), shape)
+
+        return Signature(list(map(info, self.inputs)), list(map(info, self.outputs)), self.independent_rows)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def encode(self) -> bytes:
+        return f"{json.dumps(self.to_dict(), indent=2)}\n".encode()
+
+
+def manifest_path(engine: Path) -> Path:
+    return engine.with_name(f"{engine.name}.json")
+
+
+def is_engine(file: object) -> bool:
+    if not isinstance(file, str | os.PathLike):
+        return False
+    path = Path(file)
+    return path.suffix.lower() in _SUFFIXES or (path.suffix.lower() != ".onnx" and Path(f"{path}.json").is_file())
+
+
+def check_model_output(path: Path, *sources: Path) -> None:
+    check_output(path, *sources)
+    if path.suffix.lower() in _SUFFIXES:
+        raise BnnrtError(f"{path} would be taken for an engine: end its name in .onnx, or use `bnnrt build`")
+
+
+def read_engine(path: Path) -> tuple[bytes, Manifest]:
+    beside = manifest_path(path)
+    try:
+        engine, fields = path.read_bytes(), json.loads(beside.read_bytes())
+        if fields["manifest_version"] > VERSION:
+            raise BnnrtError(
+                f"{beside} has format version {fields['manifest_version']}, newer than {VERSION}: upgrade bnnrt"
+            )
+        fields["profiles"] = [{name: tuple(sizes) for name, sizes in own.items()} for own in fields["profiles"]]
+        manifest = Manifest(**fields)
+        _ = manifest.signature
+    except OSError as error:
+        hint = "; `bnnrt build` writes it beside the engine" if error.filename == str(beside) else ""
+        raise BnnrtError(f"cannot read {error.filename}: {error.strerror}{hint}") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BnnrtError(f"{beside} is damaged, or is not the manifest of an engine") from error
+    if hashlib.sha256(engine).hexdigest() != manifest.engine_sha256:
+        raise BnnrtError(f"{path} is damaged or truncated, or is not the engine that {beside.name} describes")
+    return engine, manifest
