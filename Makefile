@@ -3,13 +3,18 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 CXX_SOURCES := $(wildcard plugins/native/*.cpp plugins/native/*.h plugins/cuda/*.cuh tests/native/*.cpp)
 
-.PHONY: demo test lint typecheck format
+.PHONY: demo test test-gpu lint typecheck format
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses auto --dist worksteal
+
+# The tests that watch the GPU's memory need it to themselves.
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest -m gpu --numprocesses auto --dist worksteal --ignore tests/test_endurance.py
+	$(BIN)/python -m pytest tests/test_endurance.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,5 +32,5 @@ format: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard plugins/native/*)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

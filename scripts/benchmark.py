@@ -7,11 +7,14 @@ import itertools
 import json
 import math
 import multiprocessing
+import os
+import statistics
 import tempfile
+import timeit
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
+from unittest import mock
 
 import figures
 import numpy as np
@@ -25,6 +28,7 @@ from bnnrt.benchmark import measure
 from bnnrt.converters.read import read
 from bnnrt.converters.write import serialise, write
 from bnnrt.layers import Array, Encoding, Layer, Op, Port, Slide, Step, Window
+from bnnrt.library import cpu_kernels
 from bnnrt.models import zoo
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.target import Precision, Target
@@ -40,6 +44,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "mma_sync": {"precision": "fp16", "wgmma": False},
 }
 SECONDS = 0.1
+CPU_BATCH = 64
 
 Row = dict[str, Any]
 
@@ -56,8 +61,7 @@ def prepare(folder: Path, variant: str) -> None:
     for merge, suffix in ((True, ""), (False, "-apart")):
         compiled = bnnrt.compile(folder / "converted.onnx", merge=merge, **VARIANTS[variant])
         write(compiled, folder / f"{variant}{suffix}.onnx")
-    wgmma = VARIANTS[variant].get("wgmma", True)
-    if failures := bnnrt.verify(folder / "source.onnx", folder / f"{variant}.onnx", wgmma=wgmma).failures:
+    if failures := bnnrt.verify(folder / "source.onnx", folder / f"{variant}.onnx").failures:
         raise SystemExit(f"{folder.name}, {variant}: {failures[0]}")
 
 
@@ -108,27 +112,45 @@ def time_layer(op: Op, image: Port, channels: int, window: Window, batch: int) -
     return row | {"int8": peers.int8_product(*sizes)}
 
 
+def time_cpu(folder: Path, threads: int) -> Row:
+    """The source, and the converted model on each set of kernels that this CPU has."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.register_custom_ops_library(str(bnnrt.library_path()))
+    feeds = {"input": np.random.default_rng(0).standard_normal((CPU_BATCH, 3, 32, 32), np.float32)}
+
+    def milliseconds(file: str) -> float:
+        session = onnxruntime.InferenceSession(folder / file, options, ["CPUExecutionProvider"])
+        return 1000 * statistics.median(timeit.repeat(lambda: session.run(None, feeds), number=1, repeat=5))
+
+    row: Row = {"threads": threads, "source": milliseconds("source.onnx")}
+    for kernels in figures.CPU_KERNELS[figures.CPU_KERNELS.index(cpu_kernels()) :]:
+        with mock.patch.dict(os.environ, BNNRT_CPU=kernels):
+            row[kernels] = milliseconds("converted.onnx")
+    return row
+
+
 def run() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as root:
         folders = [Path(root, name) for name in LARGE_BATCH]
         with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
             list(pool.map(export, folders))
             list(pool.map(prepare, *zip(*itertools.product(folders, VARIANTS), strict=True)))
+        cpu = [time_cpu(Path(root, "vgg-cifar"), threads) for threads in (2, 8)]
         cuda.gpu().enter()
         same = Slide(3, before=1, after=1)
         layers = [
             time_layer(Op.BINARY_FC, Port(Encoding.SIGNS, 32768), 8192, Window(), 8192),
             time_layer(Op.BINARY_CONV, Port(Encoding.SIGNS, 512, 28, 28), 512, Window(same, same), 512),
         ]
-        print(layers, flush=True)
+        print(cpu, layers, flush=True)
         networks = [row for folder in folders for row in time_network(folder)]
-        profile = bnnrt.bench(folders[5] / "converted.onnx", batch=512, precision="fp16", layers=True, seconds=0)
     return {
         "device": cuda.gpu().name,
         "software": f"{peers.versions()}, onnxruntime-gpu {onnxruntime.__version__}",
         "networks": networks,
         "layers": layers,
-        "resnet18": [asdict(layer) for layer in profile.layers],
+        "cpu": cpu,
     }
 
 

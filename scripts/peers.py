@@ -16,7 +16,8 @@ torch.backends.cudnn.benchmark = True
 
 
 def versions() -> str:
-    return f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    cudnn = torch.backends.cudnn.version()
+    return f"PyTorch {torch.__version__}, cuDNN {cudnn // 10000}.{cudnn // 100 % 100}"
 
 
 def microseconds(steps: Sequence[Step]) -> float:
@@ -56,6 +57,23 @@ def fp16_floor(source: Path, batch: int) -> float:
     step.cache_clear()
     torch.cuda.empty_cache()
     return time
+
+
+def convolution(batch: int, side: int, inputs: int, channels: int, size: int, stride: int) -> dict[str, float]:
+    """cuDNN's time in each arithmetic, channels-last, with no bias or activation."""
+    times = {}
+    for name, dtype in (("fp32", torch.float), ("tf32", torch.float), ("fp16", torch.half)):
+        torch.backends.cudnn.allow_tf32 = name == "tf32"
+        x, w = (
+            torch.randn(rows, max(4, inputs), length, length, device="cuda", dtype=dtype).contiguous(
+                memory_format=torch.channels_last
+            )
+            for rows, length in ((batch, side), (channels, size))
+        )
+        times[name] = (
+            microseconds([functools.partial(functional.conv2d, x, w, stride=stride, padding=size // 2)] * 4) / 4
+        )
+    return times
 
 
 def int8_product(rows: int, columns: int, depth: int) -> float:

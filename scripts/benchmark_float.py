@@ -1,0 +1,175 @@
+"""Measures the float layers beside cuDNN. It writes the table that `--winograd auto` reads, and the manual's figures.
+
+python scripts/benchmark_float.py    # needs a GPU, and the `benchmark` extra
+"""
+
+import itertools
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import figures
+import numpy as np
+import onnx
+import onnx_ir as ir
+import peers
+import typer
+
+import bnnrt
+from bnnrt import compiler, nodes, winograd
+from bnnrt.benchmark import feeds_for, measure
+from bnnrt.converters.read import read
+from bnnrt.converters.winograd import Candidate
+from bnnrt.converters.write import serialise
+from bnnrt.layers import Encoding, Form, Layer, Op, Port, Slide, Window
+from bnnrt.models import zoo
+from bnnrt.plugins import reference
+from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
+from bnnrt.plugins.specialiser.assemble import assemble_alone
+from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.target import Precision, Target
+from bnnrt.runtimes import cuda, ort
+from bnnrt.runtimes.native import NativeModel, time_program
+from bnnrt.tuning import Tuner, form_programs, time_forms
+
+# Batch, image side and channels. The last three give `auto` narrow and middling layers to go by.
+LAYERS = [(64, 19, 256), (32, 56, 64), (32, 28, 128), (32, 14, 256), (32, 7, 512), (64, 28, 512)]
+LAYERS += [(32, 56, 16), (64, 19, 32), (64, 14, 512)]
+# Batch, image side, input and output channels, filter size and stride.
+DIRECT_LAYERS = [(64, 224, 3, 64, 7, 2), (64, 224, 3, 32, 3, 2), (64, 224, 3, 64, 11, 4), (64, 28, 128, 256, 1, 1)]
+DIRECT_LAYERS += [(64, 56, 64, 64, 1, 1), (64, 28, 32, 64, 5, 1), (64, 56, 16, 16, 3, 1), (64, 56, 32, 32, 3, 1)]
+TOWER_BATCH = 64
+
+Row = dict[str, Any]
+
+
+def here() -> Target:
+    return Target.parse(f"sm_{cuda.gpu().sm}")
+
+
+def square(size: int, stride: int = 1) -> Window:
+    return Window(*[Slide(size, stride, 1, size // 2, size // 2)] * 2)
+
+
+def candidate(side: int, channels: int) -> Candidate:
+    return Candidate("", Port(Encoding.FLOAT32, channels, side, side), channels, square(3), in_tower=False)
+
+
+def direct_layer(shape: tuple[int, ...], precision: Precision) -> Layer:
+    """A stem reads the host's float32 planes, as in a network. Any other image is channels-last, in the precision."""
+    _, side, inputs, channels, size, stride = shape
+    stored, window = Encoding.FLOAT16 if precision is Precision.FP16 else Encoding.FLOAT32, square(size, stride)
+    image = Port(Encoding.FLOAT32, 3, side, side, False) if inputs == 3 else Port(stored, inputs, side, side)
+    weights = np.random.default_rng(0).standard_normal((channels, size, size, inputs), np.float32)
+    values, table = Port(stored, channels, *window.outputs(side, side)), np.zeros((0, channels), np.float32)
+    return Layer(Op.DIRECT_CONV, (image,), channels, window, values=values, weights=weights, table=table)
+
+
+def precompile(shape: tuple[int, ...], precision: Precision, target: Target) -> None:
+    if shape in LAYERS:
+        form_programs(candidate(*shape[1:]), precision, target)
+    else:
+        problem = Problem(direct_layer(shape, precision), precision)
+        nvrtc.cubins(
+            [kernels.product(problem, target, tile).source for tile in tiles.candidates(problem, target, shape[0])],
+            target,
+        )
+
+
+def time_3x3(batch: int, side: int, channels: int) -> Row:
+    row: Row = {"batch": batch, "side": side, "channels": channels}
+    row |= {precision: time_forms(candidate(side, channels), precision, here(), batch) for precision in Precision}
+    return row | {winograd.CUDNN: peers.convolution(batch, side, channels, channels, 3, 1)}
+
+
+def time_direct(shape: tuple[int, ...]) -> Row:
+    row: Row = {"shape": shape, winograd.CUDNN: peers.convolution(*shape)}
+    for precision in Precision:
+        layer = direct_layer(shape, precision)
+        tuned = tiles.at(Tuner(shape[:1], [here()])(Problem(layer, precision), here()), shape[0])
+        row[precision] = [
+            time_program(*assemble_alone(layer, here(), precision, tile), shape[0]) for tile in (None, tuned)
+        ]
+    return row
+
+
+def error(form: Form, precision: Precision) -> float:
+    """Relative L2 error against float64, at 256 channels, with normal inputs and weights and float32 in and out."""
+    layer = winograd.layer_of(candidate(19, 256), form)
+    x, y = (nodes.result_value(name, layer.inputs[0], layer.inputs[0].shape, 2) for name in "xy")
+    graph = ir.Graph([x], [y], nodes=[], name="one layer", opset_imports={"": 17, nodes.DOMAIN: nodes.VERSION})
+    graph.append(nodes.to_node(layer, "layer", [x], [y], graph))
+    compiler.add_gpu_code(model := ir.Model(graph, ir_version=8), [here()], precision)
+    image = np.random.default_rng(1).standard_normal((2, *layer.inputs[0].shape), np.float32)
+    (expected,) = reference.run(replace(layer, form=None), [image])
+    return float(np.linalg.norm(NativeModel(model)(image) - expected) / np.linalg.norm(expected))
+
+
+def in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype(np.float16), tensor.name)
+        )
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    return model
+
+
+def compile_tower(precision: Precision, rule: str) -> tuple[onnx.ModelProto, onnx.ModelProto]:
+    source = serialise(zoo.network("leela-20x256"))
+    source = in_half_precision(source) if precision is Precision.FP16 else source
+    converted = bnnrt.convert(source, winograd=rule, verify=False).model
+    compiled = bnnrt.compile(converted, precision=precision)
+    if failures := bnnrt.verify(
+        source, compiled, inputs=np.random.default_rng(0).normal(size=(2, 18, 19, 19))
+    ).failures:
+        raise SystemExit(f"leela-20x256, {precision}: {failures[0]}")
+    return source, compiled
+
+
+def time_tower(source: onnx.ModelProto, compiled: onnx.ModelProto) -> Row:
+    """Both through onnxruntime-gpu, with I/O binding and a CUDA graph."""
+    models = {"source": ort.CudaModel(read(source)), "bnnrt": bnnrt.load(compiled, "cuda")}
+    times = {
+        key: measure(model.timer(feeds_for(model, TOWER_BATCH)), TOWER_BATCH, 0.2).median_us
+        for key, model in models.items()
+    }
+    return times | {"winograd_layers": len(bnnrt.inspect(compiled)["forms"])}
+
+
+def run() -> Row:
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(precompile, *zip(*itertools.product(LAYERS + DIRECT_LAYERS, Precision, [here()]), strict=True)))
+        table = {"arch": here().arch, "device": cuda.gpu().name, "layers": list(itertools.starmap(time_3x3, LAYERS))}
+        winograd.TABLE.write_text(
+            json.dumps(json.loads(json.dumps(table), parse_float=lambda x: round(float(x), 1)), indent=1) + "\n"
+        )
+        direct = list(map(time_direct, DIRECT_LAYERS))
+        print(table, direct, flush=True)
+        cases = [(Precision.FP16, "always"), (Precision.FP16, "auto"), (Precision.EXACT, "auto")]
+        towers = pool.map(compile_tower, *zip(*cases, strict=True))
+        errors = {form: {precision: error(form, precision) for precision in Precision} for form in Form}
+        towers = iter(list(towers))
+    return table | {
+        "software": peers.versions(),
+        "direct": direct,
+        "errors": errors,
+        "towers": [{"precision": precision, "rule": rule} | time_tower(*next(towers)) for precision, rule in cases],
+    }
+
+
+def main(
+    results: Annotated[Path, typer.Option(help="Where the raw figures are kept.")] = Path("build/benchmark_float.json"),
+    measure: Annotated[bool, typer.Option(help="--no-measure publishes the figures that are there.")] = True,
+) -> None:
+    if measure:
+        results.parent.mkdir(parents=True, exist_ok=True)
+        results.write_text(json.dumps(run(), indent=1))
+    figures.publish_float(json.loads(results.read_text()))
+
+
+if __name__ == "__main__":
+    typer.run(main)
