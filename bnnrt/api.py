@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from bnnrt import nodes, stages
@@ -24,6 +25,7 @@ from bnnrt.deployment import served
 from bnnrt.errors import BnnrtError
 from bnnrt.files import StrPath, check_output
 from bnnrt.plugins.specialiser.target import Precision
+from bnnrt.runtimes.engine import EngineModel
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder, save
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, check_model_output, is_engine, manifest_path
 from bnnrt.runtimes.model import Backend, Model
@@ -76,8 +78,7 @@ def convert(
     if strict and (missed := [layer for layer in report.layers if layer.missed]):
         more = f" (and {len(missed) - 1} more)" if len(missed) > 1 else ""
         hint = f". {LOST_SIGN_HINT}" if LOST_SIGN_HINT in report.notes else ""
-        first = missed[0]
-        raise BnnrtError(f"--strict: {first.source_op} {first.name!r} stays float: {first.reason}{more}{hint}")
+        raise BnnrtError(f"--strict: {missed[0].complaint}{more}{hint}")
     return Conversion(proto, report, verification, source_files)
 
 
@@ -98,13 +99,14 @@ def verify(
     """Compares a model at a later stage with its source, layer by layer and end to end. See `.passed`."""
     chosen, options = _choice(Backend, backend), _options(shapes, zero, keep_float, winograd)
     codegen, trained = Codegen(precision=_choice(Precision, precision), wgmma=wgmma), read(source)
+    subject: ir.Model | EngineModel | None = None
+    if is_engine(converted):
+        subject = stages.opened_engine(Path(str(converted)), chosen, options, codegen.precision)
+    elif converted is not None:
+        subject = read(converted)
     return stages.verified(
         trained,
-        stages.opened_engine(Path(str(converted)), chosen, options, codegen.precision)
-        if is_engine(converted)
-        else None
-        if converted is None
-        else read(converted),
+        subject,
         inputs if inputs is None or isinstance(inputs, Mapping) else {"": inputs},
         None if labels is None else np.asarray(labels),
         chosen,
@@ -158,12 +160,13 @@ def build(
     """
     source, cache = read(model), None if timing_cache is None else Path(timing_cache)
     outputs = [Path(output), manifest_path(Path(output))]
+    source_files = files_of(model)
     for path in outputs:
-        check_output(path, *files_of(model))
+        check_output(path, *source_files)
     if Path(output).suffix.lower() == ".onnx":
         raise BnnrtError(f"an engine is not ONNX, so {output} would mislead: end its name in .plan")
     if cache:
-        check_output(cache, *files_of(model))
+        check_output(cache, *source_files)
         if cache.resolve() in [path.resolve() for path in outputs]:
             raise BnnrtError(f"{cache} cannot be both the timing cache and an output")
     library = _choice(PluginLibrary, plugin_library) or PluginLibrary.EMBEDDED

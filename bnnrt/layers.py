@@ -135,6 +135,10 @@ class Window(NamedTuple):
     def padded(self) -> bool:
         return any(slide.before or slide.after for slide in self)
 
+    @property
+    def suits_winograd(self) -> bool:
+        return all((slide.size, slide.stride, slide.dilation) == (3, 1, 1) for slide in self)
+
     def outputs(self, height: int, width: int) -> tuple[int, int]:
         return self.y.outputs(height), self.x.outputs(width)
 

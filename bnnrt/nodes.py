@@ -123,7 +123,7 @@ def _parse(node: ir.Node) -> Layer:
     )
     if layer.table.shape != (sum(map(layer.rows, layer.steps)), channels):
         raise ValueError(f"its table has the shape {layer.table.shape}")
-    if layer.form and (groups > 1 or any(slide[:3] != (3, 1, 1) for slide in layer.window)):
+    if layer.form and (groups > 1 or not layer.window.suits_winograd):
         raise ValueError("it is not a 3×3 convolution of stride 1 in one group")
     if weights is not None:
         depth = layer.inputs[0].channels // groups

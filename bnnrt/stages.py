@@ -73,7 +73,7 @@ def portable(model: ir.Model, options: Options) -> ir.Model:
     if not converter.is_converted(model) and (record := Record.of(result)):
         missed = [layer for layer in record.layers if layer.missed]
         for layer in missed:
-            _LOG.warning("%s %r stays float: %s", layer.source_op, layer.name, layer.reason)
+            _LOG.warning(layer.complaint)
         if missed and LOST_SIGN_HINT in record.notes:
             _LOG.warning(LOST_SIGN_HINT)
         elif all(layer.reason for layer in record.layers):
@@ -194,10 +194,8 @@ def verified(
         raise BnnrtError("labels need the inputs that they belong to")
     if isinstance(subject, EngineModel):
         manifest = subject.manifest
-        options, codegen = (
-            Options.of(manifest.options) if manifest.options else options,
-            replace(codegen, precision=Precision(manifest.precision)),
-        )
+        options = Options.of(manifest.options) if manifest.options else options
+        codegen = replace(codegen, precision=Precision(manifest.precision))
         verifier = _replica(source, options, manifest.forms, subject.backend, codegen)
         if manifest.host_ops:  # TensorRT's own layers need not round alike in two builds
             verifier.whole = subject
@@ -211,10 +209,8 @@ def verified(
         _require_options(subject, options)
         options = Options.of(record.options)
         if is_compiled(subject):
-            deployed, codegen = (
-                loaded(subject, backend, options, codegen),
-                replace(codegen, precision=compiler.precision_of(subject), wgmma=compiler.allows_wgmma(subject)),
-            )
+            deployed = loaded(subject, backend, options, codegen)
+            codegen = replace(codegen, precision=compiler.precision_of(subject), wgmma=compiler.allows_wgmma(subject))
             return _replica(source, options, record.forms, deployed.backend, codegen).run(inputs, labels, deployed)
     fresh = converter.convert(source, options, winograd.Chooser(options.winograd))
     layered = fresh if subject is None else subject
@@ -272,5 +268,5 @@ def _require_code(model: ir.Model, targets: Sequence[Target], codegen: Codegen) 
         "--no-merge": not codegen.merge and any(node.op_type == nodes.FUSED_LAYERS for node in model.graph),
         "--no-wgmma": not codegen.wgmma and "sm_90" in held and compiler.allows_wgmma(model),
     }
-    for option in filter(unmet.get, unmet):
+    if option := next(filter(unmet.get, unmet), None):
         raise BnnrtError(f"{option} comes too late for a compiled model: start again from the converted one")

@@ -104,7 +104,7 @@ def apply(model: ir.Model, pick: Picker) -> ir.Model:
         return model
     asked = {report.name for report in record.layers if report.winograd}
     layers = {node: nodes.to_layer(node) for node in model.graph if nodes.is_portable(node) and node.name in asked}
-    layers = {node: layer for node, layer in layers.items() if all(slide[:3] == (3, 1, 1) for slide in layer.window)}
+    layers = {node: layer for node, layer in layers.items() if layer.window.suits_winograd}
     changes: dict[str | None, dict[str, Any]] = {}
     for node, layer in layers.items():
         in_tower = any(other in layers for other in (*node.successors(), *node.predecessors()))

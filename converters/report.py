@@ -23,6 +23,10 @@ class LayerReport:
     form: str | None = None  # of a WinogradConv
     winograd: str | None = None  # for a float 3×3 convolution: why it has that form, or none
 
+    @property
+    def complaint(self) -> str:
+        return f"{self.source_op} {self.name!r} stays float: {self.reason}"
+
 
 @dataclass(frozen=True)
 class Report:

@@ -4,7 +4,6 @@ python scripts/benchmark.py    # needs a GPU, and the `benchmark` extra
 """
 
 import itertools
-import json
 import math
 import multiprocessing
 import os
@@ -13,14 +12,13 @@ import tempfile
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 from unittest import mock
 
 import figures
 import numpy as np
 import onnxruntime
 import peers
-import typer
 from cuda.bindings import driver
 
 import bnnrt
@@ -154,15 +152,5 @@ def run() -> dict[str, Any]:
     }
 
 
-def main(
-    results: Annotated[Path, typer.Option(help="Where the raw figures are kept.")] = Path("build/benchmark.json"),
-    measure: Annotated[bool, typer.Option(help="--no-measure publishes the figures that are there.")] = True,
-) -> None:
-    if measure:
-        results.parent.mkdir(parents=True, exist_ok=True)
-        results.write_text(json.dumps(run(), indent=1))
-    figures.publish(json.loads(results.read_text()))
-
-
 if __name__ == "__main__":
-    typer.run(main)
+    figures.command(run, figures.publish, Path("build/benchmark.json"))

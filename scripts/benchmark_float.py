@@ -9,14 +9,13 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import figures
 import numpy as np
 import onnx
 import onnx_ir as ir
 import peers
-import typer
 
 import bnnrt
 from bnnrt import compiler, nodes, winograd
@@ -161,15 +160,5 @@ def run() -> Row:
     }
 
 
-def main(
-    results: Annotated[Path, typer.Option(help="Where the raw figures are kept.")] = Path("build/benchmark_float.json"),
-    measure: Annotated[bool, typer.Option(help="--no-measure publishes the figures that are there.")] = True,
-) -> None:
-    if measure:
-        results.parent.mkdir(parents=True, exist_ok=True)
-        results.write_text(json.dumps(run(), indent=1))
-    figures.publish_float(json.loads(results.read_text()))
-
-
 if __name__ == "__main__":
-    typer.run(main)
+    figures.command(run, figures.publish_float, Path("build/benchmark_float.json"))

@@ -1,21 +1,39 @@
 """Writes measured figures into the manual. Each table replaces what lies between `<!-- name -->` and `<!-- end -->`."""
 
+import json
 import math
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import matplotlib
+import typer
 from matplotlib.figure import Figure
 
+from bnnrt.layers import Form
+
 ROOT = Path(__file__).parent.parent
-FORMS = ("f2x2", "f4x4", "f2", "f4", "f6")
 CPU_KERNELS = ("avx512", "avx2", "portable")
 SIX = 6  # TC-BNN's networks, and the layers of the Winograd comparison, come first in their lists
 
 Row = dict[str, Any]
+
+
+def command(run: Callable[[], Row], publish: Callable[[Row], None], kept: Path) -> None:
+    """A benchmark's command line. The raw figures are saved before they are published."""
+
+    def main(
+        results: Annotated[Path, typer.Option(help="Where the raw figures are kept.")] = kept,
+        measure: Annotated[bool, typer.Option(help="--no-measure publishes the figures that are there.")] = True,
+    ) -> None:
+        if measure:
+            results.parent.mkdir(parents=True, exist_ok=True)
+            results.write_text(json.dumps(run(), indent=1))
+        publish(json.loads(results.read_text()))
+
+    typer.run(main)
 
 
 def publish(results: Row) -> None:
@@ -93,7 +111,7 @@ def publish_float(results: Row) -> None:
         return _table(
             [
                 "Batch, image, channels",
-                *(f"`{form}`" for form in FORMS),
+                *(f"`{form}`" for form in Form),
                 "In a tower",
                 "`DirectConv`",
                 *(f"cuDNN {own}" for own in rivals),
@@ -102,16 +120,16 @@ def publish_float(results: Row) -> None:
             (
                 [
                     f"{r['batch']}, {r['side']}×{r['side']}, {r['channels']}",
-                    *(r[precision][key] for key in (*FORMS, "tower", "direct")),
+                    *(r[precision][key] for key in (*Form, "tower", "direct")),
                     *(r["cudnn"][own] for own in rivals),
-                    _ratio(r["cudnn"][rivals[0]], min(r[precision][form] for form in FORMS)),
+                    _ratio(r["cudnn"][rivals[0]], min(r[precision][form] for form in Form)),
                 ]
                 for r in layers
             ),
         )
 
     def lead(rival: str) -> str:
-        return _mean(r["cudnn"][rival] / min(r["exact"][form] for form in FORMS) for r in layers[:SIX])
+        return _mean(r["cudnn"][rival] / min(r["exact"][form] for form in Form) for r in layers[:SIX])
 
     _fill(
         "docs/winograd.md",

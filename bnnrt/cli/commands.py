@@ -250,7 +250,7 @@ def deploy(
     triton: Annotated[Path, Option(metavar="DIR", help="The model repository to create or add to.")],
     backend: Annotated[TritonBackend | None, Option(help="Default: tensorrt for an engine, else onnxruntime.")] = None,
     name: Annotated[str | None, Option(help="In the server. Default: the file's.")] = None,
-    version: Annotated[int, Option("--model-version", help="Other versions are kept.")] = 1,
+    version: Annotated[int, Option("--model-version", help="Earlier versions are kept.")] = 1,
     max_batch: Annotated[
         int | None, Option(help="Rows that the batcher may join. Default: 256, or the engine's.")
     ] = None,
