@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from networks import Net
+from test_winograd import tower
 
 import bnnrt
 from bnnrt import nodes
@@ -92,6 +93,12 @@ def test_a_corpus_model_builds(corpus_case, tmp_path):
     manifest = bnnrt.build(converted, tmp_path / "model.plan", arch="sm_89")
     assert manifest.engine_bytes == (tmp_path / "model.plan").stat().st_size
     assert manifest.inputs[0]["shape"][0] == -1
+
+
+@rtx
+def test_a_winograd_tower_builds(tmp_path):
+    net, y = tower()
+    assert len(bnnrt.build(net.model(y), tmp_path / "model.plan", arch="sm_89", winograd="always").forms) == 3
 
 
 @pytest.mark.skipif(not find_spec("tensorrt_lean"), reason="needs tensorrt_lean")
