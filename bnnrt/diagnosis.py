@@ -76,7 +76,7 @@ def _onnxruntime() -> str:
 
 
 def _gpu() -> str:
-    return f"{cuda.gpu().name}, {Target.parse(f'sm_{cuda.gpu().sm}').arch}"
+    return f"{cuda.gpu().name}, {Target.parse(cuda.gpu().arch).arch}"
 
 
 def _tensorrt() -> str:

@@ -43,7 +43,7 @@ class Codegen:
 
     def targets(self) -> list[Target]:
         try:
-            archs = self.archs or [f"sm_{cuda.gpu().sm}"]
+            archs = self.archs or [cuda.gpu().arch]
         except BnnrtError as error:
             raise BnnrtError(f"{error}; name the GPU to compile for, as in --arch sm_89") from error
         return sorted({Target.parse(arch, self.wgmma) for arch in archs}, key=lambda target: target.sm)

@@ -16,7 +16,7 @@ from bnnrt import nodes, winograd
 from bnnrt.converters.winograd import Candidate
 from bnnrt.errors import BnnrtError
 from bnnrt.files import cache_folder, replacing
-from bnnrt.layers import Array, Encoding, Form, Op
+from bnnrt.layers import Array, Encoding, Form, Layer, Op
 from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
 from bnnrt.plugins.specialiser.assemble import assemble, assemble_alone
 from bnnrt.plugins.specialiser.calls import Call
@@ -28,6 +28,7 @@ from bnnrt.progress import track
 from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.native import time_program
 
+TOWER_LAYERS = 3  # in the tower that is timed
 _MARGIN = 0.98  # of the default's time, which a candidate must beat
 _COPIES = 8  # of a layer in one run of the host, which hide the cost of its launch
 
@@ -41,7 +42,7 @@ class Tuner:
             raise BnnrtError(f"cannot tune for a batch of {self._batches[0]}")
         present = next((target for target in targets if target.sm == self._gpu.sm), None)
         if present is None:
-            raise BnnrtError(f"--tune times kernels on the GPU present, so --arch must include sm_{self._gpu.sm}")
+            raise BnnrtError(f"--tune times kernels on the GPU present, so --arch must include {self._gpu.arch}")
         self._target = present
 
     def __call__(self, problem: Problem, target: Target) -> tiles.Choices:
@@ -99,17 +100,23 @@ class Tuner:
         return times
 
 
-def form_programs(candidate: Candidate, precision: Precision, target: Target) -> dict[str, tuple[Program, Array]]:
-    """From a channels-last image to one: each form that fits, DirectConv, and a tower of three if there can be one."""
+def timed_layer(candidate: Candidate, precision: Precision) -> Layer:
+    """From a channels-last image to one, as inside a merged run."""
     stored = Encoding.FLOAT16 if precision is Precision.FP16 else candidate.image.encoding
     image = candidate.image._replace(encoding=stored, channels_last=True)
-    layer = winograd.layer_of(candidate._replace(image=image), Form.F4X4)
+    return winograd.layer_of(candidate._replace(image=image), Form.F4X4)
+
+
+def form_programs(candidate: Candidate, precision: Precision, target: Target) -> dict[str, tuple[Program, Array]]:
+    """Each form that fits, DirectConv, and a tower if there can be one."""
+    layer = timed_layer(candidate, precision)
+    (image,) = layer.inputs
     forms = [form for form in Form if fits(form, image, precision, target)]
     programs = {form.value: assemble_alone(replace(layer, form=form), target, precision) for form in forms}
     programs[winograd.DIRECT] = assemble_alone(replace(layer, op=Op.DIRECT_CONV, form=None), target, precision)
     if Form.F4X4 in forms and layer.values == image:
-        ends, calls = TensorType.of(image), [Call(layer, [i], [i + 1]) for i in range(3)]
-        programs[winograd.TOWER] = assemble(calls, {0: ends}, {3: ends}, [target], precision).compiled()
+        ends, calls = TensorType.of(image), [Call(layer, [i], [i + 1]) for i in range(TOWER_LAYERS)]
+        programs[winograd.TOWER] = assemble(calls, {0: ends}, {TOWER_LAYERS: ends}, [target], precision).compiled()
     return programs
 
 
@@ -117,7 +124,7 @@ def time_forms(candidate: Candidate, precision: Precision, target: Target, batch
     """Transforms included. A tower's time is what each further layer adds."""
     times = {name: time_program(*own, batch) for name, own in form_programs(candidate, precision, target).items()}
     if alone := times.get(Form.F4X4):
-        times[winograd.TOWER] = (times.get(winograd.TOWER, 3 * alone) - alone) / 2
+        times[winograd.TOWER] = (times.get(winograd.TOWER, TOWER_LAYERS * alone) - alone) / (TOWER_LAYERS - 1)
     return times
 
 

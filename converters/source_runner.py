@@ -15,6 +15,7 @@ from bnnrt.runtimes.model import TensorInfo
 from bnnrt.runtimes.ort import open_session, run_session
 
 _LARGE = 1 << 16  # bytes from which a constant is fed to the session, which then makes no copy of it
+_UNCHECKED = " (if an op needs a library of its own, use `bnnrt convert --no-verify`)"
 
 
 class SourceRunner:
@@ -47,7 +48,7 @@ class SourceRunner:
                 graph.inputs.append(value)
         stamp_versions(model)
         self._places: dict[ir.Node | None, int] = {node: place for place, node in enumerate(graph)}
-        with _blamed(""):
+        with _blamed(_UNCHECKED if any(node.domain for node in graph.all_nodes()) else ""):
             self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=False)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:

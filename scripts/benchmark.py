@@ -19,6 +19,7 @@ import figures
 import numpy as np
 import onnxruntime
 import peers
+from checked import Expectation
 from cuda.bindings import driver
 
 import bnnrt
@@ -54,13 +55,16 @@ def export(folder: Path) -> None:
     bnnrt.convert(source, strict=True, verify=False).save(folder / "converted.onnx")
 
 
+def verify(folder: Path, stage: str, **options: Any) -> None:
+    if failures := bnnrt.verify(folder / "source.onnx", folder / f"{stage}.onnx", **options).failures:
+        raise SystemExit(f"{folder.name}, {stage}: {failures[0]}")
+
+
 def prepare(folder: Path, variant: str) -> None:
-    """Nothing is timed that does not pass `verify`."""
     for merge, suffix in ((True, ""), (False, "-apart")):
         compiled = bnnrt.compile(folder / "converted.onnx", merge=merge, **VARIANTS[variant])
         write(compiled, folder / f"{variant}{suffix}.onnx")
-    if failures := bnnrt.verify(folder / "source.onnx", folder / f"{variant}.onnx").failures:
-        raise SystemExit(f"{folder.name}, {variant}: {failures[0]}")
+    verify(folder, variant)
 
 
 def microseconds(model: Model, feeds: dict[str, Array]) -> float:
@@ -104,9 +108,11 @@ def time_layer(op: Op, image: Port, channels: int, window: Window, batch: int) -
     layer = Layer(op, (image,), channels, window, steps=(Step.SIGN,), bits=bits, weights=weights, table=table)
     sizes = (batch * math.prod(extent), channels, layer.fan_in)
     row: Row = {"op": op, "sizes": sizes}
+    expectation = Expectation.of([layer], Precision.EXACT)
     for variant, wgmma in (("default", True), ("mma_sync", False)):
-        target = Target.parse(f"sm_{cuda.gpu().sm}", wgmma)
-        row[variant] = time_program(*assemble_alone(layer, target, Precision.EXACT), batch)
+        program = assemble_alone(layer, Target.parse(cuda.gpu().arch, wgmma), Precision.EXACT)
+        expectation.check(*program, batch)
+        row[variant] = time_program(*program, batch)
     return row | {"int8": peers.int8_product(*sizes)}
 
 
@@ -124,6 +130,7 @@ def time_cpu(folder: Path, threads: int) -> Row:
     row: Row = {"threads": threads, "source": milliseconds("source.onnx")}
     for kernels in figures.CPU_KERNELS[figures.CPU_KERNELS.index(cpu_kernels()) :]:
         with mock.patch.dict(os.environ, BNNRT_CPU=kernels):
+            verify(folder, "converted", inputs=feeds, backend="cpu")
             row[kernels] = milliseconds("converted.onnx")
     return row
 

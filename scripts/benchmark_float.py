@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import peers
+from checked import Expectation
 
 import bnnrt
 from bnnrt import compiler, nodes, winograd
@@ -26,13 +27,13 @@ from bnnrt.converters.write import serialise
 from bnnrt.layers import Encoding, Form, Layer, Op, Port, Slide, Window
 from bnnrt.models import zoo
 from bnnrt.plugins import reference
-from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
+from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.problem import Problem
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.native import NativeModel, time_program
-from bnnrt.tuning import Tuner, form_programs, time_forms
+from bnnrt.tuning import TOWER_LAYERS, Tuner, form_programs, time_forms, timed_layer
 
 # Batch, image side and channels. The last three give `auto` narrow and middling layers to go by.
 LAYERS = [(64, 19, 256), (32, 56, 64), (32, 28, 128), (32, 14, 256), (32, 7, 512), (64, 28, 512)]
@@ -46,7 +47,7 @@ Row = dict[str, Any]
 
 
 def here() -> Target:
-    return Target.parse(f"sm_{cuda.gpu().sm}")
+    return Target.parse(cuda.gpu().arch)
 
 
 def square(size: int, stride: int = 1) -> Window:
@@ -67,15 +68,21 @@ def direct_layer(shape: tuple[int, ...], precision: Precision) -> Layer:
     return Layer(Op.DIRECT_CONV, (image,), channels, window, values=values, weights=weights, table=table)
 
 
-def precompile(shape: tuple[int, ...], precision: Precision, target: Target) -> None:
-    if shape in LAYERS:
-        form_programs(candidate(*shape[1:]), precision, target)
-    else:
-        problem = Problem(direct_layer(shape, precision), precision)
-        nvrtc.cubins(
-            [kernels.product(problem, target, tile).source for tile in tiles.candidates(problem, target, shape[0])],
-            target,
-        )
+def check_3x3(shape: tuple[int, ...], precision: Precision) -> None:
+    """Compiles and checks the programs that `time_forms` will time."""
+    batch, side, channels = shape
+    layer = timed_layer(candidate(side, channels), precision)
+    alone, tower = (Expectation.of([layer] * count, precision) for count in (1, TOWER_LAYERS))
+    for name, program in form_programs(candidate(side, channels), precision, here()).items():
+        (tower if name == winograd.TOWER else alone).check(*program, batch)
+
+
+def check_direct(shape: tuple[int, ...], precision: Precision) -> None:
+    """Compiles and checks the default tile, and each that the tuner may choose."""
+    layer = direct_layer(shape, precision)
+    expectation = Expectation.of([layer], precision)
+    for tile in (None, *tiles.candidates(Problem(layer, precision), here(), shape[0])):
+        expectation.check(*assemble_alone(layer, here(), precision, tile), shape[0])
 
 
 def time_3x3(batch: int, side: int, channels: int) -> Row:
@@ -141,7 +148,10 @@ def time_tower(source: onnx.ModelProto, compiled: onnx.ModelProto) -> Row:
 
 def run() -> Row:
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(precompile, *zip(*itertools.product(LAYERS + DIRECT_LAYERS, Precision, [here()]), strict=True)))
+        checks = [pool.submit(check_3x3, *case) for case in itertools.product(LAYERS, Precision)]
+        checks += [pool.submit(check_direct, *case) for case in itertools.product(DIRECT_LAYERS, Precision)]
+        for check in checks:
+            check.result()
         table = {"arch": here().arch, "device": cuda.gpu().name, "layers": list(itertools.starmap(time_3x3, LAYERS))}
         winograd.TABLE.write_text(
             json.dumps(json.loads(json.dumps(table), parse_float=lambda x: round(float(x), 1)), indent=1) + "\n"

@@ -17,7 +17,7 @@ GUARD = 4096
 
 
 def here(unit=None):
-    best = Target.parse(f"sm_{cuda.gpu().sm}")
+    best = Target.parse(cuda.gpu().arch)
     if unit and unit.value < best.unit.value:
         pytest.skip(f"this GPU has no {unit.name.lower()} instructions")
     return replace(best, unit=unit or best.unit)

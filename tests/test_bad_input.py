@@ -129,6 +129,17 @@ def test_the_host_does_not_warn_of_an_old_attribute(cli):
     assert cli.attempt("convert", "model.onnx", "-o", "out.onnx")[::2] == (0, "")
 
 
+def test_another_librarys_op_converts_unverified(cli):
+    net = Net(8)
+    model = net.model(net.Relu(net.MatMul(net.sign(net.x), net.signs(8, 2))))
+    model.graph.node[-1].domain = "example"
+    model.opset_import.add(domain="example", version=1)
+    onnx.save(model, "model.onnx")
+    cli.refuses("--no-verify.*example:Relu", "convert", "model.onnx", "-o", "out.onnx")
+    cli("convert", "model.onnx", "-o", "out.onnx", "--no-verify")
+    assert [node.domain for node in onnx.load("out.onnx").graph.node] == ["bnnrt", "bnnrt", "example"]
+
+
 def test_external_data_converts(tmp_path):
     save_with_data(tmp_path / "model.onnx")
     assert_matches(small(), bnnrt.convert(tmp_path / "model.onnx").model, Net(64).inputs(3))

@@ -21,6 +21,7 @@ from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes import cuda
+from bnnrt.runtimes.device_arrays import DeviceArray
 from bnnrt.runtimes.native import Executor
 from bnnrt.runtimes.ort import CudaModel
 
@@ -129,11 +130,14 @@ def test_tensors_past_two_to_the_31_elements(layer):
 @alone
 @pytest.mark.parametrize("backend", ["native", "cuda"])
 def test_exhausted_memory_is_an_error_that_passes(compiled, expected, backend):
-    model = bnnrt.load(compiled, backend)
+    """First there is no room for the input. Then that is on the GPU already, and there is none for the workspace."""
+    model, shape = bnnrt.load(compiled, backend), (500_000, 1, 28, 28)  # each needs over a gigabyte
     model(IMAGES[:1])
+    resident = DeviceArray(shape, IMAGES.dtype, 0)
     gc.collect()
-    hoard = cuda.Buffer(cuda.call(driver.cuMemGetInfo) - 16 * MIB)
-    with pytest.raises(bnnrt.BnnrtError, match=r"(?i)out of memory|failed to allocate"):
-        model.run_whole({"image": np.zeros((500_000, 1, 28, 28), np.float32)})  # more than an arena keeps in hand
+    hoard = cuda.Buffer(cuda.call(driver.cuMemGetInfo) - 64 * MIB)
+    for run, images in ((model.run_whole, np.zeros(shape, np.float32)), (model.run, resident)):
+        with pytest.raises(bnnrt.BnnrtError, match=r"(?i)out of memory|failed to allocate"):
+            run({"image": images})
     del hoard
     np.testing.assert_array_equal(model(IMAGES), expected)

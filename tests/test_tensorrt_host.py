@@ -108,7 +108,7 @@ def run(host, engine, node, operands, captured):
 
 def check_life_cycle(host, model, operands, expected):
     cuda.gpu().enter()
-    compiler.add_gpu_code(model, [Target.parse(f"sm_{cuda.gpu().sm}")])
+    compiler.add_gpu_code(model, [Target.parse(cuda.gpu().arch)])
     (node,) = model.graph
     engine = build(host, node)
     for batch, captured in ((MAX_BATCH, True), (1, False), (37, False), (8, True)):
@@ -153,7 +153,7 @@ def test_eight_contexts_run_one_plugin_at_once(host):
     operands = operands_of(layer, MAX_BATCH)
     expected = reference.run(layer, operands)
     cuda.gpu().enter()
-    compiler.add_gpu_code(model := model_of(layer), [Target.parse(f"sm_{cuda.gpu().sm}")])
+    compiler.add_gpu_code(model := model_of(layer), [Target.parse(cuda.gpu().arch)])
     engine = build(host, model.graph[0])
 
     def work(seed):
@@ -187,4 +187,4 @@ def test_faults_are_statuses_with_a_reason(host, capfd):
     says("past this model's limit", host.host_set_batch(engine, ctypes.c_int64(2**31 - 1)))
     assert run(host, engine, node, operands_of(CASES["fc-odd"], 0), captured=False)[0].shape == (0, 1, 1, 3)
     foreign = build(host, compiled(80 if cuda.gpu().sm != 80 else 89))
-    says(f"bnnrt compile --arch sm_{cuda.gpu().sm}", host.host_set_batch(foreign, ctypes.c_int64(1)))
+    says(f"bnnrt compile --arch {cuda.gpu().arch}", host.host_set_batch(foreign, ctypes.c_int64(1)))

@@ -29,6 +29,10 @@ class Gpu:
     sm: int
     context: Any
 
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.sm}"
+
     def enter(self) -> None:
         """Makes the primary context, which the hosts share, current in this thread."""
         call(driver.cuCtxSetCurrent, self.context)

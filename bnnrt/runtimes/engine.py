@@ -154,7 +154,7 @@ def _require_host(manifest: Manifest, trt: TensorRT) -> None:
     built, here = f"{manifest.runtime} {manifest.runtime_version}", f"{trt.edition} {trt.module.__version__}"
     if manifest.runtime != trt.edition or (built != here and not manifest.version_compatible):
         raise BnnrtError(f"the engine needs {built}, and {here} is installed: install that, or run `bnnrt build` again")
-    if (arch := f"sm_{cuda.gpu().sm}") not in manifest.architectures:
+    if (arch := cuda.gpu().arch) not in manifest.architectures:
         raise BnnrtError(
             f"the engine is for {', '.join(manifest.architectures)}, and this GPU is {arch}: build it again here"
         )

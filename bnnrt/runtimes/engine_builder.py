@@ -60,7 +60,7 @@ class EngineBuilder:
             known = [f"sm_{name[2:]}" for name in self._trt.ComputeCapability.__members__ if name.startswith("SM")]
             why = f"TensorRT-RTX builds only for {', '.join(known)}; install `tensorrt` on a machine with that GPU"
         else:
-            known = [f"sm_{cuda.gpu().sm}"]
+            known = [cuda.gpu().arch]
             why = f"TensorRT builds only for the GPU present, which is {known[0]}"
         for target in targets:
             if target.arch not in known:

@@ -28,7 +28,7 @@ def bytes_per_microsecond() -> float:
 @functools.cache
 def operations_per_microsecond(math: Math) -> float:
     """Of the tensor cores, doing nothing but products."""
-    target = Target.parse(f"sm_{cuda.gpu().sm}")
+    target = Target.parse(cuda.gpu().arch)
     kernel, operations = kernels.peak(
         Math.XOR_BITS if math is Math.BITS and target.unit is Unit.TURING else math, target
     )
