@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ from bnnrt.files import cache_folder
 from bnnrt.library import cpu_kernels, library, library_path
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.target import Target
-from bnnrt.runtimes import cuda
+from bnnrt.runtimes import cuda, ort, triton
+from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
 from bnnrt.runtimes.tensorrt import tensorrt
 
 _ONE_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
@@ -31,7 +33,7 @@ def doctor() -> list[Finding]:
         ("CPU kernels", "the cpu backend", cpu_kernels, "unset BNNRT_CPU"),
         ("ONNX Runtime", "convert, the cpu and cuda backends", _onnxruntime, _ONE_RUNTIME),
         ("NVRTC", "compile", lambda: nvrtc.toolchain().split()[0], "pip install 'nvidia-cuda-nvrtc==13.0.*'"),
-        ("Kernel cache", "compile", lambda: str(cache_folder()), "export BNNRT_CACHE=/a/writable/folder"),
+        ("Kernel cache", "compile", _cache, "export BNNRT_CACHE=/a/writable/folder"),
         ("GPU", "the GPU backends", _gpu, "apt install nvidia-driver-580, or docker run --gpus all"),
         (
             "cuDNN",
@@ -40,8 +42,8 @@ def doctor() -> list[Finding]:
             "pip install 'onnxruntime-gpu[cuda,cudnn]'",
         ),
         ("TensorRT", "build, the tensorrt backend", _tensorrt, "pip install tensorrt-cu13"),
-        ("Triton's client", "deploy", lambda: _version("tritonclient"), "pip install 'tritonclient[grpc]'"),
-        ("Triton's server", "serving", _triton, "docker pull nvcr.io/nvidia/tritonserver:YY.MM-py3"),
+        ("Triton's client", "deploy", _triton_client, "pip install 'tritonclient[grpc]'"),
+        ("Triton's server", "serving", _triton, "docker pull nvcr.io/nvidia/tritonserver:26.06-py3"),
     ]
     findings = []
     for component, needed_for, check, fix in checks:
@@ -72,7 +74,13 @@ def _onnxruntime() -> str:
             if both
             else f"{_version('onnxruntime')} runs only on the CPU"
         )
+    ort.onnxruntime()
     return _version("onnxruntime-gpu")
+
+
+def _cache() -> str:
+    with tempfile.TemporaryFile(dir=cache_folder()):
+        return str(cache_folder())
 
 
 def _gpu() -> str:
@@ -80,7 +88,14 @@ def _gpu() -> str:
 
 
 def _tensorrt() -> str:
+    if cuda.has_gpu():
+        EngineBuilder(BuildOptions()).check([Target.parse(cuda.gpu().arch)])
     return f"{tensorrt().edition} {tensorrt().module.__version__}"
+
+
+def _triton_client() -> str:
+    triton.protobuf()
+    return _version("tritonclient")
 
 
 def _triton() -> str:

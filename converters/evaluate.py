@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 from onnx import helper
 
+from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
+from bnnrt.runtimes.ort import onnxruntime
 
 
 class CannotEvaluate(Exception):
@@ -23,6 +24,8 @@ def evaluate(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> list[
     try:
         session = _session(node.op_type, attributes, types, len(node.outputs), opset)
         return session.run(None, {f"x{i}": np.asarray(x, order="C") for i, x in enumerate(inputs) if x is not None})
+    except BnnrtError:
+        raise
     except Exception as error:  # its exceptions share no other base
         raise CannotEvaluate(str(error)) from error
 
@@ -41,9 +44,9 @@ def _session(
     ]
     graph = helper.make_graph([node], op_type, inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = onnxruntime().SessionOptions()
+    options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.enable_cpu_mem_arena, options.log_severity_level = 1, False, 4
-    return onnxruntime.InferenceSession(
+    return onnxruntime().InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
     )

@@ -146,6 +146,25 @@ def test_doctor_notices_two_onnx_runtimes(cli, monkeypatch, tmp_path):
     assert "pip uninstall" in cli("doctor")
 
 
+@pytest.mark.parametrize("remains", ["", "raise ImportError('a library is missing')"])
+def test_a_broken_onnx_runtime_is_named(tmp_path, remains):
+    def call(*arguments):  # the folder comes first on the path
+        return subprocess.run([sys.executable, "-m", "bnnrt", *arguments], cwd=tmp_path, capture_output=True, text=True)
+
+    (tmp_path / "onnxruntime.py").write_text(remains)
+    findings = {own["component"]: own for own in json.loads(call("doctor", "--json").stdout)["findings"]}
+    assert not findings["ONNX Runtime"]["ok"]
+    refused = call("convert", EXAMPLE, "-o", "out.onnx", "--no-verify")
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+    assert "ONNX Runtime does not load" in refused.stderr
+
+
+def test_doctor_tries_the_cache_and_tritons_client(monkeypatch):
+    monkeypatch.setenv("BNNRT_CACHE", "/proc")  # a folder that not even root can write to
+    monkeypatch.setitem(sys.modules, "tritonclient.grpc.model_config_pb2", None)
+    assert {"Kernel cache", "Triton's client"} <= {own.component for own in bnnrt.doctor() if not own.ok}
+
+
 def test_a_command_that_converts_on_its_way_warns_of_float_layers(cli, tmp_path):
     net = Net(8)
     onnx.save(net.model(net.MatMul(net.Relu(net.MatMul(net.x, net.signs(8, 8))), net.signs(8, 3))), "lost.onnx")

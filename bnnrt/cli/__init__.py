@@ -1,21 +1,23 @@
 """The `bnnrt` command."""
 
+import contextlib
 import io
 import logging
 import sys
 
-import onnxruntime
 from rich.console import Console
 
 from bnnrt import progress
 from bnnrt.cli.commands import app
 from bnnrt.errors import BnnrtError, VerificationError, one_line
+from bnnrt.runtimes.ort import onnxruntime
 
 
 def main() -> None:
     progress.console.set(Console(stderr=True))
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of in a damaged model, we say in one line
-    onnxruntime.set_default_logger_severity(3)  # errors only: it warns of an exporter's habits once for each session
+    with contextlib.suppress(BnnrtError):  # a command that needs it will say so
+        onnxruntime().set_default_logger_severity(3)  # errors only: it warns of an exporter's habits in each session
     warnings = io.StringIO()  # held back, since a failure is one line
     logging.getLogger("bnnrt").handlers = [logging.StreamHandler(warnings)]
     try:

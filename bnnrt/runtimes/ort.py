@@ -1,6 +1,8 @@
 """The `cpu` and `cuda` backends: ONNX Runtime's providers, with our library registered."""
 
 import contextlib
+import functools
+import importlib
 import io
 import platform
 import time
@@ -8,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
-import onnxruntime
 
 from bnnrt.errors import BnnrtError, one_line
 from bnnrt.layers import Array
@@ -18,6 +19,17 @@ from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.model import Backend, Model, Signature, Timer
 
 _CUDA = "CUDAExecutionProvider"
+
+
+@functools.cache
+def onnxruntime() -> Any:
+    """Imported on first use, so that `doctor` can tell of a broken installation."""
+    try:
+        module = importlib.import_module("onnxruntime")
+        module.get_device()  # uninstalling one of its two packages leaves the other an empty folder
+    except (ImportError, AttributeError) as error:
+        raise BnnrtError(f"ONNX Runtime does not load ({one_line(error)}): reinstall onnxruntime-gpu") from error
+    return module
 
 
 @contextlib.contextmanager
@@ -31,18 +43,18 @@ def _reported() -> Iterator[None]:
 
 
 def open_session(model: bytes, provider: Any = "CPUExecutionProvider", optimise: bool = True) -> Any:
-    options = onnxruntime.SessionOptions()
+    options = onnxruntime().SessionOptions()
     options.log_severity_level = 4  # errors reach us as exceptions
     if not optimise:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
     with _reported():
         options.register_custom_ops_library(str(library_path()))
-        return onnxruntime.InferenceSession(model, options, [provider], enable_fallback=False)
+        return onnxruntime().InferenceSession(model, options, [provider], enable_fallback=False)
 
 
 def has_cuda_provider() -> bool:
-    return _CUDA in onnxruntime.get_available_providers()
+    return _CUDA in onnxruntime().get_available_providers()
 
 
 class CpuModel(Model):
@@ -95,7 +107,7 @@ class CudaModel(Model):
 
     def _open(self, graph: bool) -> Any:
         with contextlib.redirect_stdout(io.StringIO()):  # it prints what it does not find
-            onnxruntime.preload_dlls()
+            onnxruntime().preload_dlls()
         options = {"use_tf32": int(self._tf32), "enable_cuda_graph": int(graph)}
         session = open_session(self._model, (_CUDA, options))
         if _CUDA not in session.get_providers():
@@ -110,9 +122,9 @@ class Replay:
 
     def __init__(self, session: Any, feeds: Mapping[str, Array], outputs_like: Mapping[str, Array]) -> None:
         self._session, self._binding = session, session.io_binding()
-        self.inputs = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x, "cuda") for name, x in feeds.items()}
+        self.inputs = {name: onnxruntime().OrtValue.ortvalue_from_numpy(x, "cuda") for name, x in feeds.items()}
         self.outputs = {
-            name: onnxruntime.OrtValue.ortvalue_from_shape_and_type(y.shape, y.dtype.type, "cuda")
+            name: onnxruntime().OrtValue.ortvalue_from_shape_and_type(y.shape, y.dtype.type, "cuda")
             for name, y in outputs_like.items()
         }
         for name, value in self.inputs.items():

@@ -62,7 +62,7 @@ class Repository:
     mount: Path | None = None  # where the server sees the repository
 
     def __post_init__(self) -> None:
-        _protobuf()
+        protobuf()
         if not re.fullmatch(r"\w[\w.-]{0,127}", self.name, re.ASCII) or self.name.startswith("libbnnrt"):
             raise BnnrtError(
                 f"{self.name!r} cannot name a model in a URL: give --name letters, digits, '.', '_' and '-'"
@@ -128,7 +128,7 @@ class Repository:
         return self.mount or self.root.resolve()
 
     def _config(self, served: Served) -> Any:
-        triton, library = _protobuf(), str(self._seen / library_path().name)
+        triton, library = protobuf(), str(self._seen / library_path().name)
         config = triton.ModelConfig(name=self.name, backend=self.backend.value, max_batch_size=served.max_batch)
         for tensors, infos in ((config.input, served.signature.inputs), (config.output, served.signature.outputs)):
             for info in infos:
@@ -161,7 +161,7 @@ def _describe(tensor: Any, info: TensorInfo, batched: bool) -> None:
         tensor.reshape.SetInParent()
 
 
-def _protobuf() -> Any:
+def protobuf() -> Any:
     try:
         return importlib.import_module("tritonclient.grpc.model_config_pb2")
     except (ImportError, RuntimeError) as error:  # the latter is how it says that grpcio is missing
