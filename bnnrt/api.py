@@ -1,6 +1,7 @@
 """The Python API, which mirrors the commands. A model is a path or an `onnx.ModelProto`, at any earlier stage."""
 
 import enum
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -265,7 +266,7 @@ def bench(
         if layers or tune:
             raise BnnrtError("--layers and --tune need the ONNX model, not an engine")
         engine = stages.opened_engine(Path(str(model)), _choice(Backend, backend), options, codegen.precision)
-        return timed(engine, engine.manifest.precision, batch, seconds)
+        return timed(engine, engine.manifest.precision, batch or min(engine.manifest.batch_ranges)[0], seconds)
     return benchmark(read(model), _choice(Backend, backend), batch, layers, seconds, options, codegen)
 
 
@@ -275,13 +276,12 @@ def _options(shapes: Shapes | None, zero: str, keep_float: Names, winograd: str)
 
 
 def _profiles(batch: int | AnyProfile | list[AnyProfile] | None) -> list[AnyProfile]:
-    if isinstance(batch, int):
-        return [(batch, batch, batch)]
+    def sizes(given: Any) -> Any:
+        return tuple(map(operator.index, given if isinstance(given, Iterable) else [given] * 3))
+
     several = isinstance(batch, Sequence) and not any(np.isscalar(part) for part in batch)
     given: Any = [] if batch is None else batch if several else [batch]
-    return [
-        {name: tuple(sizes) for name, sizes in own.items()} if isinstance(own, Mapping) else tuple(own) for own in given
-    ]
+    return [{name: sizes(own[name]) for name in own} if isinstance(own, Mapping) else sizes(own) for own in given]
 
 
 def _names(names: Names) -> tuple[str, ...]:

@@ -17,13 +17,26 @@ def read_arrays(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
-            arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else _members(loaded)
     except OSError as error:
         raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise BnnrtError(f"{path} is not a whole .npy or .npz file of numbers; pickles are never loaded") from error
     if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise BnnrtError(f"{path} is a zip archive, but not one of NumPy arrays: save them with numpy.savez")
+    return arrays
+
+
+def _members(archive: Mapping[str, Array]) -> dict[str, Array]:
+    """A pickled member, such as a list of file names, is left unread. It is an error only if the model wants it."""
+    arrays = {}
+    for name in archive:
+        try:
+            arrays[name] = archive[name]
+        except ValueError as error:
+            if "allow_pickle" not in str(error) or len(archive) == 1:
+                raise
+            arrays[name] = np.empty((), object)
     return arrays
 
 

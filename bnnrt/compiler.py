@@ -53,6 +53,15 @@ def constants_of(node: ir.Node) -> Array:
     return constants.const_value.numpy()
 
 
+def require_intact(model: ir.Model) -> None:
+    """Refuses what a host would refuse as it loads our nodes."""
+    for node in model.graph:
+        if nodes.is_portable(node):
+            nodes.to_layer(node)
+        elif nodes.is_compiled(node) and constants_of(node).nbytes != 4 * (words := program_of(node).constant_words):
+            raise BnnrtError(f"the weights of {node.name!r} are not the {words} words that it was compiled with")
+
+
 def precision_of(model: ir.Model) -> Precision:
     return Precision.FP16 if model.metadata_props.get(PRECISION_KEY) == Precision.FP16 else Precision.EXACT
 

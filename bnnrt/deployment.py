@@ -1,5 +1,6 @@
 """`bnnrt deploy`: brings a model to the stage that a Triton backend serves."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from bnnrt.converters.convert import Options
 from bnnrt.converters.read import ModelLike, read
 from bnnrt.converters.write import encode, serialise
 from bnnrt.errors import BnnrtError
-from bnnrt.plugins.specialiser.target import Precision
+from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder
 from bnnrt.runtimes.manifest import Manifest, PluginLibrary, is_engine, read_engine
 from bnnrt.runtimes.model import Signature
@@ -16,6 +17,8 @@ from bnnrt.runtimes.tensorrt import RTX
 from bnnrt.runtimes.triton import Served, TritonBackend
 from bnnrt.stages import Codegen
 
+_LOG = logging.getLogger("bnnrt")
+_NEEDS = "needs a model whose rows are independent, at any batch from 1"
 _NO_RTX = "Triton cannot load an engine from TensorRT-RTX: build it with `tensorrt`, or use --backend onnxruntime"
 
 
@@ -31,9 +34,12 @@ def served(
             raise BnnrtError(f"{file} is a TensorRT engine, which the {backend} backend cannot serve")
         engine, manifest = read_engine(Path(str(file)))
         stages.require_built_with(manifest, options, codegen.precision)
+        if others := {target.arch for target in map(Target.parse, codegen.archs)} - set(manifest.architectures):
+            raise BnnrtError(f"the engine is for {', '.join(manifest.architectures)}, not {min(others)}")
         return _engine(engine, manifest, max_batch)
 
     model = read(file)
+    compiler.require_intact(model)
     if backend is TritonBackend.TENSORRT:
         profiles = [(1, min(DEFAULT_BATCHES[1], max_batch), max_batch)] if max_batch else []
         builder = EngineBuilder(BuildOptions(profiles, plugin_library=PluginLibrary.SEPARATE))
@@ -63,13 +69,13 @@ def _engine(engine: bytes, manifest: Manifest, max_batch: int | None) -> Served:
         )
     # The batcher makes batches of every size up to its limit, so the profiles must leave no gap below it.
     limit = 0
-    for least, most in sorted(
-        (max(r[0] for r in own.values()), min(r[2] for r in own.values())) for own in manifest.profiles if own
-    ):
+    for least, most in sorted(manifest.batch_ranges):
         limit = max(limit, most) if least <= limit + 1 else limit
     batch = _joinable(manifest.signature, max_batch, limit, limit)
     files = {"model.plan": engine, "model.plan.json": manifest.encode()}
-    return Served(manifest.signature, files, batch, True, profiles=len(manifest.profiles))
+    # Triton tries each profile at no more than the largest batch, and fails on one that begins above it.
+    profiles = [index for index, (least, _) in enumerate(manifest.batch_ranges) if not batch or least <= batch]
+    return Served(manifest.signature, files, batch, True, profiles=profiles)
 
 
 def _joinable(signature: Signature, wanted: int | None, default: int, limit: int) -> int:
@@ -79,10 +85,8 @@ def _joinable(signature: Signature, wanted: int | None, default: int, limit: int
     ):
         default = limit = 0
     if wanted and wanted > limit:
-        why = (
-            f"is past this model's limit of {limit}"
-            if limit
-            else "needs a model whose rows are independent, at any batch from 1"
-        )
+        why = f"is past this model's limit of {limit}" if limit else _NEEDS
         raise BnnrtError(f"--max-batch {wanted} {why}")
+    if not limit:
+        _LOG.warning(f"Dynamic batching is off: it {_NEEDS}.")
     return wanted or default

@@ -11,7 +11,7 @@ from bnnrt.files import cache_folder
 from bnnrt.library import cpu_kernels, library, library_path
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.target import Target
-from bnnrt.runtimes import cuda, ort, triton
+from bnnrt.runtimes import cuda, ort, triton_config
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
 from bnnrt.runtimes.tensorrt import tensorrt
 
@@ -94,7 +94,7 @@ def _tensorrt() -> str:
 
 
 def _triton_client() -> str:
-    triton.protobuf()
+    triton_config.protobuf()
     return _version("tritonclient")
 
 

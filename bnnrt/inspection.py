@@ -19,16 +19,17 @@ def inspect(file: ModelLike) -> dict[str, Any]:
     if is_engine(file):
         _, manifest = read_engine(Path(str(file)))
         later = " or a later one of that major version" if manifest.version_compatible else ""
-        embedded = manifest.plugin_library == PluginLibrary.EMBEDDED
         needs = [
             f"{manifest.runtime} {manifest.runtime_version}{later}",
             f"a GPU that is {' or '.join(manifest.architectures)}",
             _DRIVER,
-            "a runtime that allows host code" if embedded else "libbnnrt.so, loaded first",
+            *["a runtime that allows host code"] * manifest.holds_host_code,
+            *["libbnnrt.so, loaded first"] * (manifest.plugin_library == PluginLibrary.SEPARATE),
         ]
         return {"stage": "engine", **manifest.to_dict(), "needs": needs}
 
     model = read(file)
+    compiler.require_intact(model)
     signature, record, archs = Signature.of(model), Record.of(model), compiler.architectures(model)
     facts: dict[str, Any] = {
         "stage": "compiled" if archs else "converted" if is_converted(model) else "source",

@@ -20,10 +20,10 @@ from bnnrt.layers import Array
 from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, native, ort
-from bnnrt.runtimes.engine import EngineModel
+from bnnrt.runtimes.engine import EngineModel, FittedEngines
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
-from bnnrt.runtimes.manifest import Manifest, PluginLibrary, read_engine
-from bnnrt.runtimes.model import Backend, Model
+from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, read_engine
+from bnnrt.runtimes.model import Backend, Model, Signature
 from bnnrt.runtimes.tensorrt import tensorrt
 from bnnrt.tuning import Tuner
 
@@ -143,7 +143,10 @@ def opened(model: ir.Model, backend: Backend, codegen: Codegen) -> Model:
         return native.NativeModel(model)
     if backend is Backend.CUDA:
         return ort.CudaModel(model, tf32=compiler.precision_of(model) is Precision.FP16)
-    profiles = [(1, codegen.batch, codegen.batch)] if codegen.batch else []
+    return _engine(model, codegen, [(1, codegen.batch, codegen.batch)] if codegen.batch else [])
+
+
+def _engine(model: ir.Model, codegen: Codegen, profiles: Sequence[Batches | Profile]) -> EngineModel:
     builder = EngineBuilder(BuildOptions(profiles, plugin_library=PluginLibrary.SEPARATE))
     builder.check(codegen.targets())
     return EngineModel(*builder.build(model, codegen.targets()))
@@ -232,8 +235,11 @@ def _replica(
 
 def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Backend, codegen: Codegen) -> Verifier:
     def load(model: ir.Model) -> Model:
-        # The host's own fusions would round differently from the source, which runs node by node.
-        return ort.CpuModel(model, optimise=False) if backend is Backend.CPU else opened(model, backend, codegen)
+        if backend is Backend.CPU:  # its fusions would round differently from the source, which runs node by node
+            return ort.CpuModel(model, optimise=False)
+        if backend is Backend.TENSORRT:
+            return FittedEngines(Signature.of(with_code(model, codegen)), lambda own: _engine(model, codegen, [own]))
+        return opened(model, backend, codegen)
 
     half = backend is not Backend.CPU and codegen.precision is Precision.FP16
     if half:

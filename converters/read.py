@@ -26,7 +26,7 @@ _NOT_ONNX = {
         for protocol in (2, 3, 4, 5)
     },
     b"\x89HDF": "is an HDF5 file, such as a Keras model, not ONNX: export it with tf2onnx",
-    b"ftrt": "is a TensorRT engine, not ONNX",
+    **dict.fromkeys([b"ftrt", b"vtrt"], "is a TensorRT engine, not ONNX"),
 }
 
 

@@ -176,6 +176,8 @@ def test_a_bad_option(cli, cause, arguments):
         ("pickles are never loaded", lambda file: np.save(file, np.array([{}]))),
         (r"has the shape \[2, 27, 28\]", lambda file: np.save(file, np.zeros((2, 27, 28)))),
         ("not numbers", lambda file: np.save(file, np.full((1, 1, 28, 28), "a"))),
+        ("pickles are never loaded", lambda file: np.savez(file, {})),
+        ("'image' holds object", lambda file: np.savez(file, image={}, labels=[1])),
         ("input 'image' is missing", lambda file: np.savez(file, a=0, b=1)),
     ],
 )
@@ -231,3 +233,19 @@ def test_ops_of_a_newer_version(cli):
 )
 def test_a_bad_name_for_the_output(cli, cause, command, output):
     cli.refuses(cause, *command, EXAMPLE, "-o", output)
+
+
+def test_inputs_that_python_can_pass():
+    model, x = bnnrt.load(small(), "cpu"), np.ones(64)
+    with pytest.raises(bnnrt.BnnrtError, match="'x' was given twice"):
+        model(x, x=-x)
+    with pytest.raises(bnnrt.BnnrtError, match="'x' is not an array"):
+        model([[1, 2], [3]])
+
+
+def test_runs_of_a_fixed_batch_that_cannot_be_joined():
+    net = Net(8, batch=4)
+    model = bnnrt.load(net.model(net.Transpose(net.MatMul(net.sign(net.x), net.signs(8, 3)))), "cpu")
+    assert model(net.inputs(4)).shape == (3, 4)
+    with pytest.raises(bnnrt.BnnrtError, match="give 4 rows at a time"):
+        model(net.inputs(8))

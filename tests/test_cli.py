@@ -74,6 +74,7 @@ def test_a_failed_verification_exits_with_1(cli, converted, tmp_path):
         (3, lambda file: np.save(file, np.asfortranarray(IMAGES))),
         (3, lambda file: np.savez_compressed(file, IMAGES)),
         (3, lambda file: np.savez(file, image=IMAGES, labels=[1, 2, 3])),
+        (3, lambda file: np.savez(file, image=IMAGES, notes={"pickled": True})),
         (1, lambda file: np.save(file, IMAGES[0])),
         (0, lambda file: np.save(file, IMAGES[:0])),
     ],

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from networks import Net
 
 import bnnrt
 from bnnrt.models import EXAMPLE
@@ -78,6 +79,14 @@ def test_what_would_need_a_copy_is_refused(model):
     ):
         with pytest.raises(bnnrt.BnnrtError, match=cause):
             model(array)
+
+
+def test_an_output_with_rows_of_its_own_is_not_overrun():
+    cupy, net = pytest.importorskip("cupy"), Net(8)
+    model = bnnrt.load(net.model(net.Reshape(net.MatMul(net.sign(net.x), net.signs(8, 6)), [-1, 3])), "cuda")
+    assert model(net.inputs(4)).shape == (8, 3)
+    with pytest.raises(bnnrt.BnnrtError, match=r"(?i)shape"):
+        model(cupy.asarray(net.inputs(4)))
 
 
 def test_the_pycuda_example():

@@ -109,6 +109,8 @@ def model(monkeypatch):
     manifest = SimpleNamespace(
         signature=Signature.of(compiled),
         profiles=[{"image": sizes} for sizes in PROFILES],
+        batch_ranges=[(least, most) for least, _, most in PROFILES],
+        holds_host_code=False,
         runtime="stand-in",
         runtime_version="1",
         architectures=compiler.architectures(compiled),
@@ -139,3 +141,13 @@ def test_arrays_on_the_gpu(model):
     np.testing.assert_array_equal(model(IMAGES[:20]), expected)
     with pytest.raises(bnnrt.BnnrtError, match="none of the engine's profiles"):
         model(cupy.asarray(IMAGES))
+
+
+@pytest.mark.gpu
+def test_an_output_that_would_overrun_its_array_is_refused(model, monkeypatch):
+    cupy = pytest.importorskip("cupy")
+    monkeypatch.setattr(IExecutionContext, "get_tensor_shape", lambda self, name: (2 * self._batch, 10))
+    before = IExecutionContext._executions
+    with pytest.raises(bnnrt.BnnrtError, match=r"has the shape \[8, 10\]"):
+        model(cupy.asarray(IMAGES[:4]))
+    assert IExecutionContext._executions == before

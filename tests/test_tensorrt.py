@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,9 +13,13 @@ from networks import Net
 from test_winograd import tower
 
 import bnnrt
-from bnnrt import nodes
+from bnnrt import nodes, stages
+from bnnrt.converters.convert import Options
+from bnnrt.converters.read import read
 from bnnrt.layers import Op
 from bnnrt.models import EXAMPLE
+from bnnrt.runtimes.model import Backend
+from bnnrt.runtimes.ort import CpuModel
 
 rtx = pytest.mark.skipif(
     bool(find_spec("tensorrt")) or not find_spec("tensorrt_rtx"), reason="needs tensorrt_rtx as the builder"
@@ -54,17 +59,57 @@ def test_what_cannot_be_built_is_refused(cli, cause, options):
     cli.refuses(cause, "build", EXAMPLE, "-o", "digits.plan", *options)
 
 
-@rtx
-def test_several_profiles_for_several_inputs_with_a_separate_library(cli, tmp_path):
+def two_inputs(second_axis):
     net = Net(8)
     model = net.model(net.MatMul(net.sign(net.x), net.signs(8, 2)))
     model.graph.input.add().CopyFrom(model.graph.input[0])
     model.graph.output.add().CopyFrom(model.graph.input[0])
     model.graph.input[1].name, model.graph.output[1].name = "a=b, c", "z"
     for value in (model.graph.input[1], model.graph.output[1]):
-        value.type.tensor_type.shape.dim[0].dim_param = "M"
+        value.type.tensor_type.shape.dim[0].dim_param = second_axis
     model.graph.node.append(onnx.helper.make_node("Relu", ["a=b, c"], ["z"]))
-    onnx.save(model, tmp_path / "two.onnx")
+    return model
+
+
+@rtx
+def test_inputs_that_share_their_batch_take_the_same_sizes(tmp_path):
+    with pytest.raises(bnnrt.BnnrtError, match="share the axis 'N'"):
+        bnnrt.build(two_inputs("N"), tmp_path / "two.plan", arch="sm_89", batch={"x": (1, 8, 64), "a=b, c": 1})
+    batch = [{"x": np.array([1, 2, 4]), "a=b, c": np.int64(3)}]
+    bnnrt.build(two_inputs("M"), tmp_path / "two.plan", arch="sm_89", batch=batch)
+    assert bnnrt.inspect(tmp_path / "two.plan")["profiles"] == [{"x": (1, 2, 4), "a=b, c": (3, 3, 3)}]
+
+
+@rtx
+@pytest.mark.parametrize("batch", ["N", 300])
+def test_verify_builds_engines_that_take_its_rows(monkeypatch, batch):
+    """The real builder makes them, and the CPU runs in their place. A sample has five rows in the inner tensors."""
+    net, portable = Net(5, 8, batch=batch), {}
+    y = net.MatMul(net.sign(net.Reshape(net.x, [-1, 8])), net.signs(8, 3))
+    source = net.model(net.Reshape(y, [-1, 5, 3]))
+    with_code = stages.with_code
+
+    def remember(model, codegen):
+        portable[len(model.graph.inputs)] = CpuModel(model)
+        return with_code(model, codegen)
+
+    def run_on_the_cpu(engine, manifest):
+        def run_whole(feeds):
+            assert all(least <= len(feeds[name]) <= most for name, (least, _, most) in manifest.profiles[0].items())
+            return portable[len(feeds)].run_whole(feeds)
+
+        return SimpleNamespace(run_whole=run_whole)
+
+    monkeypatch.setattr(stages, "with_code", remember)
+    monkeypatch.setattr(stages, "EngineModel", run_on_the_cpu)
+    converted, codegen = read(bnnrt.convert(source, verify=False).model), stages.Codegen(["sm_89"])
+    verifier = stages._verifier(read(source), converted, Options(), Backend.TENSORRT, codegen)
+    assert verifier.run({"x": net.inputs(307)}, None).matching_rows == 307
+
+
+@rtx
+def test_several_profiles_for_several_inputs_with_a_separate_library(cli, tmp_path):
+    onnx.save(two_inputs("M"), tmp_path / "two.onnx")
     profiles = ["--batch", "1:2:4", "--batch", "x=5:8:16,a=b, c=3"]
     options = ["--plugin-library", "separate", "--workspace", 64, "--optimization-level", 1]
     cli("build", "two.onnx", "-o", "two.plan", "--arch", "sm_89", *profiles, *options)
@@ -74,6 +119,7 @@ def test_several_profiles_for_several_inputs_with_a_separate_library(cli, tmp_pa
     engine = (tmp_path / "two.plan").read_bytes()
     assert bnnrt.library_path().read_bytes() not in engine
     cli.refuses("TensorRT-RTX", "deploy", "two.plan", "--triton", "repository")
+    cli.refuses("is a TensorRT engine, not ONNX", "build", "two.plan", "-o", "again.plan")
     (tmp_path / "two.plan").write_bytes(engine[:-1])
     cli.refuses("damaged or truncated", "inspect", "two.plan")
     (tmp_path / "two.plan.json").unlink()
@@ -84,7 +130,9 @@ def test_several_profiles_for_several_inputs_with_a_separate_library(cli, tmp_pa
 def test_tensorrts_own_error_names_the_node(cli, tmp_path):
     net = Net(3, 3)
     onnx.save(net.model(net.Det(net.MatMul(net.sign(net.x), net.signs(3, 3)), name="awkward")), tmp_path / "det.onnx")
-    cli.refuses("TensorRT cannot read Det 'awkward'", "build", "det.onnx", "-o", "det.plan", "--arch", "sm_89")
+    cli.refuses(
+        "TensorRT cannot read Det 'awkward': unsupported node", "build", "det.onnx", "-o", "det.plan", "--arch", "sm_89"
+    )
 
 
 @rtx

@@ -1,6 +1,7 @@
 """Model repositories, and a real Triton server on this machine's loopback."""
 
 import contextlib
+import copy
 import json
 import os
 import shlex
@@ -151,16 +152,18 @@ def test_the_config_for_onnx_runtime(cli, converted, tmp_path):
 def test_the_config_for_an_engine(converted, tmp_path):
     deployment = bnnrt.deploy(engine(tmp_path, converted, version_compatible=True), tmp_path / "out")
     config = config_of(deployment)
-    assert (config.backend, config.max_batch_size, config.instance_group[0].profile) == (
-        "tensorrt",
-        64,
-        ["0", "1", "2"],
-    )
+    assert (config.backend, config.max_batch_size, config.instance_group[0].profile) == ("tensorrt", 64, ["0", "1"])
     assert deployment.command[2:] == [
         f"--backend-config=tensorrt,plugins={tmp_path}/out/libbnnrt_loader.so",
         "--backend-config=tensorrt,version-compatible=true",
     ]
     assert bnnrt.deploy(converted, tmp_path / "out", cpu=True).command == deployment.command
+    assert config_of(bnnrt.deploy(tmp_path / "e.plan", tmp_path / "out", max_batch=16)).instance_group[0].profile == [
+        "0"
+    ]
+    assert "a runtime that allows host code" in bnnrt.inspect(tmp_path / "e.plan")["needs"]
+    with pytest.raises(bnnrt.BnnrtError, match="is for sm_89, not sm_90"):
+        bnnrt.deploy(tmp_path / "e.plan", tmp_path / "out", arch="sm_90")
     with pytest.raises(bnnrt.BnnrtError, match="--plugin-library separate"):
         bnnrt.deploy(engine(tmp_path, converted, plugin_library="embedded"), tmp_path / "out")
 
@@ -170,13 +173,64 @@ def test_a_version_that_would_not_be_served_is_refused(cli):
     cli.refuses("--model-version 3", "deploy", EXAMPLE, "--triton", "out", "--cpu")
 
 
-def test_names_survive_and_rows_that_mix_are_not_batched(tmp_path):
+@pytest.mark.parametrize("files", [["1/model.onnx"], ["1/model.onnx", "config.pbtxt"]])
+def test_someone_elses_model_is_left_alone(cli, tmp_path, files):
+    (tmp_path / "out/digits/1").mkdir(parents=True)
+    for name in files:
+        (tmp_path / "out/digits" / name).write_text('backend: "onnxruntime"')
+    cli.refuses("bnnrt did not deploy", "deploy", EXAMPLE, "--triton", "out", "--cpu")
+
+
+def test_another_backend_leaves_nothing_behind(converted, tmp_path):
+    plan, repository = engine(tmp_path, converted), tmp_path / "out"
+    for model, options, files in (
+        (plan, {}, {"model.plan", "model.plan.json"}),
+        (converted, {"backend": "python", "cpu": True}, {"model.onnx", "model.py"}),
+        (converted, {"cpu": True}, {"model.onnx"}),
+    ):
+        deployment = bnnrt.deploy(model, repository, name="digits", **options)
+        assert {path.name for path in deployment.folder.glob("1/*")} == files
+    assert deployment.command == ["tritonserver", f"--model-repository={repository}"]
+
+
+def test_what_would_break_the_rest_of_a_repository_is_warned_of(converted, tmp_path, caplog):
+    def warnings(model, **options):
+        caplog.clear()
+        bnnrt.deploy(model, tmp_path, cpu=True, **options)
+        return caplog.text
+
+    assert warnings(converted) == warnings(converted, version=2, max_batch=8) == warnings(converted, name="twin") == ""
+    assert "Version 2 has another backend or other tensors" in warnings(odd_model(), version=3)
+    assert f"twin expects the repository at {tmp_path}, not /models" in warnings(converted, name="far", mount="/models")
+    (tmp_path / "twin/1/model.plan.json").write_text("{}")
+    assert "not the manifest of an engine" in warnings(converted, name="far")
+
+
+def test_a_scalar_is_refused(cli):
+    """Triton would refuse the config, and then not start at all."""
+    net = Net(8)
+    onnx.save(net.model(net.ReduceSum(net.MatMul(net.sign(net.x), net.signs(8, 3)), keepdims=0)), "total.onnx")
+    cli.refuses("Triton takes no scalars", "deploy", "total.onnx", "--triton", "out", "--cpu")
+
+
+@pytest.mark.parametrize("stage", ["converted", "compiled"])
+def test_weights_of_the_wrong_shape_are_refused(cli, converted, stage):
+    model = bnnrt.compile(converted, arch="sm_89") if stage == "compiled" else copy.deepcopy(converted)
+    weights = max(model.graph.initializer, key=lambda tensor: tensor.ByteSize())
+    weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights)[:-1], weights.name))
+    onnx.save(model, "short.onnx")
+    cli.refuses("weights", "deploy", "short.onnx", "--triton", "out", *["--cpu"] * (stage == "converted"))
+    cli.refuses("weights", "inspect", "short.onnx")
+
+
+def test_names_survive_and_rows_that_mix_are_not_batched(tmp_path, caplog):
     config = config_of(bnnrt.deploy(odd_model(), tmp_path, cpu=True))
     assert [config.input[0].name, config.output[0].name] == ODD_NAMES
     net = Net(8)
     mixing = net.model(net.Softmax(net.MatMul(net.sign(net.x), net.signs(8, 3)), axis=0))
     config = config_of(bnnrt.deploy(mixing, tmp_path, cpu=True))
     assert (config.max_batch_size, config.HasField("dynamic_batching"), config.input[0].dims) == (0, False, [-1, 8])
+    assert "Dynamic batching is off" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -185,7 +239,8 @@ def test_names_survive_and_rows_that_mix_are_not_batched(tmp_path):
         ("cannot name a model", ["--name", "../up"]),
         ("to a shell unquoted", ["--cpu", "--backend", "python", "--mount", "/my models"]),
         ("not a list of numbers", ["--gpus", "all"]),
-        ("count from 1", ["--instances", "0"]),
+        ("--instances must count from 1", ["--instances", "0"]),
+        ("--model-version must .* be below", ["--model-version", 10**20]),
         ("neither --arch nor", ["--cpu", "--backend", "tensorrt"]),
         ("past this model's limit", ["--arch", "sm_89", "--max-batch", "999999999"]),
     ],

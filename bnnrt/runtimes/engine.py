@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
-from bnnrt.runtimes.manifest import Manifest, PluginLibrary, Profile
-from bnnrt.runtimes.model import Backend, Model, Timer
+from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile
+from bnnrt.runtimes.model import Backend, Model, Signature, Timer
 from bnnrt.runtimes.tensorrt import TensorRT, tensorrt
 
 Shapes = dict[str, tuple[int, ...]]
@@ -26,13 +26,12 @@ class EngineModel(Model):
         self.manifest, self.device, self._trt = manifest, cuda.gpu().name, tensorrt()
         _require_host(manifest, self._trt)
         self._profiles = manifest.profiles
-        self.max_batch = max(min((sizes[2] for sizes in own.values()), default=1) for own in self._profiles)
+        self.max_batch = max(most for _, most in manifest.batch_ranges)
         cuda.gpu().enter()
         self._runtime = self._trt.module.Runtime(self._trt.logger)
-        embedded = manifest.plugin_library == PluginLibrary.EMBEDDED
-        self._runtime.engine_host_code_allowed = embedded or manifest.version_compatible
+        self._runtime.engine_host_code_allowed = manifest.holds_host_code
         # An embedded library goes into this runtime's own registry, where it must not meet the process's copy.
-        self._runtime.get_plugin_registry().parent_search_enabled = not embedded
+        self._runtime.get_plugin_registry().parent_search_enabled = manifest.plugin_library == PluginLibrary.SEPARATE
         self._engine = self._runtime.deserialize_cuda_engine(engine)
         if self._engine is None:
             raise self._trt.failure("open the engine")
@@ -49,8 +48,7 @@ class EngineModel(Model):
         if not self.signature.independent_rows:
             return self._run(self._lane, feeds)
         rows = len(next(iter(feeds.values())))
-        ranges = (next(iter(own.values())) for own in self._profiles)
-        batch = min((max(rows, least) for least, _, most in ranges if rows <= most), default=rows)
+        batch = min((max(rows, least) for least, most in self.manifest.batch_ranges if rows <= most), default=rows)
         filled = {name: x if batch == rows else np.resize(x, (batch, *x.shape[1:])) for name, x in feeds.items()}
         return {name: y[:rows] for name, y in self._run(self._lane, filled).items()}
 
@@ -58,6 +56,11 @@ class EngineModel(Model):
         lane, shapes = self._lane, {name: view.shape for name, view in inputs.items()}
         with lane.turn(stream):
             lane.shape(shapes, self._profile(shapes), stream)
+            for name, view in outputs.items():
+                if (shape := lane.shape_of(name)) != view.shape:
+                    raise BnnrtError(
+                        f"output {name!r} has the shape {list(shape)}, not the batch of the inputs: pass NumPy arrays"
+                    )
             lane.bind({name: view.address for name, view in (*inputs.items(), *outputs.items())})
             lane.execute(stream)
 
@@ -108,6 +111,30 @@ class EngineModel(Model):
         return {info.name: lane.mirrors[info.name].array.copy() for info in self.outputs}
 
 
+class FittedEngines(Model):
+    """Builds an engine for each set of batches that it meets. `verify` feeds inner tensors, and no profile that is
+    chosen beforehand could say how many rows a sample has in each."""
+
+    backend = Backend.TENSORRT
+
+    def __init__(self, signature: Signature, build: Callable[[Profile], Model]) -> None:
+        super().__init__(signature)
+        self._build = build
+        self._engines: dict[tuple[tuple[str, Batches], ...], Model] = {}
+
+    def timer(self, feeds: Mapping[str, Array]) -> Timer:
+        return self._fitted(feeds).timer(feeds)
+
+    def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        return self._fitted(feeds).run_whole(feeds)
+
+    def _fitted(self, feeds: Mapping[str, Array]) -> Model:
+        profile = tuple((name, (len(x), len(x), len(x))) for name, x in feeds.items() if x.ndim)
+        if profile not in self._engines:
+            self._engines[profile] = self._build(dict(profile))
+        return self._engines[profile]
+
+
 class _Lane:
     """One thread's execution context, stream and buffers."""
 
@@ -129,12 +156,15 @@ class _Lane:
         for name, shape in shapes.items():
             self._require(self._context.set_input_shape(name, shape), f"take {name!r} in the shape {list(shape)}")
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        shape = tuple(self._context.get_tensor_shape(name))
+        if min(shape, default=0) < 0:
+            raise BnnrtError(f"the shape of {name!r} depends on its values: use the cuda backend")
+        return shape
+
     def stage(self, dtypes: Mapping[str, np.dtype[Any]], shapes: Shapes) -> None:
         for name, dtype in dtypes.items():
-            shape = tuple(self._context.get_tensor_shape(name))
-            if min(shape, default=0) < 0:
-                raise BnnrtError(f"the shape of {name!r} depends on its values: use the cuda backend")
-            self.mirrors.setdefault(name, cuda.Mirror()).hold(shape, dtype)
+            self.mirrors.setdefault(name, cuda.Mirror()).hold(self.shape_of(name), dtype)
         self.bind({name: mirror.address for name, mirror in self.mirrors.items()})
         self.staged_shapes = shapes
 

@@ -69,6 +69,8 @@ class EngineBuilder:
     def build(self, model: ir.Model, targets: Sequence[Target]) -> tuple[bytes, Manifest]:
         signature, record = Signature.of(model), Record.of(model)
         profiles = [_profile(signature, own) for own in self._options.profiles] or [_profile(signature, None)]
+        for profile in profiles:
+            _require_equal_batches(model.graph, profile)
         self._check_limits(model, max((sizes[2] for own in profiles for sizes in own.values()), default=1))
         self._runtime.logger.errors.clear()
         builder = self._trt.Builder(self._runtime.logger)
@@ -116,9 +118,8 @@ class EngineBuilder:
         parser = self._trt.OnnxParser(network, self._runtime.logger)
         if not parser.parse(serialise(model).SerializeToString()):
             error = parser.get_error(0)
-            raise BnnrtError(
-                f"TensorRT cannot read {error.node_operator()} {error.node_name()!r}: {' '.join(error.desc().split())}"
-            )
+            why = f"{error.code().name.lower().replace('_', ' ')} ({' '.join(error.desc().split())})"
+            raise BnnrtError(f"TensorRT cannot read {error.node_operator()} {error.node_name()!r}: {why}")
         return network, parser
 
     def _configure(
@@ -195,6 +196,18 @@ def save(engine: bytes, manifest: Manifest, path: Path) -> None:
     with replacing(manifest_path(path)) as manifest_draft, replacing(path) as engine_draft:
         engine_draft.write_bytes(engine)
         manifest_draft.write_bytes(manifest.encode())
+
+
+def _require_equal_batches(graph: ir.Graph, profile: Profile) -> None:
+    """TensorRT holds axes of one name to be equal."""
+    firsts: dict[str, str] = {}
+    for value in graph.inputs:
+        if value.shape and isinstance(axis := value.shape[0], ir.SymbolicDim) and axis.value:
+            first = firsts.setdefault(axis.value, str(value.name))
+            if profile[first] != profile[str(value.name)]:
+                raise BnnrtError(
+                    f"{first!r} and {value.name!r} share the axis {axis.value!r}, so --batch must size them alike"
+                )
 
 
 def _profile(signature: Signature, wanted: Batches | Mapping[str, Batches] | None) -> Profile:

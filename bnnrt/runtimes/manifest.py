@@ -57,6 +57,19 @@ class Manifest:
 
         return Signature(list(map(info, self.inputs)), list(map(info, self.outputs)), self.independent_rows)
 
+    @property
+    def holds_host_code(self) -> bool:
+        """Our library, or the runtime that makes an engine version-compatible."""
+        return self.plugin_library == PluginLibrary.EMBEDDED or self.version_compatible
+
+    @property
+    def batch_ranges(self) -> list[tuple[int, int]]:
+        """For each profile, the least and the most rows that all its inputs take."""
+        return [
+            (max((sizes[0] for sizes in own.values()), default=1), min((sizes[2] for sizes in own.values()), default=1))
+            for own in self.profiles
+        ]
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -81,22 +94,29 @@ def check_model_output(path: Path, *sources: Path) -> None:
         raise BnnrtError(f"{path} would be taken for an engine: end its name in .onnx, or use `bnnrt build`")
 
 
-def read_engine(path: Path) -> tuple[bytes, Manifest]:
-    beside = manifest_path(path)
+def read_manifest(path: Path) -> Manifest:
     try:
-        engine, fields = path.read_bytes(), json.loads(beside.read_bytes())
+        fields = json.loads(path.read_bytes())
         if fields["manifest_version"] > VERSION:
             raise BnnrtError(
-                f"{beside} has format version {fields['manifest_version']}, newer than {VERSION}: upgrade bnnrt"
+                f"{path} has format version {fields['manifest_version']}, newer than {VERSION}: upgrade bnnrt"
             )
         fields["profiles"] = [{name: tuple(sizes) for name, sizes in own.items()} for own in fields["profiles"]]
         manifest = Manifest(**fields)
         _ = manifest.signature
     except OSError as error:
-        hint = "; `bnnrt build` writes it beside the engine" if error.filename == str(beside) else ""
-        raise BnnrtError(f"cannot read {error.filename}: {error.strerror}{hint}") from error
+        raise BnnrtError(f"cannot read {path}: {error.strerror}; `bnnrt build` writes it beside the engine") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BnnrtError(f"{beside} is damaged, or is not the manifest of an engine") from error
+        raise BnnrtError(f"{path} is damaged, or is not the manifest of an engine") from error
+    return manifest
+
+
+def read_engine(path: Path) -> tuple[bytes, Manifest]:
+    try:
+        engine = path.read_bytes()
+    except OSError as error:
+        raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
+    manifest = read_manifest(beside := manifest_path(path))
     if hashlib.sha256(engine).hexdigest() != manifest.engine_sha256:
         raise BnnrtError(f"{path} is damaged or truncated, or is not the engine that {beside.name} describes")
     return engine, manifest

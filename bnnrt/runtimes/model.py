@@ -61,7 +61,10 @@ class TensorInfo(NamedTuple):
 
     def accept(self, given: ArrayLike) -> Array:
         """The array in this tensor's type and rank."""
-        array = np.asarray(given)
+        try:
+            array = np.asarray(given)
+        except ValueError as error:
+            raise BnnrtError(f"input {self.name!r} is not an array: {error}") from error
         if array.dtype.kind not in "buif":
             raise BnnrtError(f"input {self.name!r} holds {array.dtype}, not numbers")
         array = array.reshape(self.batched(array.shape))
@@ -106,7 +109,10 @@ class Model(abc.ABC):
         if len(ordered) > len(self.inputs):
             raise BnnrtError(f"{len(ordered)} inputs were given, and the model takes {len(self.inputs)}")
         for info, given in zip(self.inputs, ordered, strict=False):
-            feeds |= given if isinstance(given, Mapping) else {info.name: given}
+            more = given if isinstance(given, Mapping) else {info.name: given}
+            if twice := feeds.keys() & more.keys():
+                raise BnnrtError(f"input {min(twice)!r} was given twice")
+            feeds |= more
         results = self.run(feeds, stream)
         return results[self.outputs[0].name] if len(results) == 1 else results
 
@@ -132,6 +138,12 @@ class Model(abc.ABC):
             self.run_whole({name: a[first : first + step] for name, a in arrays.items()})
             for first in range(0, rows, step)
         ]
+        for name, y in parts[0].items():
+            if len(np.atleast_1d(y)) % step:
+                raise BnnrtError(
+                    f"the model's batch is fixed at {fixed}, and its output {name!r}, of the shape {list(y.shape)}, "
+                    f"does not begin with it, so runs cannot be joined: give {fixed} rows at a time"
+                )
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
     @property

@@ -1,8 +1,7 @@
 """Writes a Triton model repository. Its models share one copy of our libraries, at its top."""
 
 import enum
-import importlib
-import json
+import logging
 import re
 import shlex
 import shutil
@@ -16,8 +15,12 @@ from google.protobuf import text_format
 from bnnrt.errors import BnnrtError
 from bnnrt.files import replacing
 from bnnrt.library import library_path
-from bnnrt.runtimes.model import Signature, TensorInfo
+from bnnrt.runtimes import triton_config
+from bnnrt.runtimes.manifest import read_manifest
+from bnnrt.runtimes.model import Signature
 
+_LOG = logging.getLogger("bnnrt")
+_FILES = {"model.onnx", "model.py", "model.plan", "model.plan.json"}  # that a version may hold
 _LOADER = "libbnnrt_loader.so"
 _PYTHON_MODEL = Path(__file__).with_name("triton_model.py")
 
@@ -47,7 +50,7 @@ class Served:
     max_batch: int  # 0 where requests cannot be joined
     on_gpu: bool
     tf32: bool = False
-    profiles: int = 0
+    profiles: Sequence[int] = ()  # of an engine
 
 
 @dataclass(frozen=True)
@@ -62,17 +65,19 @@ class Repository:
     mount: Path | None = None  # where the server sees the repository
 
     def __post_init__(self) -> None:
-        protobuf()
+        triton_config.protobuf()
         if not re.fullmatch(r"\w[\w.-]{0,127}", self.name, re.ASCII) or self.name.startswith("libbnnrt"):
             raise BnnrtError(
                 f"{self.name!r} cannot name a model in a URL: give --name letters, digits, '.', '_' and '-'"
             )
-        if (
-            min(self.version, self.instances) < 1
-            or min(self.queue_delay_us, *self.gpus, 0) < 0
-            or max(self.instances, self.queue_delay_us, *self.gpus) >= 1 << 31
+        for option, numbers, least, bits in (
+            ("--model-version", [self.version], 1, 63),
+            ("--instances", [self.instances], 1, 31),
+            ("--gpus", self.gpus, 0, 31),
+            ("--queue-delay", [self.queue_delay_us], 0, 31),
         ):
-            raise BnnrtError("the version and the instances count from 1, and the GPUs and the queue delay from 0")
+            if not all(least <= number < 1 << bits for number in numbers):
+                raise BnnrtError(f"{option} must count from {least}, and be below 2^{bits}")
         if self.mount and not self.mount.is_absolute():
             raise BnnrtError(f"--mount {self.mount} must be an absolute path")
         if ";" in str(self._seen):
@@ -84,8 +89,11 @@ class Repository:
             )
         if self.root.exists() and not self.root.is_dir():
             raise BnnrtError(f"cannot write {self.root}: it is not a folder")
-        newest = max((int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()), default=0)
-        if newest > self.version:
+        if self._holds_a_stranger():
+            raise BnnrtError(
+                f"{self.folder} holds a model that bnnrt did not deploy: remove it, or give another --name"
+            )
+        if (newest := max(self._versions(), default=0)) > self.version:
             raise BnnrtError(
                 f"Triton would go on serving {self.folder / str(newest)}, under the new config: "
                 f"remove it, or give --model-version {newest + 1}"
@@ -93,31 +101,26 @@ class Repository:
 
     def write(self, served: Served) -> Deployment:
         """Each file is replaced whole, and the config last, so a server that polls never meets half a model."""
-        config = text_format.MessageToString(self._config(served), as_utf8=True).encode()
-        folder, files = self.folder, dict(served.files)
+        config, version, files = self._config(served), self.folder / str(self.version), dict(served.files)
         if self.backend is TritonBackend.PYTHON:
             files["model.py"] = _PYTHON_MODEL.read_bytes()
+        self._warn_of_conflicts(config)
         try:
-            (folder / str(self.version)).mkdir(parents=True, exist_ok=True)
+            version.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BnnrtError(f"cannot create {error.filename}: {error.strerror}") from error
         for library in (library_path(), library_path().with_name(_LOADER)):
             with replacing(self.root / library.name) as draft:
                 shutil.copy(library, draft)
         for path, content in (
-            *((folder / str(self.version) / name, x) for name, x in files.items()),
-            (folder / "config.pbtxt", config),
+            *((version / name, x) for name, x in files.items()),
+            (self.folder / triton_config.NAME, text_format.MessageToString(config, as_utf8=True).encode()),
         ):
             with replacing(path) as draft:
                 draft.write_bytes(content)
-
-        command = ["tritonserver", f"--model-repository={self._seen}"]
-        engines = [json.loads(path.read_bytes()) for path in self.root.glob("*/*/model.plan.json")]
-        if any(self.root.glob("*/*/model.plan")):
-            command.append(f"--backend-config=tensorrt,plugins={self._seen / _LOADER}")
-        if any(manifest["version_compatible"] for manifest in engines):  # such an engine holds a runtime
-            command.append("--backend-config=tensorrt,version-compatible=true")
-        return Deployment(folder, command)
+        for name in _FILES - files.keys():  # another backend's
+            (version / name).unlink(missing_ok=True)
+        return Deployment(self.folder, self._command())
 
     @property
     def folder(self) -> Path:
@@ -127,19 +130,51 @@ class Repository:
     def _seen(self) -> Path:
         return self.mount or self.root.resolve()
 
+    def _versions(self) -> set[int]:
+        return {int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()}
+
+    def _holds_a_stranger(self) -> bool:
+        """A model of ours names the library in its config, or has a manifest beside its engine."""
+        if any(self.folder.glob("*/model.plan.json")):
+            return False
+        if (config := self.folder / triton_config.NAME).is_file():
+            return library_path().name.encode() not in config.read_bytes()
+        return any(self.folder.glob("[0-9]*/*"))
+
+    def _warn_of_conflicts(self, config: Any) -> None:
+        old, earlier = triton_config.read(self.folder), self._versions() - {self.version}
+        if earlier and (old.backend, old.input, old.output) != (config.backend, config.input, config.output):
+            _LOG.warning(
+                f"Version {max(earlier)} has another backend or other tensors, and will not run under the new config."
+            )
+        for other in sorted(set(self.root.glob("*/")) - {self.folder}):
+            if (library := triton_config.library_of(triton_config.read(other))) and library.parent != self._seen:
+                _LOG.warning(
+                    f"{other.name} expects the repository at {library.parent}, not {self._seen}: "
+                    "deploy both with the same --mount."
+                )
+
+    def _command(self) -> list[str]:
+        command = ["tritonserver", f"--model-repository={self._seen}"]
+        if any(self.root.glob("*/*/model.plan")):
+            command.append(f"--backend-config=tensorrt,plugins={self._seen / _LOADER}")
+        if any(map(_holds_host_code, self.root.glob("*/*/model.plan.json"))):
+            command.append("--backend-config=tensorrt,version-compatible=true")
+        return command
+
     def _config(self, served: Served) -> Any:
-        triton, library = protobuf(), str(self._seen / library_path().name)
+        triton, library = triton_config.protobuf(), str(self._seen / library_path().name)
         config = triton.ModelConfig(name=self.name, backend=self.backend.value, max_batch_size=served.max_batch)
         for tensors, infos in ((config.input, served.signature.inputs), (config.output, served.signature.outputs)):
             for info in infos:
-                _describe(tensors.add(), info, batched=served.max_batch > 0)
+                triton_config.describe(tensors.add(), info, batched=served.max_batch > 0)
         if served.max_batch:
             config.dynamic_batching.max_queue_delay_microseconds = self.queue_delay_us
         config.instance_group.add(
             kind="KIND_GPU" if served.on_gpu else "KIND_CPU",
             count=self.instances,
             gpus=self.gpus,
-            profile=map(str, range(served.profiles)),
+            profile=map(str, served.profiles),
         )
         if self.backend is TritonBackend.ONNXRUNTIME:
             config.model_operations.op_library_filename.append(library)
@@ -152,17 +187,9 @@ class Repository:
         return config
 
 
-def _describe(tensor: Any, info: TensorInfo, batched: bool) -> None:
-    tensor.name = info.name
-    tensor.data_type = "TYPE_" + info.dtype.name.replace("float", "fp").replace("object", "string").upper()
-    tensor.dims.extend(-1 if size is None else size for size in info.shape[batched:])
-    if not tensor.dims:  # Triton has no tensors without axes
-        tensor.dims.append(1)
-        tensor.reshape.SetInParent()
-
-
-def protobuf() -> Any:
+def _holds_host_code(manifest: Path) -> bool:
     try:
-        return importlib.import_module("tritonclient.grpc.model_config_pb2")
-    except (ImportError, RuntimeError) as error:  # the latter is how it says that grpcio is missing
-        raise BnnrtError("writing Triton's config needs its client library: install bnnrt's `triton` extra") from error
+        return read_manifest(manifest).holds_host_code
+    except BnnrtError as error:
+        _LOG.warning(f"The command may lack what an engine needs: {error}")
+        return False
