@@ -266,7 +266,7 @@ def bench(
         if layers or tune:
             raise BnnrtError("--layers and --tune need the ONNX model, not an engine")
         engine = stages.opened_engine(Path(str(model)), _choice(Backend, backend), options, codegen.precision)
-        return timed(engine, engine.manifest.precision, batch or min(engine.manifest.batch_ranges)[0], seconds)
+        return timed(engine, engine.manifest.precision, batch, seconds)
     return benchmark(read(model), _choice(Backend, backend), batch, layers, seconds, options, codegen)
 
 
@@ -277,7 +277,10 @@ def _options(shapes: Shapes | None, zero: str, keep_float: Names, winograd: str)
 
 def _profiles(batch: int | AnyProfile | list[AnyProfile] | None) -> list[AnyProfile]:
     def sizes(given: Any) -> Any:
-        return tuple(map(operator.index, given if isinstance(given, Iterable) else [given] * 3))
+        try:
+            return tuple(map(operator.index, given if isinstance(given, Iterable) else [given] * 3))
+        except TypeError as error:
+            raise BnnrtError(f"the batch {given!r} is not one size, or (least, usual, most)") from error
 
     several = isinstance(batch, Sequence) and not any(np.isscalar(part) for part in batch)
     given: Any = [] if batch is None else batch if several else [batch]

@@ -71,7 +71,7 @@ def feeds_for(model: Model, batch: int) -> dict[str, Array]:
 
 
 def timed(model: Model, precision: str, batch: int | None, seconds: float) -> Benchmark:
-    batch = batch or model.fixed_batch or 1
+    batch = batch or model.fixed_batch or model.min_batch
     timing = measure(model.timer(feeds_for(model, batch)), batch, seconds)
     return Benchmark(model.backend.value, model.device, str(precision), batch, timing)
 

@@ -47,10 +47,10 @@ def program_of(node: ir.Node) -> Program:
 
 
 def constants_of(node: ir.Node) -> Array:
-    constants = node.inputs[-1]
-    if constants is None or constants.const_value is None:
-        raise BnnrtError(f"node {node.name!r} has lost its weights: its last input is not an initializer")
-    return constants.const_value.numpy()
+    constants = ir.convenience.get_const_tensor(value) if (value := node.inputs[-1]) else None
+    if constants is None:
+        raise BnnrtError(f"node {node.name!r} has lost its weights: its last input is not a constant")
+    return constants.numpy()
 
 
 def require_intact(model: ir.Model) -> None:

@@ -72,7 +72,7 @@ def _engine(engine: bytes, manifest: Manifest, max_batch: int | None) -> Served:
     for least, most in sorted(manifest.batch_ranges):
         limit = max(limit, most) if least <= limit + 1 else limit
     batch = _joinable(manifest.signature, max_batch, limit, limit)
-    files = {"model.plan": engine, "model.plan.json": manifest.encode()}
+    files = {"model.plan.json": manifest.encode(), "model.plan": engine}
     # Triton tries each profile at no more than the largest batch, and fails on one that begins above it.
     profiles = [index for index, (least, _) in enumerate(manifest.batch_ranges) if not batch or least <= batch]
     return Served(manifest.signature, files, batch, True, profiles=profiles)

@@ -99,7 +99,7 @@ def _parse(node: ir.Node) -> Layer:
     inputs, added = ints("inputs"), ints("shortcut")
     channels, groups, pad_value, reduce = ints("core")
     constants = [
-        value.const_value.numpy()  # type: ignore[union-attr]
+        ir.convenience.get_const_tensor(value).numpy()  # type: ignore[arg-type,union-attr]
         for value in node.inputs[len(inputs) // 5 + bool(added) :]
     ]
     weights = constants.pop(0) if op.has_weights else None

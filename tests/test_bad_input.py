@@ -249,3 +249,10 @@ def test_runs_of_a_fixed_batch_that_cannot_be_joined():
     assert model(net.inputs(4)).shape == (3, 4)
     with pytest.raises(bnnrt.BnnrtError, match="give 4 rows at a time"):
         model(net.inputs(8))
+
+
+def test_runs_of_a_fixed_batch_join_what_has_no_batch():
+    net = Net(8, batch=4)
+    y = net.MatMul(net.sign(net.x), net.signs(8, 3))
+    outputs = bnnrt.load(net.model(y, net.ReduceMean(y, keepdims=0)), "cpu")(net.inputs(8))
+    assert [array.shape for array in outputs.values()] == [(8, 3), (2,)]

@@ -16,6 +16,7 @@ import pytest
 
 import bnnrt
 from bnnrt import compiler
+from bnnrt.benchmark import timed
 from bnnrt.converters.read import read
 from bnnrt.models import EXAMPLE
 from bnnrt.runtimes import cuda, engine
@@ -131,6 +132,12 @@ def test_any_number_of_rows_and_repeated_shapes_replay_a_graph(model):
         np.testing.assert_array_equal(model(IMAGES[first : first + 5]), expected[first : first + 5])
     assert IExecutionContext._executions - before == 2  # one plain run and one capture
     assert model.timer({"image": IMAGES[:20]})() > 0
+
+
+@pytest.mark.gpu
+def test_bench_begins_at_the_least_batch_of_the_profiles(monkeypatch, request):
+    monkeypatch.setitem(globals(), "PROFILES", PROFILES[1:])
+    assert timed(request.getfixturevalue("model"), "exact", None, 0).batch == 16
 
 
 @pytest.mark.gpu

@@ -72,12 +72,15 @@ def two_inputs(second_axis):
 
 
 @rtx
-def test_inputs_that_share_their_batch_take_the_same_sizes(tmp_path):
-    with pytest.raises(bnnrt.BnnrtError, match="share the axis 'N'"):
-        bnnrt.build(two_inputs("N"), tmp_path / "two.plan", arch="sm_89", batch={"x": (1, 8, 64), "a=b, c": 1})
+def test_batches_by_input_from_python(tmp_path, caplog):
+    with pytest.raises(bnnrt.BnnrtError, match="is not one size"):
+        bnnrt.build(two_inputs("M"), tmp_path / "two.plan", arch="sm_89", batch="1:2:4")
     batch = [{"x": np.array([1, 2, 4]), "a=b, c": np.int64(3)}]
     bnnrt.build(two_inputs("M"), tmp_path / "two.plan", arch="sm_89", batch=batch)
     assert bnnrt.inspect(tmp_path / "two.plan")["profiles"] == [{"x": (1, 2, 4), "a=b, c": (3, 3, 3)}]
+    assert not caplog.text
+    bnnrt.build(two_inputs("N"), tmp_path / "two.plan", arch="sm_89", batch={"x": (1, 8, 64), "a=b, c": (1, 8, 32)})
+    assert "share the axis 'N'" in caplog.text
 
 
 @rtx

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import time
@@ -173,12 +174,28 @@ def test_a_version_that_would_not_be_served_is_refused(cli):
     cli.refuses("--model-version 3", "deploy", EXAMPLE, "--triton", "out", "--cpu")
 
 
-@pytest.mark.parametrize("files", [["1/model.onnx"], ["1/model.onnx", "config.pbtxt"]])
+@pytest.mark.parametrize("files", [["1/model.onnx"], ["1/model.plan", "config.pbtxt"], ["1/model.py"]])
 def test_someone_elses_model_is_left_alone(cli, tmp_path, files):
     (tmp_path / "out/digits/1").mkdir(parents=True)
     for name in files:
-        (tmp_path / "out/digits" / name).write_text('backend: "onnxruntime"')
+        (tmp_path / "out/digits" / name).write_text("theirs")
     cli.refuses("bnnrt did not deploy", "deploy", EXAMPLE, "--triton", "out", "--cpu")
+
+
+def test_what_is_left_of_our_own_model_is_replaced(converted, tmp_path):
+    folder = bnnrt.deploy(engine(tmp_path, converted), tmp_path / "out", version=2).folder
+    shutil.rmtree(folder / "2")
+    bnnrt.deploy(converted, tmp_path / "out", "python", name="e", cpu=True)
+    (folder / "config.pbtxt").unlink()
+    assert config_of(bnnrt.deploy(converted, tmp_path / "out", name="e", cpu=True)).backend == "onnxruntime"
+
+
+def test_weights_may_be_constant_nodes(converted, tmp_path):
+    model = copy.deepcopy(converted)
+    while model.graph.initializer:
+        tensor = model.graph.initializer.pop()
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor))
+    assert bnnrt.inspect(bnnrt.deploy(model, tmp_path, cpu=True).folder / "1/model.onnx")["stage"] == "converted"
 
 
 def test_another_backend_leaves_nothing_behind(converted, tmp_path):
@@ -200,7 +217,7 @@ def test_what_would_break_the_rest_of_a_repository_is_warned_of(converted, tmp_p
         return caplog.text
 
     assert warnings(converted) == warnings(converted, version=2, max_batch=8) == warnings(converted, name="twin") == ""
-    assert "Version 2 has another backend or other tensors" in warnings(odd_model(), version=3)
+    assert "the tensors have changed" in warnings(odd_model(), version=3)
     assert f"twin expects the repository at {tmp_path}, not /models" in warnings(converted, name="far", mount="/models")
     (tmp_path / "twin/1/model.plan.json").write_text("{}")
     assert "not the manifest of an engine" in warnings(converted, name="far")

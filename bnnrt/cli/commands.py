@@ -211,7 +211,7 @@ def run(
 @app.command()
 def bench(
     model: o.ModelPath,
-    batch: Annotated[int | None, Option(min=1, help="Default: the model's fixed batch, or 1.")] = None,
+    batch: Annotated[int | None, Option(min=1, help="Default: the least that the model takes.")] = None,
     backend: o.BackendName = None,
     layers: Annotated[bool, Option("--layers", help="Time each kernel too, beside its floor.")] = False,
     seconds: Annotated[float, Option(min=0, help="How long to measure.")] = 1.0,

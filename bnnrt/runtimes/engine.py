@@ -26,6 +26,7 @@ class EngineModel(Model):
         self.manifest, self.device, self._trt = manifest, cuda.gpu().name, tensorrt()
         _require_host(manifest, self._trt)
         self._profiles = manifest.profiles
+        self.min_batch = min((own[self.inputs[0].name][0] for own in self._profiles if self.inputs[0].shape), default=1)
         self.max_batch = max(most for _, most in manifest.batch_ranges)
         cuda.gpu().enter()
         self._runtime = self._trt.module.Runtime(self._trt.logger)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib.metadata
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ from bnnrt.runtimes.model import Signature
 from bnnrt.runtimes.tensorrt import RTX, tensorrt
 
 DEFAULT_BATCHES = (1, 32, 256)
+_LOG = logging.getLogger("bnnrt")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class EngineBuilder:
         signature, record = Signature.of(model), Record.of(model)
         profiles = [_profile(signature, own) for own in self._options.profiles] or [_profile(signature, None)]
         for profile in profiles:
-            _require_equal_batches(model.graph, profile)
+            _warn_of_unequal_batches(model.graph, profile)
         self._check_limits(model, max((sizes[2] for own in profiles for sizes in own.values()), default=1))
         self._runtime.logger.errors.clear()
         builder = self._trt.Builder(self._runtime.logger)
@@ -198,15 +200,16 @@ def save(engine: bytes, manifest: Manifest, path: Path) -> None:
         manifest_draft.write_bytes(manifest.encode())
 
 
-def _require_equal_batches(graph: ir.Graph, profile: Profile) -> None:
+def _warn_of_unequal_batches(graph: ir.Graph, profile: Profile) -> None:
     """TensorRT holds axes of one name to be equal."""
     firsts: dict[str, str] = {}
     for value in graph.inputs:
         if value.shape and isinstance(axis := value.shape[0], ir.SymbolicDim) and axis.value:
             first = firsts.setdefault(axis.value, str(value.name))
             if profile[first] != profile[str(value.name)]:
-                raise BnnrtError(
-                    f"{first!r} and {value.name!r} share the axis {axis.value!r}, so --batch must size them alike"
+                _LOG.warning(
+                    f"{first!r} and {value.name!r} share the axis {axis.value!r}, "
+                    "so the engine takes only the batches that --batch gives to both."
                 )
 
 

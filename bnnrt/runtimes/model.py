@@ -99,7 +99,7 @@ class Model(abc.ABC):
 
     backend: Backend
     device: str
-    max_batch = 2**31
+    min_batch, max_batch = 1, 2**31  # of one run
 
     def __init__(self, signature: Signature) -> None:
         self.signature, self.inputs, self.outputs = signature, signature.inputs, signature.outputs
@@ -134,16 +134,16 @@ class Model(abc.ABC):
         step = fixed or max(1, min(self.max_batch, _SLICE_BYTES // row_bytes))
         if rows <= step:
             return self.run_whole(arrays)
+        for info in self.outputs:
+            if fixed and fixed in info.shape[1:] and (info.shape[0] or 0) % fixed:
+                raise BnnrtError(
+                    f"the model's batch is fixed at {fixed}, and is not the first axis of its output {info.name!r}, "
+                    f"{info.describe()}, so runs cannot be joined: give {fixed} rows at a time"
+                )
         parts = [
             self.run_whole({name: a[first : first + step] for name, a in arrays.items()})
             for first in range(0, rows, step)
         ]
-        for name, y in parts[0].items():
-            if len(np.atleast_1d(y)) % step:
-                raise BnnrtError(
-                    f"the model's batch is fixed at {fixed}, and its output {name!r}, of the shape {list(y.shape)}, "
-                    f"does not begin with it, so runs cannot be joined: give {fixed} rows at a time"
-                )
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
     @property

@@ -27,7 +27,7 @@ def onnxruntime() -> Any:
     try:
         module = importlib.import_module("onnxruntime")
         module.get_device()  # uninstalling one of its two packages leaves the other an empty folder
-    except (ImportError, AttributeError) as error:
+    except (ImportError, OSError, AttributeError) as error:
         raise BnnrtError(f"ONNX Runtime does not load ({one_line(error)}): reinstall onnxruntime-gpu") from error
     return module
 

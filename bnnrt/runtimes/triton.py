@@ -89,7 +89,7 @@ class Repository:
             )
         if self.root.exists() and not self.root.is_dir():
             raise BnnrtError(f"cannot write {self.root}: it is not a folder")
-        if self._holds_a_stranger():
+        if any(map(_is_someone_elses, self.folder.glob("[0-9]*/"))):
             raise BnnrtError(
                 f"{self.folder} holds a model that bnnrt did not deploy: remove it, or give another --name"
             )
@@ -133,19 +133,11 @@ class Repository:
     def _versions(self) -> set[int]:
         return {int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()}
 
-    def _holds_a_stranger(self) -> bool:
-        """A model of ours names the library in its config, or has a manifest beside its engine."""
-        if any(self.folder.glob("*/model.plan.json")):
-            return False
-        if (config := self.folder / triton_config.NAME).is_file():
-            return library_path().name.encode() not in config.read_bytes()
-        return any(self.folder.glob("[0-9]*/*"))
-
     def _warn_of_conflicts(self, config: Any) -> None:
         old, earlier = triton_config.read(self.folder), self._versions() - {self.version}
         if earlier and (old.backend, old.input, old.output) != (config.backend, config.input, config.output):
             _LOG.warning(
-                f"Version {max(earlier)} has another backend or other tensors, and will not run under the new config."
+                "The backend or the tensors have changed. Earlier versions share the config, and may no longer run."
             )
         for other in sorted(set(self.root.glob("*/")) - {self.folder}):
             if (library := triton_config.library_of(triton_config.read(other))) and library.parent != self._seen:
@@ -185,6 +177,15 @@ class Repository:
             config.parameters["library"].string_value = library
             config.parameters["use_tf32"].string_value = str(int(served.tf32))
         return config
+
+
+def _is_someone_elses(version: Path) -> bool:
+    def says(name: str, mark: bytes) -> bool:
+        return (version / name).is_file() and mark in (version / name).read_bytes()
+
+    if (version / "model.py").exists() and not says("model.py", b"`bnnrt deploy`"):
+        return True
+    return any(version.glob("[!._]*")) and not (says("model.plan.json", b"bnnrt") or says("model.onnx", b"bnnrt"))
 
 
 def _holds_host_code(manifest: Path) -> bool:
