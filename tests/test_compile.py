@@ -17,6 +17,7 @@ from bnnrt.layers import Form, Port
 from bnnrt.models import EXAMPLE
 from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
 from bnnrt.plugins.specialiser.assemble import assemble
+from bnnrt.plugins.specialiser.calls import Call
 from bnnrt.plugins.specialiser.problem import Problem
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.target import Precision, Target
@@ -66,6 +67,16 @@ def test_the_kernels_of_merged_runs_compile(arch):
         assembly = assemble(calls, {0: TensorType.of(layers[0].inputs[0])}, outputs, [target], Precision.FP16)
         assert any(kernel in source for source in assembly.sources(target))
         assert all(cubin.startswith(b"\x7fELF") for cubin in assembly.compiled()[0].targets[0].cubins)
+
+
+@pytest.mark.parametrize("readers", [1, 2])
+def test_only_an_input_with_one_reader_leaves_the_cache_early(readers):
+    layer, target = CASES["pack"], Target(89)
+    calls = [Call(layer, ["x"], [index]) for index in range(readers)]
+    inputs, outputs = {"x": TensorType.of(layer.inputs[0])}, dict.fromkeys(range(readers), TensorType.of(layer.bits))
+    (source,) = assemble(calls, inputs, outputs, [target], Precision.EXACT).sources(target)
+    assert (source == kernels.weightless(layer, sole_reader=True).source) == (readers == 1)
+    assert (source == kernels.weightless(layer).source) == (readers == 2)
 
 
 def test_one_model_holds_several_architectures_and_a_second_compile_is_cached(monkeypatch):

@@ -88,6 +88,7 @@ struct Source {
   int first = 0, span = 0;
   Window window;
   Reduce reduce = Reduce::kMax;
+  bool read_once = false;  // by this layer, and by no other
 };
 
 // One output pixel.

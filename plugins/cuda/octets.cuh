@@ -42,6 +42,12 @@ struct StoredOctet {
     for (uint4& part : parts) load_if<16>(&part.x, from, present, 1), from += 16;
   }
 
+  __forceinline__ void load_once(const char* tensor, Site site, int channel) {
+    const char* from = tensor + offset_of<kPort>(site, channel);
+#pragma unroll
+    for (uint4& part : parts) part = bnnrt::load_once(from), from += 16;
+  }
+
   __forceinline__ void widen(Octet& v) const {
     const u32* words = &parts[0].x;
 #pragma unroll
@@ -87,7 +93,10 @@ __forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int ch
     Octet seen = {};
     if constexpr (kVectors) {
       StoredOctet<kPort> stored;
-      stored.load(tensor, from, source_channel(0));
+      if constexpr (kSource.read_once)
+        stored.load_once(tensor, from, source_channel(0));
+      else
+        stored.load(tensor, from, source_channel(0));
       stored.widen(seen);
     } else {
 #pragma unroll

@@ -64,6 +64,21 @@ __forceinline__ void load(u32* to, Address from) {
   load_if<Bytes>(to, from, 1, 1);
 }
 
+// For memory that nothing reads again. The L2 cache drops these lines first, and so keeps what later layers need.
+inline uint4 load_once(const void* from) {
+#if __CUDA_ARCH__ >= 800
+  uint4 words;
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], policy; }"
+      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+      : "l"(from));
+  return words;
+#else
+  return *static_cast<const uint4*>(from);
+#endif
+}
+
 inline void store_if(u32* to, u32 word, bool condition) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to), "r"(word),
                "r"(+condition));

@@ -140,7 +140,8 @@ class _Plan:
             launches = self._product(problem, buffers)
         else:
             pointers = buffers._replace(table=self.constants.add(operands.table(layer))).pointers()
-            launches = {target: [(kernels.weightless(layer), pointers)] for target in self.launches}
+            sole_reader = all(self._places[key].space is Space.INPUT and self._reads[key] == 1 for key in reads)
+            launches = {target: [(kernels.weightless(layer, sole_reader), pointers)] for target in self.launches}
         if unpooled and scratch:
             pointers = Buffers(masks=buffers.masks, bits=self._places[writes[-1]], inputs=(scratch,)).pointers()
             for planned in launches.values():

@@ -26,6 +26,7 @@ class Source(NamedTuple):
     span: int = 0
     window: Window = UNIT_WINDOW
     reduce: Reduce = Reduce.MAX
+    read_once: bool = False
 
 
 class Buffers(NamedTuple):
@@ -107,13 +108,14 @@ def product(problem: Problem, target: Target, tile: tiles.Tile) -> Kernel:
     return Kernel(source, threads, problem.rows, 64, across, shared, tile.blocks_per_sm)
 
 
-def weightless(layer: Layer) -> Kernel:
+def weightless(layer: Layer, sole_reader: bool = False) -> Kernel:
+    """`sole_reader` says that the inputs are the host's, and that no other layer reads them."""
     height, width = layer.extent
     if layer.op.is_softmax:
         constants = epilogue(layer) | {"input": layer.inputs[0], "logarithm": layer.op is Op.ROW_LOG_SOFTMAX}
         source = instantiate("softmax.cuh", "Softmax", {"L": constants, "T": _TILE}, (_THREADS, 1))
         return Kernel(source, _THREADS, height * width, _THREADS // 32)
-    structs = {"L": pointwise_constants(layer), "T": _TILE}
+    structs = {"L": pointwise_constants(layer, sole_reader), "T": _TILE}
     source = instantiate("pointwise.cuh", "Pointwise", structs, (_THREADS, 1), f"Arguments<{len(layer.inputs)}>")
     octets = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
     return Kernel(source, _THREADS, height * width * octets, _THREADS)
@@ -177,10 +179,10 @@ def _operand_constants(problem: Problem, target: Target) -> dict[str, object]:
     }
 
 
-def pointwise_constants(layer: Layer) -> dict[str, object]:
+def pointwise_constants(layer: Layer, sole_reader: bool = False) -> dict[str, object]:
     firsts = itertools.accumulate((port.channels for port in layer.inputs), initial=0)
     sources = [
-        Source(port, first, port.channels, layer.window, layer.reduce)
+        Source(port, first, port.channels, layer.window, layer.reduce, sole_reader and layer.window.taps == 1)
         for port, first in zip(layer.inputs, firsts, strict=False)
     ]
     return epilogue(layer) | {"sources": sources}
