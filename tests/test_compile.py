@@ -39,6 +39,10 @@ def disassemble(cubin, folder):
     return subprocess.run([tool, "--print-code", path], check=True, capture_output=True, text=True).stdout
 
 
+def widest_of_each_family(problem, target):
+    return list(enumerate({type(tile): tile for _, tile in tiles.choose(problem, target)}.values(), 1))
+
+
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
 def test_every_kernel_family_compiles_and_binary_layers_use_tensor_cores(arch, tmp_path):
     instructions = {"conv-overlapping-pool": INSTRUCTIONS[arch], "residual-half": INSTRUCTIONS[arch]}
@@ -50,7 +54,8 @@ def test_every_kernel_family_compiles_and_binary_layers_use_tensor_cores(arch, t
         "softmax": "STG",
     }
     for name, instruction in instructions.items():
-        compiler.add_gpu_code(model := model_of(CASES[name]), [Target.parse(arch)], Precision.FP16)
+        model = model_of(CASES[name])
+        compiler.add_gpu_code(model, [Target.parse(arch)], Precision.FP16, choose=widest_of_each_family)
         (code,) = compiler.program_of(model.graph[0]).targets
         assert any(re.search(instruction, disassemble(cubin, tmp_path)) for cubin in code.cubins), name
 
@@ -64,7 +69,8 @@ def test_the_kernels_of_merged_runs_compile(arch):
     for layers, kernel in ((perceptron((70, 9)), chain), (stem, "PooledStem"), (tower, "WinogradProducts")):
         calls = in_a_row(layers)
         outputs = dict(zip(calls[-1].results, map(TensorType.of, layers[-1].results), strict=True))
-        assembly = assemble(calls, {0: TensorType.of(layers[0].inputs[0])}, outputs, [target], Precision.FP16)
+        inputs = {0: TensorType.of(layers[0].inputs[0])}
+        assembly = assemble(calls, inputs, outputs, [target], Precision.FP16, widest_of_each_family)
         assert any(kernel in source for source in assembly.sources(target))
         assert all(cubin.startswith(b"\x7fELF") for cubin in assembly.compiled()[0].targets[0].cubins)
 

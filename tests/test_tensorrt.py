@@ -18,6 +18,7 @@ from bnnrt.converters.convert import Options
 from bnnrt.converters.read import read
 from bnnrt.layers import Op
 from bnnrt.models import EXAMPLE
+from bnnrt.plugins.specialiser import tiles
 from bnnrt.runtimes.model import Backend
 from bnnrt.runtimes.ort import CpuModel
 
@@ -139,7 +140,9 @@ def test_tensorrts_own_error_names_the_node(cli, tmp_path):
 
 
 @rtx
-def test_a_corpus_model_builds(corpus_case, tmp_path):
+def test_a_corpus_model_builds(corpus_case, tmp_path, monkeypatch):
+    """TensorRT does not look into a program, so one kernel for each layer will do."""
+    monkeypatch.setattr(tiles, "choose", lambda *given, choose=tiles.choose: choose(*given)[:1])
     converted = bnnrt.convert(corpus_case / "model.onnx", verify=False).model
     manifest = bnnrt.build(converted, tmp_path / "model.plan", arch="sm_89")
     assert manifest.engine_bytes == (tmp_path / "model.plan").stat().st_size

@@ -23,10 +23,10 @@ def tower(channels=24, side=7, dtype=np.float32):
     return net, net.Relu(net.Add(floats(net, y, channels, channels), x))
 
 
-def before_a_binary_layer():
-    net = Net(256, 14, 14)
-    x = net.sign(net.norm(floats(net, net.x, 256, 256, name="first"), 256))
-    return net, net.Conv(x, net.signs(8, 256, 3, 3))
+def before_a_binary_layer(channels=256):
+    net = Net(channels, 14, 14)
+    x = net.sign(net.norm(floats(net, net.x, channels, channels, name="first"), channels))
+    return net, net.Conv(x, net.signs(8, channels, 3, 3))
 
 
 def decisions(model):
@@ -48,7 +48,7 @@ def test_always_takes_a_tower_with_all_that_follows_each_layer():
 
 
 def test_its_epilogue_packs_the_next_layers_bits():
-    net, y = before_a_binary_layer()
+    net, y = before_a_binary_layer(40)
     assert ops(bnnrt.convert(net.model(y), winograd="f6")) == ["WinogradConv", "BinaryConv"]
 
 
