@@ -29,13 +29,19 @@ def launcher(layer, target, precision=Precision.EXACT, tile=None):
 
 
 def run_launcher(calls, target, precision=Precision.EXACT, tile=None):
+    return _launcher(assembled(calls, target, precision, (lambda *_: [(1, tile)]) if tile else tiles.choose))
+
+
+def in_a_row(layers):
+    return [Call(layer, [i], [i + 1, "bits"][: len(layer.results)]) for i, layer in enumerate(layers)]
+
+
+def assembled(calls, target, precision, choose=tiles.choose):
     """The first layer's operands go in, and the last one's results come out."""
     first, last = calls[0], calls[-1]
     inputs = dict(zip(first.operands, map(TensorType.of, first.layer.operands), strict=True))
     outputs = dict(zip(last.results, map(TensorType.of, last.layer.results), strict=True))
-    return _launcher(
-        assemble(calls, inputs, outputs, [target], precision, (lambda *_: [(1, tile)]) if tile else tiles.choose)
-    )
+    return assemble(calls, inputs, outputs, [target], precision, choose)
 
 
 def _launcher(assembly):

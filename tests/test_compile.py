@@ -6,8 +6,9 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+from gpu_harness import assembled, in_a_row
 from layer_cases import CASES, F16, model_of, planar, square
-from test_merged_kernels import in_a_row, perceptron, pooled_stem
+from test_merged_kernels import perceptron, pooled_stem
 from test_winograd_kernels import winograd
 
 import bnnrt
@@ -67,10 +68,7 @@ def test_the_kernels_of_merged_runs_compile(arch):
     target = Target.parse(arch)
     chain = "SplitChain" if target.sm >= 90 else "SplitConv"
     for layers, kernel in ((perceptron((70, 9)), chain), (stem, "PooledStem"), (tower, "WinogradProducts")):
-        calls = in_a_row(layers)
-        outputs = dict(zip(calls[-1].results, map(TensorType.of, layers[-1].results), strict=True))
-        inputs = {0: TensorType.of(layers[0].inputs[0])}
-        assembly = assemble(calls, inputs, outputs, [target], Precision.FP16, widest_of_each_family)
+        assembly = assembled(in_a_row(layers), target, Precision.FP16, widest_of_each_family)
         assert any(kernel in source for source in assembly.sources(target))
         assert all(cubin.startswith(b"\x7fELF") for cubin in assembly.compiled()[0].targets[0].cubins)
 

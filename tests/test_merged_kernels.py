@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu_harness import here, run_launcher
+from gpu_harness import here, in_a_row, run_launcher
 from layer_cases import (
     AFFINE,
     EVERY_STEP,
@@ -29,10 +29,6 @@ from bnnrt.plugins.specialiser.compaction import compacted
 from bnnrt.plugins.specialiser.target import Precision, Unit
 
 pytestmark = pytest.mark.gpu
-
-
-def in_a_row(layers):
-    return [Call(layer, [i], [i + 1, "bits"][: len(layer.results)]) for i, layer in enumerate(layers)]
 
 
 def check(calls, batches, unit=None, precision=Precision.EXACT):

@@ -7,26 +7,22 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_harness import here
+from gpu_harness import assembled, here, in_a_row
 from layer_cases import CASES, F16, operands_of, planar, square
 from test_gpu_kernels import every_kind_of_tile
 from test_merged_kernels import perceptron, pooled_stem
 from test_winograd_kernels import winograd
 
 from bnnrt.layers import Form, Port, Step
-from bnnrt.plugins.specialiser.assemble import assemble, assemble_alone
-from bnnrt.plugins.specialiser.calls import Call
+from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.problem import Problem
-from bnnrt.plugins.specialiser.program import TensorType
 from bnnrt.plugins.specialiser.target import Precision, Unit
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
 
 
-def in_a_row(layers, precision):
-    calls = [Call(layer, [i], range(i + 1, i + 1 + len(layer.results))) for i, layer in enumerate(layers)]
-    ends = {0: TensorType.of(layers[0].inputs[0])}, dict(enumerate(map(TensorType.of, layers[-1].results), len(layers)))
-    return layers[0], assemble(calls, *ends, [here()], precision).compiled()
+def merged(layers, precision):
+    return layers[0], assembled(in_a_row(layers), here(), precision).compiled()
 
 
 def products(*names):
@@ -39,19 +35,19 @@ def products(*names):
 def small_kernels():
     for name in ("pack-concatenated", "unpack", "max-pool", "softmax", "conv-overlapping-pool"):
         yield CASES[name], assemble_alone(CASES[name], here(), Precision.EXACT)
-    yield in_a_row(perceptron((70, 300, 9)), Precision.EXACT)
+    yield merged(perceptron((70, 300, 9)), Precision.EXACT)
 
 
 def stems():
     for name in ("direct-stem", "direct-stem-3x3"):
         yield CASES[name], assemble_alone(CASES[name], here(), Precision.FP16)
-    yield in_a_row(pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1)), Precision.FP16)
+    yield merged(pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1)), Precision.FP16)
 
 
 def winograd_forms(precision):
     image = Port(F16, 21, 6, 9)
     for form in Form:
-        yield in_a_row(
+        yield merged(
             [winograd(form, image, 21, values=F16), winograd(form, image, 40, steps=(Step.SIGN,), values=None)],
             precision,
         )
@@ -63,7 +59,7 @@ FAMILIES = {
     "direct": lambda: products("direct-7x7", "direct-1x1"),
     "stems": stems,
     "small": small_kernels,
-    "many-samples": lambda: [in_a_row(perceptron((70, 130, 9)), Precision.EXACT)],
+    "many-samples": lambda: [merged(perceptron((70, 130, 9)), Precision.EXACT)],
     "winograd-exact": lambda: winograd_forms(Precision.EXACT),
     "winograd-fp16": lambda: winograd_forms(Precision.FP16),
 }
