@@ -10,7 +10,7 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 
 from bnnrt.errors import BnnrtError, one_line
-from bnnrt.files import cache_folder, replacing
+from bnnrt.files import recall, remember
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.progress import track
 
@@ -18,11 +18,15 @@ _HEADERS = Path(__file__).parent.parent / "cuda"
 
 
 def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
-    unique = list(dict.fromkeys(sources))
-    toolchain()  # loads NVRTC before the threads race to
+    entries = {source: _entry(source, target) for source in sources}
+    found = {source: _cached(entry) for source, entry in entries.items()}
+    missing = [source for source, cubin in found.items() if not cubin]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        built = threads.map(lambda source: _cached(source, target), unique)
-        return dict(zip(unique, track(built, f"Compiling for {target.arch}", len(unique)), strict=True))
+        built = threads.map(lambda source: compile_source(source, target)[0], missing)
+        for source, cubin in zip(missing, track(built, f"Compiling for {target.arch}", len(missing)), strict=True):
+            remember(entries[source], hashlib.sha256(cubin).digest() + cubin)  # only this thread hears a signal
+            found[source] = cubin
+    return found
 
 
 def compile_source(source: str, target: Target, *options: str) -> tuple[bytes, str]:
@@ -43,17 +47,13 @@ def compile_source(source: str, target: Target, *options: str) -> tuple[bytes, s
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _cached(source: str, target: Target) -> bytes:
-    key = hashlib.sha256(f"{toolchain()} {target.nvrtc_arch} {source}".encode()).hexdigest()
-    path = cache_folder() / f"{key}.cubin"
-    if path.exists():
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    cubin, _ = compile_source(source, target)
-    with replacing(path) as draft:
-        draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-    return cubin
+def _entry(source: str, target: Target) -> str:
+    return hashlib.sha256(f"{toolchain()} {target.nvrtc_arch} {source}".encode()).hexdigest() + ".cubin"
+
+
+def _cached(entry: str) -> bytes:
+    stored = recall(entry)
+    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else b""
 
 
 @functools.cache
@@ -66,6 +66,7 @@ def toolchain() -> str:
     """All that a cubin depends on besides its source and target."""
     try:
         _, major, minor = nvrtc.nvrtcVersion()
+        stamp, _ = compile_source("", Target(80))  # any cubin names its compiler's build, which no call tells
     except RuntimeError as error:
         raise BnnrtError(f"NVRTC did not load; reinstall nvidia-cuda-nvrtc ({one_line(error)})") from error
-    return f"{major}.{minor} {hashlib.sha256(b''.join(_headers().values())).hexdigest()}"
+    return f"{major}.{minor} {hashlib.sha256(b''.join([stamp, *_headers().values()])).hexdigest()}"
