@@ -1,6 +1,8 @@
 """Reading a model into memory, with a message that names the cause wherever it is not one."""
 
-from collections.abc import Iterator
+import contextlib
+import re
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,13 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import uses_external_data
 
+from bnnrt.converters import protos
 from bnnrt.errors import BnnrtError, one_line
 from bnnrt.files import StrPath
 from bnnrt.nodes import DOMAIN, VERSION
 
 ModelLike = StrPath | onnx.ModelProto
+_Loader = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 STORED_BYTES = "stored bytes"  # a key of `Model.meta`
 
@@ -28,6 +32,12 @@ _NOT_ONNX = {
     b"\x89HDF": "is an HDF5 file, such as a Keras model, not ONNX: export it with tf2onnx",
     **dict.fromkeys([b"ftrt", b"vtrt"], "is a TensorRT engine, not ONNX"),
 }
+# By the names that `onnx.load` gives these formats.
+_TEXTS = {
+    "json": ("JSON", rb'"ir(_v|V)ersion"\s*:'),
+    "onnxtxt": ("text", rb"ir_version\s*:\s*\d+\s*[,>]"),
+    "textproto": ("protobuf text", rb"ir_version\s*:"),
+}
 
 
 def read(source: ModelLike) -> ir.Model:
@@ -39,11 +49,23 @@ def read(source: ModelLike) -> ir.Model:
         raise BnnrtError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an opset")
     if newer := [own.version for own in proto.opset_import if own.domain == DOMAIN and own.version > VERSION]:
         raise BnnrtError(f"{label} has ops of format version {newer[0]}, newer than {VERSION}: upgrade bnnrt")
-    if proto.graph.sparse_initializer:
-        raise BnnrtError(f"{label} has sparse initializers, which are not supported: store them as dense ones")
+    stored_bytes = path.stat().st_size if path else proto.ByteSize()
+
+    def loaded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        nonlocal stored_bytes
+        stored_bytes += tensor.nbytes if isinstance(tensor, ir.ExternalTensor) else 0
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        array = _external(tensor, path) if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
+        return ir.Tensor(array, tensor.dtype, name=tensor.name)
+
     try:
-        model = ir.from_proto(proto)
-        model.meta[STORED_BYTES] = (path.stat().st_size if path else proto.ByteSize()) + _load_tensors(model, path)
+        model = ir.from_proto(protos.dense(proto, lambda tensor: loaded(ir.from_proto(tensor)).numpy()))
+        _load_graph(model.graph, loaded)
+        for function in model.functions.values():
+            _load_attributes(function.attributes, loaded)
+            _load_graph(function.graph, loaded)
+        model.meta[STORED_BYTES] = stored_bytes
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise BnnrtError(f"{label} is damaged: {one_line(error.__cause__ or error)}") from error
     for value in (*(value for node in model.graph for value in node.inputs), *model.graph.outputs):
@@ -61,7 +83,7 @@ def files_of(source: ModelLike) -> list[Path]:
     if isinstance(source, onnx.ModelProto):
         return []
     path = Path(source)
-    stored = (tensor for tensor in _parse(path).graph.initializer if uses_external_data(tensor))
+    stored = (tensor for tensor in protos.within(_parse(path), onnx.TensorProto) if uses_external_data(tensor))
     return [
         path,
         *{path.parent / entry.value for tensor in stored for entry in tensor.external_data if entry.key == "location"},
@@ -75,39 +97,39 @@ def _parse(path: Path) -> onnx.ModelProto:
             for signature, complaint in _NOT_ONNX.items():
                 if head.startswith(signature):
                     raise BnnrtError(f"{path} {complaint}")
-            return onnx.load_model_from_string(file.read())
+            content = file.read()
     except OSError as error:
         raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
-    except DecodeError as error:
-        raise BnnrtError(f"{path} is not an ONNX model, or is truncated") from error
+    with contextlib.suppress(DecodeError):
+        if (proto := onnx.load_model_from_string(content)).ir_version:
+            return proto
+    for name, (kind, mark) in _TEXTS.items():
+        if re.search(mark, content):
+            cure = f"onnx.save(onnx.load({str(path)!r}, {name!r}), 'binary.onnx')"
+            raise BnnrtError(f"{path} is ONNX saved as {kind}, and only the binary form is read: run {cure}")
+    raise BnnrtError(f"{path} is not an ONNX model, or is truncated")
 
 
-def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from ir.traversal.RecursiveGraphIterator(graph)
+def _load_graph(graph: ir.Graph, loaded: _Loader) -> None:
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        value.const_value = loaded(value.const_value)
+    for node in graph:
+        _load_attributes(node.attributes, loaded)
 
 
-def _load_tensors(model: ir.Model, path: Path | None) -> int:
-    """Returns how many bytes came from other files."""
-    external = 0
-
-    def loaded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        nonlocal external
-        external += tensor.nbytes if isinstance(tensor, ir.ExternalTensor) else 0
-        if tensor.dtype == ir.DataType.STRING:
-            return tensor
-        array = _external(tensor, path) if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
-        return ir.Tensor(array, tensor.dtype, name=tensor.name)
-
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            assert value.const_value is not None
-            value.const_value = loaded(value.const_value)
-    for node in _all_nodes(model):
-        for name, attribute in list(node.attributes.items()):
-            if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                node.attributes[name] = ir.AttrTensor(name, loaded(attribute.as_tensor()))
-    return external
+def _load_attributes(attributes: MutableMapping[str, ir.Attr], loaded: _Loader) -> None:
+    for name, attribute in list(attributes.items()):
+        match None if attribute.is_ref() else attribute.type:
+            case ir.AttributeType.TENSOR:
+                attributes[name] = ir.AttrTensor(name, loaded(attribute.as_tensor()))
+            case ir.AttributeType.TENSORS:
+                attributes[name] = ir.AttrTensors(name, list(map(loaded, attribute.as_tensors())))
+            case ir.AttributeType.GRAPH:
+                _load_graph(attribute.as_graph(), loaded)
+            case ir.AttributeType.GRAPHS:
+                for graph in attribute.as_graphs():
+                    _load_graph(graph, loaded)
 
 
 def _external(tensor: ir.ExternalTensor, model: Path | None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Bad input gets one line that names the cause, exit status 2, and no output."""
 
 import pickle
+import re
 import subprocess
 import sys
 import zipfile
@@ -9,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from networks import Net, assert_matches
+from PIL import Image
 
 import bnnrt
 from bnnrt.models import EXAMPLE
@@ -58,13 +60,6 @@ def huge_constant(path):
     onnx.save(net.model(net.Add(net.x, net.ReduceSum(net.Expand(1, [1 << 20, 1 << 20]), keepdims=0))), path)
 
 
-def sparse(path):
-    model = small()
-    values, indices = (onnx.numpy_helper.from_array(np.array([1]), name) for name in ("values", "indices"))
-    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [4]))
-    onnx.save(model, path)
-
-
 def no_weights(path):
     model = small()
     del model.graph.node[-1].input[1]
@@ -91,7 +86,6 @@ BAD_FILES = {
     "data above": (data_elsewhere("../secret"), "outside its own folder"),
     "data absolute": (data_elsewhere(None), "outside its own folder"),
     "data linked": (linked_data, "outside its own folder"),
-    "sparse": (sparse, "sparse initializers"),
     "invalid node": (no_weights, "MatMul 'MatMul_2' is not a valid node"),
     "training mode": (training_mode, r"random numbers.*model\.eval"),
     "cyclic": (cyclic, "cycle"),
@@ -107,6 +101,24 @@ def test_a_bad_model_leaves_the_old_output_alone(cli, tmp_path, name):
     (output := tmp_path / "out.onnx").write_text("old")
     cli.refuses(cause, "convert", folder / "model.onnx", "-o", output)
     assert output.read_text() == "old"
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.json", "model"])
+@pytest.mark.parametrize(("form", "kind"), [("json", "JSON"), ("onnxtxt", "text"), ("textproto", "protobuf text")])
+@pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+def test_a_model_saved_as_text_is_told_its_cure(cli, name, form, kind):
+    onnx.save(small(), name, form)
+    cli.refuses(f"is ONNX saved as {kind},", "convert", name, "-o", "out.onnx")
+    exec(re.search("run (.*)", cli.attempt("inspect", name)[2])[1], {"onnx": onnx})
+    assert_matches(small(), "binary.onnx", Net(64).inputs(3))
+
+
+@pytest.mark.parametrize("name", ["digit.png", "digit.npy"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "BMP", "TIFF", "WebP"])
+def test_an_image_is_not_taken_for_a_pickle(cli, name, kind):
+    Image.new("L", (28, 28)).save(name, kind)
+    cli.refuses(f"is a {kind} image.*numpy.save", "run", EXAMPLE, "--input", name, "-o", "y.npz")
+    cli.refuses(f"is a {kind} image.*numpy.save", "verify", EXAMPLE, "--input", name)
 
 
 def test_the_libraries_add_no_lines_of_their_own(tmp_path):
@@ -177,6 +189,8 @@ def test_a_bad_option(cli, cause, arguments):
         (r"has the shape \[2, 27, 28\]", lambda file: np.save(file, np.zeros((2, 27, 28)))),
         ("not numbers", lambda file: np.save(file, np.full((1, 1, 28, 28), "a"))),
         ("pickles are never loaded", lambda file: np.savez(file, {})),
+        ("pickles are never loaded", lambda file: pickle.dump(np.ones(3), file)),
+        ("not a whole .npy or .npz file: save", lambda file: np.savetxt(file, np.ones((2, 3)), delimiter=",")),
         ("'image' holds object", lambda file: np.savez(file, image={}, labels=[1])),
         ("input 'image' is missing", lambda file: np.savez(file, a=0, b=1)),
     ],
