@@ -32,15 +32,10 @@ def doctor() -> list[Finding]:
         ("Native library", "everything", _library, "pip install --force-reinstall --no-deps . (in bnnrt's checkout)"),
         ("CPU kernels", "the cpu backend", cpu_kernels, "unset BNNRT_CPU"),
         ("ONNX Runtime", "convert, the cpu and cuda backends", _onnxruntime, _ONE_RUNTIME),
-        ("NVRTC", "compile", lambda: nvrtc.toolchain().split()[0], "pip install 'nvidia-cuda-nvrtc==13.0.*'"),
-        ("Kernel cache", "compile", _cache, "export BNNRT_CACHE=/a/writable/folder"),
+        ("NVRTC", "compile", lambda: nvrtc.toolchain().split()[0], "pip install 'nvidia-cuda-nvrtc==13.*'"),
+        ("Kernel cache", "a quicker compile", _cache, "export BNNRT_CACHE=/a/writable/folder"),
         ("GPU", "the GPU backends", _gpu, "apt install nvidia-driver-580, or docker run --gpus all"),
-        (
-            "cuDNN",
-            "the cuda backend",
-            lambda: _version("nvidia-cudnn-cu13"),
-            "pip install 'onnxruntime-gpu[cuda,cudnn]'",
-        ),
+        ("cuDNN", "the cuda backend", _cudnn, "pip install 'onnxruntime-gpu[cuda,cudnn]>=1.28'"),
         ("TensorRT", "build, the tensorrt backend", _tensorrt, "pip install tensorrt-cu13"),
         ("Triton's client", "deploy", _triton_client, "pip install 'tritonclient[grpc]'"),
         ("Triton's server", "serving", _triton, "docker pull nvcr.io/nvidia/tritonserver:26.06-py3"),
@@ -85,6 +80,12 @@ def _cache() -> str:
 
 def _gpu() -> str:
     return f"{cuda.gpu().name}, {Target.parse(cuda.gpu().arch).arch}"
+
+
+def _cudnn() -> str:
+    """onnxruntime-gpu was built for CUDA 12 until 1.26, and each CUDA has a cuDNN of its own."""
+    major = (getattr(ort.onnxruntime(), "cuda_version", "") or "13").partition(".")[0]
+    return _version(f"nvidia-cudnn-cu{major}")
 
 
 def _tensorrt() -> str:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from networks import Net
 from onnx import numpy_helper
 
 import bnnrt
+from bnnrt.cli.commands import app
 from bnnrt.models import EXAMPLE
 
 IMAGES = np.random.default_rng(0).integers(0, 2, (3, 1, 28, 28)).astype(np.float32)
@@ -53,6 +55,43 @@ def test_names_stay_text(cli, tmp_path):
     onnx.save(net.model(net.MatMul(net.sign(net.x), net.signs(8, 2), name=name)), tmp_path / "odd.onnx")
     assert name in cli("convert", "odd.onnx", "-o", "out.onnx")
     assert "Wrote" in cli("compile", "out.onnx", "-o", "gpu.onnx", "--arch", "sm_89")
+
+
+@pytest.mark.parametrize(
+    "environment", [{"PYTHONIOENCODING": "ascii"}, {"LC_ALL": "C", "PYTHONUTF8": "0"}], ids=["stream", "locale"]
+)
+def test_every_command_works_on_an_ascii_terminal(tmp_path, environment):
+    net = Net(8, 4, 4)
+    x = net.Conv(net.x, net.rng.normal(size=(8, 8, 3, 3)), pads=[1] * 4, name="première")
+    onnx.save(net.model(net.Conv(net.sign(x), net.signs(2, 8, 3, 3), name="卷积")), tmp_path / "modèle.onnx")
+    np.save(tmp_path / "entrée.npy", net.inputs(2))
+    commands = [
+        *(f"{command.callback.__name__} --help" for command in app.registered_commands),
+        "convert modèle.onnx -o ü.onnx",
+        "verify modèle.onnx ü.onnx --backend cpu",
+        "compile ü.onnx -o ö.onnx --arch sm_89",
+        "run ü.onnx --input entrée.npy -o ß.npz --backend cpu",
+        "bench modèle.onnx --seconds 0 --backend cpu",
+        "deploy ü.onnx --triton dépôt --mount /models --name model --cpu",
+        "inspect ö.onnx",
+        "doctor",
+        "zoo mlp-mnist -o ä.onnx",
+        "convert où.onnx -o ü.onnx",
+    ]
+    script = """
+import sys, bnnrt.cli
+for command in sys.argv[1:]:
+    sys.argv[1:] = command.split()
+    try:
+        bnnrt.cli.main()
+    except SystemExit as stopped:
+        print("status", stopped.code)
+"""
+    command = [sys.executable, "-c", script, *commands]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+    assert re.findall(r"^status (.*)", done.stdout, re.MULTILINE) == ["0"] * (len(commands) - 1) + ["2"], done.stderr
+    assert r"\u5377\u79ef" in done.stdout
+    assert "bnnrt: cannot read o" in done.stderr
 
 
 def test_a_failed_verification_exits_with_1(cli, converted, tmp_path):
@@ -164,6 +203,15 @@ def test_doctor_tries_the_cache_and_tritons_client(monkeypatch):
     monkeypatch.setenv("BNNRT_CACHE", "/proc")  # a folder that not even root can write to
     monkeypatch.setitem(sys.modules, "tritonclient.grpc.model_config_pb2", None)
     assert {"Kernel cache", "Triton's client"} <= {own.component for own in bnnrt.doctor() if not own.ok}
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_doctor_looks_for_the_cudnn_that_onnx_runtime_loads(monkeypatch, tmp_path, major):
+    (folder := tmp_path / f"nvidia_cudnn_cu{major}-9.0.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: nvidia-cudnn-cu{major}\nVersion: 9.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("onnxruntime.cuda_version", f"{major}.0", raising=False)
+    assert f"nvidia-cudnn-cu{major} 9.0" in [own.found for own in bnnrt.doctor()]
 
 
 def test_a_command_that_converts_on_its_way_warns_of_float_layers(cli, tmp_path):

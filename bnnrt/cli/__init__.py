@@ -14,6 +14,7 @@ from bnnrt.runtimes.ort import onnxruntime
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr does
     progress.console.set(Console(stderr=True))
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of in a damaged model, we say in one line
     with contextlib.suppress(BnnrtError):  # a command that needs it will say so

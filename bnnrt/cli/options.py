@@ -22,9 +22,16 @@ Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=SIZE", help="Fix an axis (height=224) or an input (images=1x3x224x224)."),
 ]
-ZeroRule = Annotated[Zero, Option("--zero", help="Keep Sign(0) = 0 where zeros really arrive, or always take +1.")]
+ZeroRule = Annotated[
+    Zero,
+    Option(
+        "--zero",
+        help="Where Sign(0) stays 0 and is not taken as +1. "
+        "keep: wherever a black image or whole-number inputs reach it. exact: everywhere. plus: nowhere.",
+    ),
+]
 KeepFloat = Annotated[list[str] | None, Option("--keep-float", metavar="NAME", help="Leave this layer as it is.")]
-Winograd = Annotated[Rule, Option("--winograd", help="For float 3×3 layers. A form's name is `always`, in that form.")]
+Winograd = Annotated[Rule, Option("--winograd", help="For float 3x3 layers. A form's name is `always`, in that form.")]
 
 Archs = Annotated[
     list[str] | None,
@@ -70,6 +77,6 @@ def _batch_range(text: str) -> Batches:
 def _shape(text: str) -> tuple[str, int | list[int]]:
     match = re.fullmatch(r"(.+)=(\d{1,9}(?:[x×,]\d{1,9})*)", text)
     if not match:
-        raise BnnrtError(f"--shape {text!r} is not NAME=SIZE or NAME=SIZExSIZEx…, such as images=1x3x224x224")
+        raise BnnrtError(f"--shape {text!r} is not NAME=SIZE or NAME=SIZExSIZEx..., such as images=1x3x224x224")
     sizes = list(map(int, re.findall(r"\d+", match[2])))
     return match[1], sizes if len(sizes) > 1 else sizes[0]
