@@ -30,7 +30,9 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
+# qonnx comes without its dependencies, since its onnxruntime would overwrite onnxruntime-gpu.
 $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard plugins/native/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps 'qonnx==1.0.*'
 	touch $@
