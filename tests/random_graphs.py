@@ -79,7 +79,8 @@ class Graph(Net):
         self.dtype = np.dtype(self.pick(*[np.float32] * 8, *[np.float16] * 3, np.float64))
         self.opset, self.batch = self.pick(13, 14, 17, 18, 21), self.pick("N", "N", "N", 1, 1, 2)
         self.standard, self.quantised = standard, self.chance(0.2) and self.dtype != np.float64
-        self.ports, self.outputs, self.binary = [], [], []
+        self.ports, self.outputs = [], []
+        self.binary = []  # each binary layer's name, with that of the bits that it reads
         self.rounded = []  # the outputs of Softmax and the like, which are the only inexact tensors
 
         # ONNX Runtime has no windows in float64, and those layers stay the host's.
@@ -359,7 +360,7 @@ class Graph(Net):
     def binary_layer(self, bits, width=None, same=False, flat=False):
         t, node = self.product(bits, self.binary_weights, width, same, flat)
         node.name = f"binary_{len(self.binary)}"
-        self.binary.append(node.name)
+        self.binary.append((node.name, bits.name))
         return t
 
     def float_layer(self, t, width=None, same=False):

@@ -43,6 +43,14 @@ def assert_same(seed, graph, model, rows):
         np.testing.assert_allclose(array, wanted, tolerance, tolerance, equal_nan=False, err_msg=name, strict=True)
 
 
+def live_layers(seed):
+    """The binary layers, less those whose input is all zeros, as after a gamma of zero: one level makes no step."""
+    graph = Graph(seed, standard=True)
+    graph.outputs += [bits for _, bits in graph.binary]
+    seen = dict(zip(dict.fromkeys(graph.outputs), run_source(graph.model(), graph.feeds(12)), strict=True))
+    return [name for name, bits in graph.binary if seen[bits].any()]
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_converts_and_computes_the_same(seed):
     graph = Graph(seed)
@@ -52,7 +60,7 @@ def test_a_random_graph_converts_and_computes_the_same(seed):
     assert_same(seed, graph, conversion.model, 12)
     assert_same(seed, graph, conversion.model, 1 if graph.batch == "N" else graph.batch)
 
-    wanted = [] if graph.dtype == np.float64 else graph.binary
+    wanted = [] if graph.dtype == np.float64 else live_layers(seed)
     left = {layer.name: layer.reason for layer in conversion.report.layers if not layer.op.startswith("Binary")}
     assert not {name: left[name] for name in wanted if name in left}
     assert sum(node.op_type.startswith("Binary") for node in conversion.model.graph.node) >= len(wanted)
