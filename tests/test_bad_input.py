@@ -249,6 +249,11 @@ def test_a_bad_name_for_the_output(cli, cause, command, output):
     cli.refuses(cause, *command, EXAMPLE, "-o", output)
 
 
+def test_a_name_that_the_locale_could_not_decode(cli):
+    onnx.save(small(), "model.onnx")
+    cli.refuses("does not fit the locale", "deploy", "model.onnx", "--cpu", "--triton", "d\udce9p\udcf4t")
+
+
 def test_inputs_that_python_can_pass():
     model, x = bnnrt.load(small(), "cpu"), np.ones(64)
     with pytest.raises(bnnrt.BnnrtError, match="'x' was given twice"):

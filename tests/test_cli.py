@@ -216,7 +216,8 @@ def test_doctor_looks_for_the_cudnn_that_onnx_runtime_loads(monkeypatch, tmp_pat
 
 def test_a_command_that_converts_on_its_way_warns_of_float_layers(cli, tmp_path):
     net = Net(8)
-    onnx.save(net.model(net.MatMul(net.Relu(net.MatMul(net.x, net.signs(8, 8))), net.signs(8, 3))), "lost.onnx")
+    hardtanh = net.Clip(net.MatMul(net.x, net.signs(8, 8)), -1, 1)
+    onnx.save(net.model(net.MatMul(hardtanh, net.signs(8, 3))), "lost.onnx")
     np.save("x.npy", np.ones(8))
     status, _, warnings = cli.attempt("run", "lost.onnx", "--input", "x.npy", "-o", "y.npz", "--backend", "cpu")
     assert status == 0

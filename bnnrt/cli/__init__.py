@@ -26,6 +26,9 @@ def main() -> None:
     except SystemExit:
         sys.stderr.write(warnings.getvalue())
         raise
+    except UnicodeEncodeError as error:
+        print(f"bnnrt: the name {error.object!r} does not fit the locale: rename it, or use UTF-8", file=sys.stderr)
+        sys.exit(2)
     except (BnnrtError, MemoryError, OSError) as error:
         print(f"bnnrt: {one_line(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(1 if isinstance(error, VerificationError) else 2)
