@@ -1,7 +1,7 @@
 """What every layer computes, in plain NumPy. The CPU and GPU kernels are tested against this, bit for bit."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -33,6 +33,8 @@ def run(layer: Layer, operands: Sequence[Array]) -> list[Array]:
                 *thresholds, below, invert = rows
                 planes = [np.any(list(_taps((v >= t) ^ (below != 0), layer.pool, False)), axis=0) for t in thresholds]
                 bits = [np.concatenate([pack(plane ^ (invert != 0)) for plane in planes], axis=-1)]
+            case _:
+                assert_never(step)
     values = [encode(v, layer.values).reshape(len(v), *layer.result_shapes[0])] if layer.values else []
     return values + bits
 

@@ -59,11 +59,18 @@ __forceinline__ void apply_steps(Octet (&v)[Pixels], u32 (&signs)[L::bits.planes
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           float& x = v[pixel][i];
-          if constexpr (kStep == Step::kScale) x = __fmul_rn(x, p[i]);
-          if constexpr (kStep == Step::kShift || kStep == Step::kShortcut) x = __fadd_rn(x, p[i]);
-          if constexpr (kStep == Step::kFloor) x = x < p[i] ? p[i] : x;
-          if constexpr (kStep == Step::kCeiling) x = x > p[i] ? p[i] : x;
-          if constexpr (kStep == Step::kPrelu) x = x < 0 ? __fmul_rn(x, p[i]) : x;
+          if constexpr (kStep == Step::kScale)
+            x = __fmul_rn(x, p[i]);
+          else if constexpr (kStep == Step::kShift || kStep == Step::kShortcut)
+            x = __fadd_rn(x, p[i]);
+          else if constexpr (kStep == Step::kFloor)
+            x = x < p[i] ? p[i] : x;
+          else if constexpr (kStep == Step::kCeiling)
+            x = x > p[i] ? p[i] : x;
+          else if constexpr (kStep == Step::kPrelu)
+            x = x < 0 ? __fmul_rn(x, p[i]) : x;
+          else
+            static_assert(kStep == Step::kSign, "apply_steps does not know this step");
         }
       }
     }

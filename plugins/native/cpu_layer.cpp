@@ -14,6 +14,9 @@
 
 #include "half.h"
 
+// A step that the epilogue lacks must not compile. Layer refuses the numbers that are no step.
+#pragma GCC diagnostic error "-Wswitch"
+
 namespace bnnrt {
 namespace {
 
