@@ -3,7 +3,7 @@
 import enum
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,10 +26,20 @@ from bnnrt.deployment import served
 from bnnrt.errors import BnnrtError
 from bnnrt.files import StrPath, check_output
 from bnnrt.plugins.specialiser.target import Precision
+from bnnrt.runtimes import cuda
 from bnnrt.runtimes.engine import EngineModel
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder, save
-from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, check_model_output, is_engine, manifest_path
+from bnnrt.runtimes.manifest import (
+    Batches,
+    Manifest,
+    PluginLibrary,
+    Trial,
+    check_model_output,
+    is_engine,
+    manifest_path,
+)
 from bnnrt.runtimes.model import Backend, Model
+from bnnrt.runtimes.trial import tried
 from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
 from bnnrt.stages import Codegen
 
@@ -153,11 +163,13 @@ def build(
     zero: str = "keep",
     keep_float: Names = (),
     winograd: str = "auto",
+    verify: bool = True,
 ) -> Manifest:
     """Writes a TensorRT engine, and beside it the manifest that this returns.
 
     `batch` is one size, or (least, usual, most), or a dict of those by input, or a list of either for several profiles.
-    `workspace` is a limit in bytes.
+    `workspace` is a limit in bytes. `verify` first runs the engine on a few rows, where the GPU is present: the
+    manifest's `trial` tells what was seen, and a `VerificationError` means that nothing was written.
     """
     source, cache = read(model), None if timing_cache is None else Path(timing_cache)
     outputs = [Path(output), manifest_path(Path(output))]
@@ -175,7 +187,7 @@ def build(
         BuildOptions(_profiles(batch), workspace, cache, optimization_level, version_compatible, library)
     )
     codegen = Codegen(_architectures(arch), _choice(Precision, precision), merge, wgmma, tune)
-    engine, manifest = stages.built(source, _options(shapes, zero, keep_float, winograd), codegen, builder)
+    engine, manifest = _built(source, _options(shapes, zero, keep_float, winograd), codegen, builder, verify)
     save(engine, manifest, Path(output))
     return manifest
 
@@ -268,6 +280,19 @@ def bench(
         engine = stages.opened_engine(Path(str(model)), _choice(Backend, backend), options, codegen.precision)
         return timed(engine, engine.manifest.precision, batch, seconds)
     return benchmark(read(model), _choice(Backend, backend), batch, layers, seconds, options, codegen)
+
+
+def _built(
+    model: ir.Model, options: Options, codegen: Codegen, builder: EngineBuilder, verify: bool
+) -> tuple[bytes, Manifest]:
+    if not (verify and cuda.has_gpu()):
+        engine, manifest = stages.built(model, options, codegen, builder)
+        return engine, replace(manifest, trial=Trial(not_run="this machine has no GPU") if verify else None)
+    builder.check(codegen.targets())
+    portable = None if stages.is_compiled(model) else stages.portable(model, options)
+    compiled = stages.compiled(model if portable is None else portable.clone(), options, codegen)
+    engine, manifest = builder.build(compiled, codegen.targets())
+    return engine, replace(manifest, trial=tried(engine, manifest, compiled, portable))
 
 
 def _options(shapes: Shapes | None, zero: str, keep_float: Names, winograd: str) -> Options:

@@ -13,7 +13,7 @@ from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder
 from bnnrt.runtimes.manifest import Manifest, PluginLibrary, is_engine, read_engine
 from bnnrt.runtimes.model import Signature
-from bnnrt.runtimes.tensorrt import RTX
+from bnnrt.runtimes.tensorrt import RTX, engine_dtype
 from bnnrt.runtimes.triton import Served, TritonBackend
 from bnnrt.stages import Codegen
 
@@ -75,7 +75,19 @@ def _engine(engine: bytes, manifest: Manifest, max_batch: int | None) -> Served:
     files = {"model.plan.json": manifest.encode(), "model.plan": engine}
     # Triton tries each profile at no more than the largest batch, and fails on one that begins above it.
     profiles = [index for index, (least, _) in enumerate(manifest.batch_ranges) if not batch or least <= batch]
-    return Served(manifest.signature, files, batch, True, profiles=profiles)
+    return Served(_as_built(manifest.signature), files, batch, True, profiles=profiles)
+
+
+def _as_built(signature: Signature) -> Signature:
+    """Triton refuses a config whose types are not the engine's, and converts nothing."""
+    for name, dtype, _ in (*signature.inputs, *signature.outputs):
+        if engine_dtype(dtype) != dtype:
+            _LOG.warning(f"TensorRT has no {dtype}, so Triton serves {name!r} as {engine_dtype(dtype)}.")
+    inputs, outputs = (
+        [info._replace(dtype=engine_dtype(info.dtype)) for info in infos]
+        for infos in (signature.inputs, signature.outputs)
+    )
+    return signature._replace(inputs=inputs, outputs=outputs)
 
 
 def _joinable(signature: Signature, wanted: int | None, default: int, limit: int) -> int:

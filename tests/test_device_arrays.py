@@ -1,15 +1,21 @@
 """Arrays that are already on the GPU, from each library."""
 
+import os
+import queue
 import subprocess
 import sys
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda.bindings import driver
 from networks import Net
 
 import bnnrt
 from bnnrt.models import EXAMPLE
+from bnnrt.runtimes import cuda
 
 pytestmark = pytest.mark.gpu
 
@@ -69,7 +75,138 @@ def test_a_library_that_speaks_only_dlpack(model, expected):
     np.testing.assert_array_equal(cupy.asarray(model(Foreign())).get(), expected)
 
 
-def test_what_would_need_a_copy_is_refused(model):
+def test_a_library_with_an_old_array_interface(model, expected):
+    cupy = pytest.importorskip("cupy")
+
+    array = cupy.asarray(IMAGES)
+    fields = {"version": 2, "shape": array.shape, "typestr": array.dtype.str, "data": (array.data.ptr, False)}
+    logits = model(SimpleNamespace(__cuda_array_interface__=fields))
+    np.testing.assert_array_equal(cupy.from_dlpack(logits).get(), expected)
+
+
+def test_an_array_that_is_not_aligned_is_copied(model, expected):
+    cupy = pytest.importorskip("cupy")
+    images = cupy.asarray(np.r_[np.float32(0), IMAGES.ravel()])[1:].reshape(IMAGES.shape)
+    np.testing.assert_array_equal(model(images).get(), expected)
+
+
+@pytest.fixture(scope="module")
+def native(converted):
+    """The `cuda` backend waits for its runs."""
+    model = bnnrt.load(converted, "native")
+    model(IMAGES)
+    return model
+
+
+def busy_stream():
+    cuda.gpu().enter()
+    torch, stream = pytest.importorskip("torch"), cuda.Stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+        torch.cuda._sleep(20 * SPIN)
+    return stream
+
+
+def test_an_input_lives_until_it_has_been_read_and_no_longer(native, expected):
+    """Only the capsule owns this producer's memory."""
+    cupy, when_freed = pytest.importorskip("cupy"), queue.SimpleQueue()
+    arrays, stream = [cupy.asarray(IMAGES)], busy_stream()
+    weakref.finalize(arrays[0], lambda: when_freed.put(driver.cuStreamQuery(stream.handle)))
+
+    class Foreign:
+        def __dlpack__(self, **options):
+            return arrays.pop().__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+    logits = native(Foreign(), stream=stream)
+    assert when_freed.get(timeout=60) == (driver.CUresult.CUDA_SUCCESS,)
+    np.testing.assert_array_equal(cupy.asarray(logits).get(), expected)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_pytorch_may_drop_an_input_at_once(native, expected, named):
+    torch = pytest.importorskip("torch")
+    images, stream = torch.from_numpy(IMAGES).cuda(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        native(torch.zeros_like(images))
+        torch.cuda.synchronize()
+        torch.cuda._sleep(4 * SPIN)
+        logits = None if named else native(images)
+    logits, address = native(images, stream=stream) if named else logits, images.data_ptr()
+    del images
+    others = [torch.ones(IMAGES.shape, device="cuda") for _ in range(20)]
+    assert stream.query() or address not in [other.data_ptr() for other in others]
+    stream.synchronize()
+    np.testing.assert_array_equal(logits.cpu().numpy(), expected)
+
+
+def test_pytorch_can_capture_a_call(native, expected):
+    torch = pytest.importorskip("torch")
+    images, graph = torch.zeros(IMAGES.shape, device="cuda"), torch.cuda.CUDAGraph()
+    native(images)
+    with torch.cuda.graph(graph):
+        logits = native(images)
+    images.copy_(torch.from_numpy(IMAGES))
+    graph.replay()
+    np.testing.assert_array_equal(logits.cpu().numpy(), expected)
+
+
+@pytest.fixture(scope="module")
+def jax():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module = pytest.importorskip("jax")
+    if module.default_backend() != "gpu":
+        pytest.skip("needs JAX's CUDA plugin")
+    return module
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_we_wait_for_jax(jax, model, expected, named, monkeypatch):
+    """It can order only a stream that it is told of. An allocation may wait too, so the values alone prove little."""
+
+    @jax.jit
+    def late(images, square):
+        for _ in range(40):
+            square = jax.numpy.tanh(square @ square)
+        return images + square[0, 0]
+
+    stream, zeros = cuda.Stream() if named else None, jax.numpy.zeros((8192, 8192))
+    model(late(jax.numpy.asarray(1 - IMAGES), zeros).block_until_ready(), stream=stream)
+    told, export = [], type(zeros).__dlpack__
+    monkeypatch.setattr(
+        type(zeros), "__dlpack__", lambda x, **given: told.append(given["stream"]) or export(x, **given)
+    )
+    logits = model(late(jax.numpy.asarray(IMAGES), zeros), stream=stream)
+    assert told == [stream.handle if named else 1]
+    np.testing.assert_array_equal(jax.numpy.asarray(logits), expected)
+    assert isinstance(logits, jax.Array)
+
+
+@pytest.mark.parametrize("way", ["its own array", "DLPack", "the array interface"])
+def test_jax_waits_for_us(jax, native, expected, way):
+    def doubled(images, stream):
+        foreign = SimpleNamespace(__dlpack__=images.__dlpack__, __dlpack_device__=images.__dlpack_device__)
+        logits = native(images if way == "its own array" else foreign, stream=stream)
+        return np.asarray(double(jax.dlpack.from_dlpack(logits) if way == "DLPack" else jax.numpy.asarray(logits)))
+
+    double = jax.jit(lambda y: 2 * y)
+    images, others = (jax.numpy.asarray(x).block_until_ready() for x in (IMAGES, 1 - IMAGES))
+    doubled(others, None)
+    np.testing.assert_array_equal(doubled(images, busy_stream()), 2 * expected)
+
+
+def test_jax_may_donate_an_input_at_once(jax, native, expected):
+    clear = jax.jit(lambda x: 0 * x, donate_argnums=0)
+    clear(jax.numpy.asarray(IMAGES))
+    images, stream = jax.numpy.asarray(IMAGES).block_until_ready(), busy_stream()
+    logits = native(images, stream=stream)
+    assert not np.asarray(clear(images)).any()
+    stream.wait()
+    np.testing.assert_array_equal(jax.numpy.asarray(logits), expected)
+
+
+def test_another_layout_type_or_shape_is_refused(model):
     cupy = pytest.importorskip("cupy")
     images = cupy.asarray(IMAGES)
     for cause, array in (

@@ -10,6 +10,7 @@ from bnnrt.errors import BnnrtError
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes import cuda
+from bnnrt.runtimes.native import Executor
 from bnnrt.runtimes.ort import CudaModel
 
 pytestmark = pytest.mark.gpu
@@ -51,6 +52,23 @@ def with_short_weights():
 def test_a_faulty_model(cause, make):
     with pytest.raises(BnnrtError, match=cause):
         run(CudaModel(make()), operands_of(LAYER, 2))
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("offsets", [(4, 0), (0, 8), (2, 12)])
+def test_tensors_that_a_host_did_not_align(offsets, captured):
+    """As in Triton's shared memory. The executor is under every host."""
+    cuda.gpu().enter()
+    node, stream, (x,) = compiled().graph[0], cuda.Stream(), operands_of(LAYER, 5)
+    executor, (y,) = Executor(compiler.program_of(node), compiler.constants_of(node), stream), reference.run(LAYER, [x])
+    buffers = [cuda.Buffer(size + 16) for size in (x.nbytes, y.nbytes, executor.program.workspace_bytes(5))]
+    read, written, workspace = (b.address + offset for b, offset in zip(buffers, (*offsets, 0), strict=True))
+    stream.upload(read, x)
+    stream.fill(buffers[1], 0xFF)
+    work = cuda.Graph if captured else cuda.Work
+    work(stream, lambda: executor.enqueue(5, [read], [written], workspace, stream.handle)).launch()
+    assert_same([stream.download(written, y.shape, y.dtype)], [y])
+    assert stream.download(written + y.nbytes, (1,), np.dtype(np.int32)) == -1
 
 
 def test_wrong_and_empty_inputs():

@@ -19,8 +19,11 @@ from bnnrt.converters.read import read
 from bnnrt.layers import Op
 from bnnrt.models import EXAMPLE
 from bnnrt.plugins.specialiser import tiles
+from bnnrt.runtimes import cuda, trial
+from bnnrt.runtimes.engine import ShapeOfValuesError
 from bnnrt.runtimes.model import Backend
 from bnnrt.runtimes.ort import CpuModel
+from bnnrt.runtimes.tensorrt import engine_dtype, numpy_dtype, tensorrt
 
 rtx = pytest.mark.skipif(
     bool(find_spec("tensorrt")) or not find_spec("tensorrt_rtx"), reason="needs tensorrt_rtx as the builder"
@@ -137,6 +140,73 @@ def test_tensorrts_own_error_names_the_node(cli, tmp_path):
     cli.refuses(
         "TensorRT cannot read Det 'awkward': unsupported node", "build", "det.onnx", "-o", "det.plan", "--arch", "sm_89"
     )
+
+
+@rtx
+@pytest.mark.parametrize("name", ["double", "float", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool"])
+def test_we_know_what_the_parser_makes_of_each_type(name):
+    trt, logger = tensorrt()
+    text = f'<ir_version: 8, opset_import: ["": 17]> g ({name}[N, 4] x) => ({name}[N, 4] y) {{ y = Identity(x) }}'
+    model, builder = onnx.parser.parse_model(text), trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse(model.SerializeToString())
+    expected = engine_dtype(read(model).graph.inputs[0].dtype.numpy())
+    assert numpy_dtype(network.get_input(0).dtype) == numpy_dtype(network.get_output(0).dtype) == expected
+
+
+@rtx
+def test_tensorrts_own_plugins_are_registered(monkeypatch):
+    module, calls = tensorrt().module, []
+    monkeypatch.setattr(module, "init_libnvinfer_plugins", lambda *given: calls.append(given) or True)
+    logger = tensorrt.__wrapped__().logger
+    assert calls == [(logger, "")]
+
+
+def with_a_host_node():
+    net = Net(8)
+    return net.model(net.Sin(net.MatMul(net.sign(net.x), net.signs(8, 3)), name="y"))
+
+
+@rtx
+def test_build_says_where_it_cannot_run_the_engine(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda, "has_gpu", lambda: False)
+    onnx.save(with_a_host_node(), "model.onnx")
+    assert "not run: this machine has no GPU" in cli("build", "model.onnx", "-o", "e.plan", "--arch", "sm_89")
+    assert "trial" not in json.loads((tmp_path / "e.plan.json").read_text())
+
+
+def fail(error):
+    raise error
+
+
+@rtx
+@pytest.mark.parametrize(
+    ("status", "message", "change", "dtype"),
+    [
+        (0, "24 of 24 rows match the cpu backend", lambda y: y + 1e-6, "f4"),
+        (0, "21 of 24 rows match the cpu backend", lambda y: y + (np.arange(8) == 2)[:, None], "f4"),
+        (0, "not run: by its values", lambda y: fail(ShapeOfValuesError("by its values")), "f4"),
+        (1, "does not run: no way", lambda y: fail(bnnrt.BnnrtError("no way")), "f4"),
+        (1, "the shape [8, 2], not [8, 3]", lambda y: y[:, :2], "f4"),
+        (1, "'y:0' as float16, not float32", lambda y: y, "f2"),
+    ],
+)
+def test_the_trial_of_an_engine_with_host_nodes(cli, monkeypatch, tmp_path, status, message, change, dtype):
+    """The real builder makes it, and the CPU runs in its place."""
+    onnx.save(source := with_a_host_node(), "model.onnx")
+    cpu = bnnrt.load(source, "cpu")
+    stand_in = SimpleNamespace(
+        inputs=cpu.inputs,
+        outputs=cpu.outputs,
+        dtypes={"x": np.dtype("f4"), "y:0": np.dtype(dtype)},
+        run_whole=lambda feeds: {"y:0": change(cpu(feeds))},
+    )
+    monkeypatch.setattr(cuda, "gpu", lambda: SimpleNamespace(arch="sm_89"))
+    monkeypatch.setattr(trial, "EngineModel", lambda *_: stand_in)
+    found, output, error = cli.attempt("build", "model.onnx", "-o", "e.plan")
+    assert (found, message in output + error) == (status, True), output + error
+    assert len(list(tmp_path.glob("e.plan*"))) == (0 if status else 2)
 
 
 @rtx

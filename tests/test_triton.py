@@ -169,6 +169,14 @@ def test_the_config_for_an_engine(converted, tmp_path):
         bnnrt.deploy(engine(tmp_path, converted, plugin_library="embedded"), tmp_path / "out")
 
 
+def test_an_engines_float64_is_served_as_float32(tmp_path, caplog):
+    net = Net(8, dtype=np.float64)
+    config = config_of(bnnrt.deploy(engine(tmp_path, net.model(net.Sin(net.x))), tmp_path / "out"))
+    assert {tensor.data_type for tensor in (*config.input, *config.output)} == {grpc.model_config_pb2.TYPE_FP32}
+    assert "serves 'x' as float32" in caplog.text
+    assert bnnrt.inspect(tmp_path / "e.plan")["inputs"][0]["dtype"] == "float64"
+
+
 def test_a_version_that_would_not_be_served_is_refused(cli):
     cli("deploy", EXAMPLE, "--triton", "out", "--cpu", "--model-version", 2)
     cli.refuses("--model-version 3", "deploy", EXAMPLE, "--triton", "out", "--cpu")

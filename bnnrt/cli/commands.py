@@ -155,6 +155,7 @@ def build(
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
     winograd: o.Winograd = Rule.AUTO,
+    verify: Annotated[bool, Option(help="Run the engine on a few rows first, where the GPU is present.")] = True,
 ) -> None:
     """Build a TensorRT engine and a JSON manifest beside it."""
     profiles = list(map(o.profile, batch or ()))
@@ -172,9 +173,12 @@ def build(
         merge=merge,
         wgmma=wgmma,
         tune=[size for sizes in BuildOptions(profiles).ranges or [DEFAULT_BATCHES] for size in sizes[1:] if tune],
+        verify=verify,
         **o.conversion(shape, zero, keep_float, winograd),
     )
     print(f"Built with {manifest.runtime} {manifest.runtime_version} for {', '.join(manifest.architectures)}.")
+    if manifest.trial:
+        print(manifest.trial.describe())
     if plugin_library is PluginLibrary.SEPARATE:
         print(f"Load {library_path()} before the engine.")
     show.wrote(output)

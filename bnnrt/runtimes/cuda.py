@@ -37,6 +37,11 @@ class Gpu:
         """Makes the primary context, which the hosts share, current in this thread."""
         call(driver.cuCtxSetCurrent, self.context)
 
+    def enter_beside_captures(self) -> None:
+        """For a thread that waits and frees, which would otherwise spoil a graph that another thread is capturing."""
+        self.enter()
+        call(driver.cuThreadExchangeStreamCaptureMode, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
     def owns(self, address: int) -> bool:
         """Memory from a pool, or mapped by hand, has a device and no context."""
         kinds = driver.CUpointer_attribute
@@ -144,17 +149,35 @@ class Turns:
         call(driver.cuEventRecord, self._event, stream)
 
 
-def order(first: int, second: int) -> None:
-    """Makes the second stream wait for what the first holds now."""
-    turns = Turns()
-    with turns(first):
-        pass
-    with turns(second):
-        pass
+class Event:
+    """The end of what a stream holds now."""
+
+    def __init__(self, stream: int) -> None:
+        flags = driver.CUevent_flags
+        self._handle = call(driver.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
+        _release_with(self, driver.cuEventDestroy, self._handle)
+        call(driver.cuEventRecord, self._handle, stream)
+
+    def precede(self, stream: int) -> None:
+        call(driver.cuStreamWaitEvent, stream, self._handle, 0)
+
+    def wait(self) -> None:
+        call(driver.cuEventSynchronize, self._handle)
+
+
+def is_capturing(stream: int) -> bool:
+    return call(driver.cuStreamIsCapturing, stream) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
 def copy(destination: int, source: int, nbytes: int, stream: int) -> None:
     call(driver.cuMemcpyDtoDAsync, destination, source, nbytes, stream)
+
+
+def repeat(address: int, done: int, nbytes: int, stream: int) -> None:
+    """Fills `nbytes` with copies of the first `done`, by doubling them."""
+    while more := min(done, nbytes - done):
+        copy(address + done, address, more, stream)
+        done += more
 
 
 def synchronise(stream: int) -> None:
@@ -180,10 +203,7 @@ class Stream:
     def tile(self, buffer: Buffer, array: Array) -> None:
         """Fills the buffer with copies of the array, doubling them on the device."""
         self.upload(buffer.address, array)
-        done = array.nbytes
-        while more := min(done, buffer.nbytes - done):
-            copy(buffer.address + done, buffer.address, more, self.handle)
-            done += more
+        repeat(buffer.address, array.nbytes, buffer.nbytes, self.handle)
 
     def fill(self, buffer: Buffer, byte: int) -> None:
         call(driver.cuMemsetD8Async, buffer.address, byte, buffer.nbytes, self.handle)
@@ -192,25 +212,17 @@ class Stream:
         synchronise(self.handle)
 
 
-class Graph:
-    """What `enqueue` puts on the stream, captured once and replayed."""
+class Work:
+    """What `enqueue` puts on the stream, to be launched again and again."""
 
     def __init__(self, stream: Stream, enqueue: Callable[[], None]) -> None:
-        self._stream = stream
-        call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            enqueue()
-        finally:
-            graph = call(driver.cuStreamEndCapture, stream.handle)
-        self._replay = call(driver.cuGraphInstantiate, graph, 0)
-        call(driver.cuGraphDestroy, graph)
-        _release_with(self, driver.cuGraphExecDestroy, self._replay)
+        self._stream, self._enqueue = stream, enqueue
         self._events = [call(driver.cuEventCreate, 0) for _ in range(2)]
         for event in self._events:
             _release_with(self, driver.cuEventDestroy, event)
 
     def launch(self) -> None:
-        call(driver.cuGraphLaunch, self._replay, self._stream.handle)
+        self._enqueue()
 
     def microseconds(self, replays: int = 5) -> float:
         """The mean time of a few replays back to back, between two events on the device."""
@@ -221,3 +233,19 @@ class Graph:
         call(driver.cuEventRecord, stop, self._stream.handle)
         call(driver.cuEventSynchronize, stop)
         return 1000 * call(driver.cuEventElapsedTime, start, stop) / replays
+
+
+class Graph(Work):
+    """Work that is captured once, and replayed."""
+
+    def __init__(self, stream: Stream, enqueue: Callable[[], None]) -> None:
+        call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        with contextlib.ExitStack() as cleanup:
+            try:
+                enqueue()
+            finally:
+                graph = call(driver.cuStreamEndCapture, stream.handle)
+                cleanup.callback(driver.cuGraphDestroy, graph)
+            replay = call(driver.cuGraphInstantiate, graph, 0)
+        _release_with(self, driver.cuGraphExecDestroy, replay)
+        super().__init__(stream, lambda: call(driver.cuGraphLaunch, replay, stream.handle))

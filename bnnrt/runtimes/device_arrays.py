@@ -1,19 +1,25 @@
-"""Arrays that are already on the GPU: where they lie, and how to make more of their kind."""
+"""Arrays that are already on the GPU: where they lie, how long they must live, and how to make more of their kind."""
 
-import ctypes
+import contextlib
+import functools
 import math
 import sys
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnnrt.errors import BnnrtError
+from bnnrt.errors import BnnrtError, one_line
 from bnnrt.runtimes import cuda
 
-_LIBRARIES = ("torch", "cupy", "pycuda")
+_LIBRARIES = ("torch", "cupy", "pycuda", "jax", "jaxlib")
 _DLPACK_CUDA = 2
-_DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
 _LEGACY_STREAM = 1  # the default stream, as both protocols and the driver name it
+UNORDERED = -1  # DLPack's stream that asks for no ordering
+_KEPT_BYTES = 1 << 30  # of arrays that wait for their runs, from which a caller waits too
 
 
 class View(NamedTuple):
@@ -22,35 +28,35 @@ class View(NamedTuple):
     dtype: np.dtype[Any]
     owner: object = None
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class DeviceArray:
-    """A result for a library whose own arrays we cannot make. JAX, Numba and others take it without a copy."""
+    """A result for a library whose own arrays we cannot make. Numba and others take it without a copy."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> None:
         self.shape, self.dtype = shape, dtype
-        self._buffer = cuda.Buffer(math.prod(shape) * dtype.itemsize)
-        data = (self._buffer.address, False)
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "shape": shape,
-            "typestr": dtype.str,
-            "data": data,
-            "stream": stream,
-        }
+        buffer = cuda.Buffer(math.prod(shape) * dtype.itemsize)
+        fields = {"version": 3, "shape": shape, "typestr": dtype.str, "data": (buffer.address, False), "stream": None}
+        self._memory = SimpleNamespace(__cuda_array_interface__=fields, buffer=buffer)
+        self._written = cuda.Event(stream)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Waits, since JAX and PyTorch ignore the stream that this interface can name."""
+        self._written.wait()
+        return self._memory.__cuda_array_interface__
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device", ctypes.c_int32 * 2),
-        ("rank", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("offset", ctypes.c_uint64),
-    )
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        cuda.gpu().enter()
+        if stream != UNORDERED:
+            self._written.precede(stream or _LEGACY_STREAM)
+        return _strided(self._memory, UNORDERED).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, 0
 
 
 def is_on_gpu(array: Any) -> bool:
@@ -67,7 +73,7 @@ def stream_handle(stream: Any, array: Any) -> int:
         elif _library(array) == "cupy":
             stream = sys.modules["cupy"].cuda.get_current_stream()
         else:
-            stream = getattr(array, "__cuda_array_interface__", {}).get("stream") or 0
+            stream = 0 if hasattr(array, "__dlpack__") else array.__cuda_array_interface__.get("stream") or 0
     for name in ("cuda_stream", "ptr", "handle"):  # PyTorch, CuPy, pycuda
         stream = getattr(stream, name, stream)
     return int(stream) or _LEGACY_STREAM
@@ -75,27 +81,21 @@ def stream_handle(stream: Any, array: Any) -> int:
 
 def view(name: str, array: Any, stream: int) -> View:
     """The array's memory, once whatever is writing it has been ordered before `stream`."""
-    array = array.detach() if _library(array) == "torch" else array
-    if hasattr(array, "__cuda_array_interface__"):
-        fields = array.__cuda_array_interface__
-        seen, strides = (
-            View(fields["data"][0], tuple(fields["shape"]), np.dtype(fields["typestr"]), array),
-            fields.get("strides"),
-        )
-        if fields.get("stream") not in (None, 0, stream):
-            cuda.order(fields["stream"], stream)
-    else:
-        seen, strides = _from_dlpack(name, array.__dlpack__(stream=stream))
-    dense = [math.prod(seen.shape[axis + 1 :]) * seen.dtype.itemsize for axis in range(len(seen.shape))]
-    if 0 not in seen.shape:
-        if any(size > 1 and own != step for size, own, step in zip(seen.shape, strides or dense, dense, strict=True)):
+    try:
+        strided = _strided(array.detach() if _library(array) == "torch" else array, stream)
+        shape, strides, dtype = strided.shape, strided.strides, strided.dtype
+    except (BufferError, NotImplementedError, TypeError, ValueError) as error:
+        raise BnnrtError(f"input {name!r} cannot be read where it lies: {one_line(error)}") from error
+    dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if 0 not in shape:
+        if any(size > 1 and own != step for size, own, step in zip(shape, strides or dense, dense, strict=True)):
             raise BnnrtError(f"input {name!r} is not contiguous in C order: make a contiguous copy on the GPU")
-        if not cuda.gpu().owns(seen.address):
+        if not cuda.gpu().owns(strided.ptr):
             raise BnnrtError(
                 f"input {name!r} is on another GPU than the first, or in another context: "
                 "with pycuda, import pycuda.autoprimaryctx"
             )
-    return seen
+    return View(strided.ptr, shape, dtype, strided)
 
 
 def empty_like(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Any:
@@ -114,16 +114,97 @@ def empty_like(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream:
     return DeviceArray(shape, dtype, stream)
 
 
+def written(result: Any, like: Any, stream: int) -> Any:
+    """What the caller gets of an array from `empty_like`, once the work that fills it is on the stream."""
+    if isinstance(result, DeviceArray):
+        result._written = cuda.Event(stream)
+    return sys.modules["jax"].dlpack.from_dlpack(result) if _library(like).startswith("jax") else result
+
+
+@contextlib.contextmanager
+def staged(
+    inputs: Mapping[str, View],
+    outputs: Mapping[str, View],
+    rows: int | None,
+    alignment: int,
+    pool: cuda.Pool,
+    stream: int,
+) -> Iterator[tuple[dict[str, View], dict[str, View]]]:
+    """Lends a copy of each tensor that is not aligned. With `rows`, also of each with one row, which it repeats."""
+    with contextlib.ExitStack() as loans:
+
+        def stand_in(given: View) -> View:
+            wanted = given._replace(shape=(rows, *given.shape[1:])) if rows else given
+            if wanted.shape == given.shape and given.address % alignment == 0:
+                return given
+            return wanted._replace(address=loans.enter_context(pool.lend(wanted.nbytes, stream)))
+
+        reads, writes = ({name: stand_in(given) for name, given in views.items()} for views in (inputs, outputs))
+        for given, lent in zip(inputs.values(), reads.values(), strict=True):
+            if lent is not given:
+                cuda.copy(lent.address, given.address, given.nbytes, stream)
+                cuda.repeat(lent.address, given.nbytes, lent.nbytes, stream)
+        yield reads, writes
+        for given, lent in zip(outputs.values(), writes.values(), strict=True):
+            if lent is not given:
+                cuda.copy(given.address, lent.address, given.nbytes, stream)
+
+
+class _Keeper:
+    """Holds arrays until their run is over, since a library may give the memory of a dropped one to other work."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "bnnrt", initializer=cuda.gpu().enter_beside_captures)
+        self._room, self._bytes = threading.Condition(), 0
+
+    def keep(self, views: list[View], done: cuda.Event) -> None:
+        nbytes = sum(view.nbytes for view in views)
+        with self._room:
+            self._room.wait_for(lambda: self._bytes < _KEPT_BYTES)
+            self._bytes += nbytes
+        self._thread.submit(self._release, views, done, nbytes)
+
+    def _release(self, views: list[View], done: cuda.Event, nbytes: int) -> None:
+        with contextlib.suppress(BnnrtError):  # a fault on the GPU reaches the caller too
+            done.wait()
+        views.clear()
+        with self._room:
+            self._bytes -= nbytes
+            self._room.notify_all()
+
+
+_keeper = functools.cache(_Keeper)
+
+
+def keep(arrays: Mapping[str, Any], views: Mapping[str, View], stream: int) -> None:
+    """Lets no input's memory be used again before the stream has done what it holds now."""
+    held = []
+    for name, array in arrays.items():
+        match _library(array):
+            case "torch" if stream == stream_handle(None, array):
+                array.record_stream(sys.modules["torch"].cuda.current_stream())
+            case "jax" | "jaxlib":  # it refuses to donate an array that is still held
+                cuda.synchronise(stream)
+            case "pycuda":  # it waits for the GPU as it frees, and leaks what another thread drops
+                pass
+            case _:
+                held.append(views[name])
+    if held and not cuda.is_capturing(stream):  # whoever captures a graph keeps its arrays for the replays
+        _keeper().keep(held, cuda.Event(stream))
+
+
+def _strided(array: Any, stream: int) -> Any:
+    from cuda.core.utils import StridedMemoryView  # slow to import, and no command needs it
+
+    if hasattr(array, "__dlpack__"):
+        return StridedMemoryView.from_dlpack(array, stream)
+    # It reads only version 3 of the interface, which adds the stream to the earlier ones.
+    fields = array.__cuda_array_interface__
+    fields = fields | {"version": 3, "stream": fields.get("stream") or None}
+    return StridedMemoryView.from_cuda_array_interface(
+        SimpleNamespace(__cuda_array_interface__=fields, owner=array), stream
+    )
+
+
 def _library(array: Any) -> str:
     return next((name for kind in type(array).__mro__ if (name := kind.__module__.partition(".")[0]) in _LIBRARIES), "")
-
-
-def _from_dlpack(name: str, capsule: object) -> tuple[View, list[int] | None]:
-    """The capsule is only read, so it still owns the tensor, and frees it when it is dropped."""
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)
-    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor").contents
-    if tensor.code not in _DLPACK_KINDS:
-        raise BnnrtError(f"input {name!r} has a type that no model takes (DLPack's code {tensor.code})")
-    dtype = np.dtype(f"{_DLPACK_KINDS[tensor.code]}{tensor.bits // 8}")
-    strides = [step * dtype.itemsize for step in tensor.strides[: tensor.rank]] if tensor.strides else None
-    return View(tensor.data + tensor.offset, tuple(tensor.shape[: tensor.rank]), dtype, capsule), strides

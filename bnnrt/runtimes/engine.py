@@ -1,5 +1,6 @@
 """The `tensorrt` backend: runs an engine, through pinned buffers and a CUDA graph."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Mapping
@@ -13,9 +14,13 @@ from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile
 from bnnrt.runtimes.model import Backend, Model, Signature, Timer
-from bnnrt.runtimes.tensorrt import TensorRT, tensorrt
+from bnnrt.runtimes.tensorrt import TensorRT, numpy_dtype, tensorrt
 
 Shapes = dict[str, tuple[int, ...]]
+
+
+class ShapeOfValuesError(BnnrtError):
+    """A limit of this backend, which sizes the outputs before the run. The engine itself is sound."""
 
 
 class EngineModel(Model):
@@ -36,34 +41,47 @@ class EngineModel(Model):
         self._engine = self._runtime.deserialize_cuda_engine(engine)
         if self._engine is None:
             raise self._trt.failure("open the engine")
+        names = (info.name for info in (*self.inputs, *self.outputs))
+        self.dtypes = {name: numpy_dtype(self._engine.get_tensor_dtype(name)) for name in names}  # never float64
         self._threads = threading.local()
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
         lane = _Lane(self._engine, self._trt)
         self._run(lane, feeds)
-        graph = cuda.Graph(lane.stream, lambda: lane.execute(lane.stream.handle))
-        return lambda lane=lane: graph.microseconds()  # type: ignore[misc]  # the graph uses the lane's memory
+        enqueue = functools.partial(lane.execute, lane.stream.handle)
+        work = lane.capture(enqueue) or cuda.Work(lane.stream, enqueue)
+        return lambda lane=lane: work.microseconds()  # type: ignore[misc]  # the work uses the lane's memory
 
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Rows that are too few for any profile are filled up, where that changes no result."""
-        if not self.signature.independent_rows:
+        counts = {len(x) for x in feeds.values() if x.ndim}
+        if not self.signature.independent_rows or len(counts) > 1:
             return self._run(self._lane, feeds)
-        rows = len(next(iter(feeds.values())))
+        rows = counts.pop()
         batch = min((max(rows, least) for least, most in self.manifest.batch_ranges if rows <= most), default=rows)
         filled = {name: x if batch == rows else np.resize(x, (batch, *x.shape[1:])) for name, x in feeds.items()}
         return {name: y[:rows] for name, y in self._run(self._lane, filled).items()}
 
     def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
         lane, shapes = self._lane, {name: view.shape for name, view in inputs.items()}
+        if any(view.dtype != self.dtypes[name] for name, view in (*inputs.items(), *outputs.items())):
+            return self._run_through_host(lane, inputs, outputs, stream)
         with lane.turn(stream):
             lane.shape(shapes, self._profile(shapes), stream)
             for name, view in outputs.items():
-                if (shape := lane.shape_of(name)) != view.shape:
-                    raise BnnrtError(
-                        f"output {name!r} has the shape {list(shape)}, not the batch of the inputs: pass NumPy arrays"
-                    )
+                _require_shape(name, lane.shape_of(name), view)
             lane.bind({name: view.address for name, view in (*inputs.items(), *outputs.items())})
             lane.execute(stream)
+
+    def _run_through_host(
+        self, lane: "_Lane", inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int
+    ) -> None:
+        """For arrays whose type the engine lacks."""
+        cuda.synchronise(stream)
+        results = self._run(lane, {n: lane.stream.download(x.address, x.shape, x.dtype) for n, x in inputs.items()})
+        for name, view in outputs.items():
+            _require_shape(name, results[name].shape, view)
+            lane.stream.upload(view.address, results[name])
 
     @property
     def _lane(self) -> "_Lane":
@@ -92,9 +110,11 @@ class EngineModel(Model):
             repeated = shapes == lane.staged_shapes
             if not repeated:
                 lane.shape(shapes, self._profile(shapes), stream.handle)
-                lane.stage({info.name: info.dtype for info in (*self.inputs, *self.outputs)}, shapes)
-            for name, array in feeds.items():
-                lane.mirrors[name].array[...] = array
+                lane.stage(self.dtypes, shapes)
+            for info in self.inputs:
+                lane.mirrors[info.name].array[...] = info._replace(dtype=self.dtypes[info.name]).accept(
+                    feeds[info.name]
+                )
 
             def enqueue() -> None:
                 for info in self.inputs:
@@ -103,13 +123,14 @@ class EngineModel(Model):
                 for info in self.outputs:
                     lane.mirrors[info.name].download(stream)
 
-            if repeated:
-                lane.graph = lane.graph or cuda.Graph(stream, enqueue)
+            if repeated and not lane.graph:
+                lane.graph = lane.capture(enqueue)
+            if lane.graph:
                 lane.graph.launch()
             else:
                 enqueue()
         stream.wait()
-        return {info.name: lane.mirrors[info.name].array.copy() for info in self.outputs}
+        return {info.name: lane.mirrors[info.name].array.astype(info.dtype) for info in self.outputs}
 
 
 class FittedEngines(Model):
@@ -149,6 +170,7 @@ class _Lane:
         self.mirrors: dict[str, cuda.Mirror] = {}
         self.staged_shapes: Shapes | None = None
         self.graph: cuda.Graph | None = None
+        self._captures = True
 
     def shape(self, shapes: Shapes, profile: int, stream: int) -> None:
         self.staged_shapes = self.graph = None
@@ -160,7 +182,7 @@ class _Lane:
     def shape_of(self, name: str) -> tuple[int, ...]:
         shape = tuple(self._context.get_tensor_shape(name))
         if min(shape, default=0) < 0:
-            raise BnnrtError(f"the shape of {name!r} depends on its values: use the cuda backend")
+            raise ShapeOfValuesError(f"the shape of {name!r} depends on its values: use the cuda backend")
         return shape
 
     def stage(self, dtypes: Mapping[str, np.dtype[Any]], shapes: Shapes) -> None:
@@ -176,9 +198,23 @@ class _Lane:
     def execute(self, stream: int) -> None:
         self._require(self._context.execute_async_v3(stream), "run the engine")
 
+    def capture(self, enqueue: Callable[[], None]) -> cuda.Graph | None:
+        """None once a capture has failed, as it does where a loop or a condition of TensorRT's waits for the GPU."""
+        try:
+            return cuda.Graph(self.stream, enqueue) if self._captures else None
+        except BnnrtError:
+            self._trt.logger.errors.clear()
+            self._captures = False
+            return None
+
     def _require(self, done: bool, action: str) -> None:
         if not done:
             raise self._trt.failure(action)
+
+
+def _require_shape(name: str, shape: tuple[int, ...], view: View) -> None:
+    if shape != view.shape:
+        raise BnnrtError(f"output {name!r} has the shape {list(shape)}, not the batch of the inputs: pass NumPy arrays")
 
 
 def _require_host(manifest: Manifest, trt: TensorRT) -> None:

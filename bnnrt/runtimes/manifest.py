@@ -4,7 +4,7 @@ import enum
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from bnnrt.errors import BnnrtError
 from bnnrt.files import check_output
-from bnnrt.runtimes.model import Signature, TensorInfo
+from bnnrt.runtimes.model import Backend, Signature, TensorInfo
 
 VERSION = 1
 _SUFFIXES = (".plan", ".engine", ".trt")
@@ -24,6 +24,24 @@ Profile = dict[str, Batches]  # by input
 class PluginLibrary(enum.StrEnum):
     EMBEDDED = "embedded"
     SEPARATE = "separate"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What `build` saw when it ran the new engine."""
+
+    reference: str | None = None  # the backend that it was compared with
+    rows: int = 0
+    matching_rows: int = 0
+    not_run: str | None = None  # why
+
+    def describe(self) -> str:
+        if self.not_run:
+            return f"The engine was not run: {self.not_run}."
+        if not self.reference:
+            return f"Ran the engine on {self.rows} rows. No other backend here loads the model, to compare with."
+        how = "bit for bit" if self.reference == Backend.NATIVE else "within rounding"
+        return f"Ran the engine: {self.matching_rows} of {self.rows} rows match the {self.reference} backend, {how}."
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,7 @@ class Manifest:
     engine_sha256: str
     min_driver: int = 580
     manifest_version: int = VERSION
+    trial: Trial | None = field(default=None, compare=False)  # only from `build`: the file does not hold it
 
     @property
     def signature(self) -> Signature:
@@ -55,7 +74,11 @@ class Manifest:
             shape = tuple(None if size < 0 else size for size in fields["shape"])
             return TensorInfo(fields["name"], np.dtype(fields["dtype"]), shape)
 
-        return Signature(list(map(info, self.inputs)), list(map(info, self.outputs)), self.independent_rows)
+        inputs, outputs = list(map(info, self.inputs)), list(map(info, self.outputs))
+        varying = [own.name for own in inputs if own.shape[:1] == (None,)]
+        # Of several outputs, the file does not say which inputs each depends on.
+        sources = {outputs[0].name: varying} if len(outputs) == 1 else {}
+        return Signature(inputs, outputs, self.independent_rows, sources=sources)
 
     @property
     def holds_host_code(self) -> bool:
@@ -71,7 +94,7 @@ class Manifest:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "trial"}
 
     def encode(self) -> bytes:
         return f"{json.dumps(self.to_dict(), indent=2)}\n".encode()

@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,8 +16,13 @@ from bnnrt.layers import Array
 from bnnrt.nodes import INDEPENDENT_ROWS_KEY
 from bnnrt.runtimes import cuda, device_arrays
 from bnnrt.runtimes.device_arrays import View
+from bnnrt.runtimes.rows import sources
 
-_SLICE_BYTES = 64 << 20  # of input in one run, which bounds the memory of any number of rows
+# What one run may take, which bounds the memory of any number of rows: for its inputs and outputs, and for the tensors
+# inside it on the CPU and on a GPU.
+_EDGE_BYTES = 64 << 20
+HOST_BYTES = 16 << 20
+DEVICE_BYTES = 1 << 30
 
 Timer = Callable[[], float]
 
@@ -59,15 +65,19 @@ class TensorInfo(NamedTuple):
             raise BnnrtError(f"input {self.name!r} has the shape {list(given)}, and the model takes {self.describe()}")
         return shape
 
-    def accept(self, given: ArrayLike) -> Array:
-        """The array in this tensor's type and rank."""
+    def shaped(self, given: ArrayLike) -> Array:
+        """The array in this tensor's rank."""
         try:
             array = np.asarray(given)
         except ValueError as error:
             raise BnnrtError(f"input {self.name!r} is not an array: {error}") from error
         if array.dtype.kind not in "buif":
             raise BnnrtError(f"input {self.name!r} holds {array.dtype}, not numbers")
-        array = array.reshape(self.batched(array.shape))
+        return array.reshape(self.batched(array.shape))
+
+    def accept(self, given: ArrayLike) -> Array:
+        """The array in this tensor's type and rank."""
+        array = self.shaped(given)
         with np.errstate(invalid="ignore", over="ignore"):
             cast = array.astype(self.dtype, order="C", copy=False)
         if cast.dtype != array.dtype and (
@@ -81,13 +91,36 @@ class Signature(NamedTuple):
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     independent_rows: bool  # whether a batch may be run in slices, or joined with another
+    axes: Mapping[str, str] = {}  # by input, the name of a batch axis that has one
+    sources: Mapping[str, list[str]] = {}  # by output, the inputs whose rows reach it, where that is known
 
     @classmethod
     def of(cls, model: ir.Model) -> "Signature":
-        inputs = [TensorInfo.of(value) for value in model.graph.inputs if not value.is_initializer()]
+        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        firsts = {str(value.name): value.shape[0] for value in inputs if value.shape}
         return cls(
-            inputs, list(map(TensorInfo.of, model.graph.outputs)), model.metadata_props.get(INDEPENDENT_ROWS_KEY) == "1"
+            list(map(TensorInfo.of, inputs)),
+            list(map(TensorInfo.of, model.graph.outputs)),
+            model.metadata_props.get(INDEPENDENT_ROWS_KEY) == "1",
+            {name: axis.value for name, axis in firsts.items() if isinstance(axis, ir.SymbolicDim) and axis.value},
+            sources(model.graph),
         )
+
+    def common_rows(self, rows: Mapping[str, int]) -> int | None:
+        """The one batch of independent rows, if there is one. An input's only row serves all, as in broadcasting."""
+        if not self.independent_rows:
+            return None
+        for axis in set(self.axes.values()):
+            require_equal({rows[name] for name, own in self.axes.items() if own == axis})
+        counts = set(rows.values())
+        if len(counts) > 1 and self.sources:
+            counts.discard(1)
+        return counts.pop() if len(counts) == 1 else None
+
+    def rows_of(self, output: str, rows: Mapping[str, int]) -> int:
+        """For an output whose first axis is a batch."""
+        names = self.sources.get(output) or [info.name for info in self.inputs if info.shape[:1] == (None,)] or rows
+        return next((rows[name] for name in names if rows[name] != 1 or not self.independent_rows), 1)
 
 
 class Model(abc.ABC):
@@ -100,6 +133,8 @@ class Model(abc.ABC):
     backend: Backend
     device: str
     min_batch, max_batch = 1, 2**31  # of one run
+    _slice_rows = 2**31  # whose inner tensors fit the memory of one run
+    _alignment = 256  # of addresses on the GPU, as TensorRT asks and as ONNX Runtime's own tensors have
 
     def __init__(self, signature: Signature) -> None:
         self.signature, self.inputs, self.outputs = signature, signature.inputs, signature.outputs
@@ -120,31 +155,16 @@ class Model(abc.ABC):
         """Runs any number of rows from the host's memory, in slices if the batch is fixed or they are many."""
         if any(map(device_arrays.is_on_gpu, feeds.values())):
             return self._run_in_place(_by_name(self.inputs, feeds), stream)
-        arrays, fixed = accept(self.inputs, feeds), self.fixed_batch
-        fits = all(info.shape[:1] in ((None,), arrays[info.name].shape[:1]) for info in self.inputs)
-        if fits and not self.signature.independent_rows:
-            return self.run_whole(arrays)
-        counts = {len(np.atleast_1d(array)) for array in arrays.values()}
-        if len(counts) > 1:
-            raise BnnrtError(f"the inputs differ in their number of rows: {sorted(counts)}")
-        rows = counts.pop()
-        if fixed and (rows % fixed or not rows):
-            raise BnnrtError(f"the model's batch is fixed at {fixed}, which does not divide {rows} rows")
-        row_bytes = sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays.values())
-        step = fixed or max(1, min(self.max_batch, _SLICE_BYTES // row_bytes))
-        if rows <= step:
-            return self.run_whole(arrays)
-        for info in self.outputs:
-            if fixed and fixed in info.shape[1:] and (info.shape[0] or 0) % fixed:
-                raise BnnrtError(
-                    f"the model's batch is fixed at {fixed}, and is not the first axis of its output {info.name!r}, "
-                    f"{info.describe()}, so runs cannot be joined: give {fixed} rows at a time"
-                )
-        parts = [
-            self.run_whole({name: a[first : first + step] for name, a in arrays.items()})
-            for first in range(0, rows, step)
-        ]
-        return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
+        named = _by_name(self.inputs, feeds)
+        arrays = {info.name: info.shaped(named[info.name]) for info in self.inputs}
+        rows = {name: len(np.atleast_1d(array)) for name, array in arrays.items()}
+        if any(info.shape[:1] not in ((None,), arrays[info.name].shape[:1]) for info in self.inputs):
+            return self._run_fixed_batches(arrays, require_equal(set(rows.values())))
+        if (batch := self.signature.common_rows(rows)) is None:
+            return self.run_whole(accept(self.inputs, arrays))
+        arrays |= {name: np.broadcast_to(x, (batch, *x.shape[1:])) for name, x in arrays.items() if len(x) != batch}
+        results = self._run_slices(arrays, batch)
+        return {name: y[: self.signature.rows_of(name, rows)] for name, y in results.items()}
 
     @property
     def fixed_batch(self) -> int | None:
@@ -162,6 +182,39 @@ class Model(abc.ABC):
         """One run on the GPU's memory, in the order of the stream."""
         raise BnnrtError(f"the {self.backend} backend takes no arrays on the GPU")
 
+    def _run_slice(self, arrays: Mapping[str, Array], rows: slice) -> dict[str, Array]:
+        return self.run_whole({info.name: info.accept(arrays[info.name][rows]) for info in self.inputs})
+
+    def _run_slices(self, arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
+        edge_bytes = sum(i.dtype.itemsize * math.prod(n or 1 for n in i.shape) for i in (*self.inputs, *self.outputs))
+        step = max(1, min(self.max_batch, self._slice_rows, _EDGE_BYTES // edge_bytes))
+        if rows <= step:
+            return self._run_slice(arrays, slice(None))
+        results: dict[str, Array] = {}
+        for first in range(0, rows, step):
+            for name, part in self._run_slice(arrays, taken := slice(first, first + step)).items():
+                if not first:
+                    results[name] = np.empty((rows, *part.shape[1:]), part.dtype)
+                results[name][taken] = part
+        return results
+
+    def _run_fixed_batches(self, arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
+        fixed = next(info.shape[0] for info in self.inputs if info.shape and info.shape[0] is not None)
+        if not fixed or rows % fixed or not rows:
+            raise BnnrtError(f"the model's batch is fixed at {fixed}, which does not divide {rows} rows")
+        for info in self.outputs:
+            if fixed in info.shape[1:] and (info.shape[0] or 0) % fixed:
+                raise BnnrtError(
+                    f"the model's batch is fixed at {fixed}, and is not the first axis of its output {info.name!r}, "
+                    f"{info.describe()}, so runs cannot be joined: give {fixed} rows at a time"
+                )
+        parts = [self._run_slice(arrays, slice(first, first + fixed)) for first in range(0, rows, fixed)]
+        return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
+
+    @functools.cached_property
+    def _pool(self) -> cuda.Pool:
+        return cuda.Pool()
+
     def _run_in_place(self, feeds: dict[str, Any], stream: Any) -> dict[str, Any]:
         if not all(map(device_arrays.is_on_gpu, feeds.values())):
             raise BnnrtError("some inputs are on the GPU and some are not")
@@ -175,15 +228,27 @@ class Model(abc.ABC):
                 raise BnnrtError(
                     f"input {info.name!r} is {seen.dtype}{list(seen.shape)}, and on the GPU must be {info.describe()}"
                 )
-        batch, results = next((seen.shape[0] for seen in inputs.values() if seen.shape), 1), {}
+        rows, results = {name: seen.shape[0] for name, seen in inputs.items() if seen.shape}, {}
+        batch = self.signature.common_rows(rows)
         for info in self.outputs:
             if None in info.shape[1:]:
                 raise BnnrtError(f"the shape of output {info.name!r} is not known before the run: pass NumPy arrays")
-            shape = tuple(batch if size is None else size for size in info.shape)
+            shape = tuple(self.signature.rows_of(info.name, rows) if size is None else size for size in info.shape)
             results[info.name] = device_arrays.empty_like(first, shape, info.dtype, handle)
-        if batch:
-            self.enqueue(inputs, {name: device_arrays.view(name, y, handle) for name, y in results.items()}, handle)
-        return results
+        outputs = {name: device_arrays.view(name, y, device_arrays.UNORDERED) for name, y in results.items()}
+        if any(seen.nbytes for seen in outputs.values()):
+            try:
+                with device_arrays.staged(inputs, outputs, batch, self._alignment, self._pool, handle) as views:
+                    self.enqueue(*views, handle)
+            finally:
+                device_arrays.keep(feeds, inputs, handle)
+        return {name: device_arrays.written(y, first, handle) for name, y in results.items()}
+
+
+def require_equal(counts: set[int]) -> int:
+    if len(counts) > 1:
+        raise BnnrtError(f"the inputs differ in their number of rows: {sorted(counts)}")
+    return counts.pop()
 
 
 def accept(inputs: list[TensorInfo], feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:

@@ -19,7 +19,7 @@ from bnnrt.library import check, library
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
-from bnnrt.runtimes.model import Backend, Model, Signature, Timer
+from bnnrt.runtimes.model import DEVICE_BYTES, Backend, Model, Signature, Timer, require_equal
 
 _NOISE_BYTES = 1 << 20
 _REPEATS = 10
@@ -60,37 +60,55 @@ class Executor:
         check(library().bnnrt_enqueue(self._handle, batch, reads, pointers(*outputs), workspace, stream))
 
 
+class _Rig:
+    """One program with buffers of its own."""
+
+    def __init__(self, program: Program, constants: Array, batch: int) -> None:
+        cuda.gpu().enter()
+        self.stream, self._batch = cuda.Stream(), batch
+        self._executor = Executor(program, constants, self.stream)
+        self._workspace = cuda.Buffer(program.workspace_bytes(batch))
+        self.inputs, self.outputs = (
+            [cuda.Buffer(batch * t.nbytes) for t in tensors] for tensors in (program.inputs, program.outputs)
+        )
+
+    def enqueue(self, runs: int = 1) -> None:
+        reads, writes = ([buffer.address for buffer in buffers] for buffers in (self.inputs, self.outputs))
+        for _ in range(runs):
+            self._executor.enqueue(self._batch, reads, writes, self._workspace.address, self.stream.handle)
+
+
 def time_program(program: Program, constants: Array, batch: int) -> float:
     """Microseconds for one of many runs back to back, on random inputs."""
-    cuda.gpu().enter()
-    stream, rng = cuda.Stream(), np.random.default_rng(0)
-    executor, workspace = Executor(program, constants, stream), cuda.Buffer(program.workspace_bytes(batch))
-    inputs, outputs = (
-        [cuda.Buffer(batch * t.nbytes) for t in tensors] for tensors in (program.inputs, program.outputs)
-    )
-    for buffer, tensor in zip(inputs, program.inputs, strict=True):
+    rig, rng = _Rig(program, constants, batch), np.random.default_rng(0)
+    for buffer, tensor in zip(rig.inputs, program.inputs, strict=True):
         count = min(buffer.nbytes, _NOISE_BYTES) // tensor.dtype.itemsize
         packed = tensor.dtype.kind == "i"
-        stream.tile(
+        rig.stream.tile(
             buffer,
             rng.integers(1 << 32, size=count, dtype=np.uint32)
             if packed
             else rng.normal(size=count).astype(tensor.dtype),
         )
-
-    def enqueue() -> None:
-        for _ in range(_REPEATS):
-            executor.enqueue(
-                batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
-            )
-
-    graph = cuda.Graph(stream, enqueue)
+    graph = cuda.Graph(rig.stream, lambda: rig.enqueue(_REPEATS))
     graph.microseconds(2)  # warms the caches and the clocks
     return statistics.median(graph.microseconds(1) for _ in range(5)) / _REPEATS
 
 
+def run_program(program: Program, constants: Array, batch: int, samples: Sequence[Array]) -> list[Array]:
+    """The bytes of each output, when each input repeats its samples. What is not written stays 0xFF."""
+    rig = _Rig(program, constants, batch)
+    for buffer, rows in zip(rig.inputs, samples, strict=True):
+        rig.stream.tile(buffer, rows[:batch])
+    for buffer in rig.outputs:
+        rig.stream.fill(buffer, 0xFF)
+    rig.enqueue()
+    return [rig.stream.download(buffer.address, (buffer.nbytes,), np.dtype(np.uint8)) for buffer in rig.outputs]
+
+
 class NativeModel(Model):
     backend = Backend.NATIVE
+    _alignment = 16
 
     def __init__(self, model: ir.Model) -> None:
         require_only_ours(model.graph)
@@ -109,43 +127,40 @@ class NativeModel(Model):
         for executor, _, outputs in self._steps:
             self._types |= zip(outputs, executor.program.outputs, strict=True)
         self.max_batch = min(executor.program.max_batch for executor, _, _ in self._steps)
+        workspace = max(executor.program.workspace_per_sample for executor, _, _ in self._steps)
+        self._slice_rows = DEVICE_BYTES // (workspace + sum(tensor.nbytes for tensor in self._types.values()))
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
         cuda.gpu().enter()
-        stream, batch = cuda.Stream(), self._batch(feeds)
-        places, size = self._layout(batch, ())
+        stream, rows = cuda.Stream(), self._rows(feeds)
+        places, size = self._layout(rows, ())
         memory = cuda.Buffer(size)
         addresses = {name: memory.address + place for name, place in places.items()}
         for name in feeds.keys() & addresses:
             stream.upload(addresses[name], feeds[name])
-        graph = cuda.Graph(stream, lambda: self._launch(batch, addresses, memory.address, stream.handle))
+        graph = cuda.Graph(stream, lambda: self._launch(rows, addresses, memory.address, stream.handle))
         return lambda memory=memory: graph.microseconds()  # type: ignore[misc]  # the graph uses that memory
 
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         cuda.gpu().enter()
-        stream, batch = self._stream, self._batch(feeds)
-        with self._memory(batch, {}, stream.handle) as (addresses, workspace):
+        stream, rows = self._stream, self._rows(feeds)
+        with self._memory(rows, {}, stream.handle) as (addresses, workspace):
             for name in feeds.keys() & addresses:
                 stream.upload(addresses[name], feeds[name])
-            self._launch(batch, addresses, workspace, stream.handle)
+            self._launch(rows, addresses, workspace, stream.handle)
             return {
-                name: feeds[name]
+                name: feeds[name].copy()
                 if name in feeds
-                else stream.download(addresses[name], (batch, *self._types[name].shape), dtype)
+                else stream.download(addresses[name], (rows[name], *self._types[name].shape), dtype)
                 for name, dtype, _ in self.outputs
             }
 
     def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
-        batch, given = self._batch(inputs), {name: view.address for name, view in (*outputs.items(), *inputs.items())}
+        rows, given = self._rows(inputs), {name: view.address for name, view in (*outputs.items(), *inputs.items())}
         for name in inputs.keys() & outputs:  # an input that is also an output
-            cuda.copy(
-                outputs[name].address,
-                inputs[name].address,
-                math.prod(inputs[name].shape) * inputs[name].dtype.itemsize,
-                stream,
-            )
-        with self._memory(batch, given, stream) as (addresses, workspace):
-            self._launch(batch, addresses, workspace, stream)
+            cuda.copy(outputs[name].address, inputs[name].address, inputs[name].nbytes, stream)
+        with self._memory(rows, given, stream) as (addresses, workspace):
+            self._launch(rows, addresses, workspace, stream)
 
     @property
     def _stream(self) -> cuda.Stream:
@@ -154,35 +169,42 @@ class NativeModel(Model):
             self._threads.stream = cuda.Stream()
         return self._threads.stream
 
-    def _batch(self, feeds: Mapping[str, Array | View]) -> int:
-        shapes = {name: given.shape for name, given in feeds.items() if name in self._types}
-        batch = next(iter(shapes.values()))[0]
-        for name, shape in shapes.items():
-            if math.prod(shape) != batch * math.prod(self._types[name].shape):
+    def _rows(self, feeds: Mapping[str, Array | View]) -> dict[str, int]:
+        """Of every tensor. Nodes that share none may differ in their batch."""
+        rows = {}
+        for name in feeds.keys() & self._types:
+            shape = feeds[name].shape
+            if math.prod(shape[1:]) != math.prod(self._types[name].shape):
                 raise BnnrtError(f"input {name!r} has the shape {list(shape)}, which the compiled model does not take")
-        if batch > self.max_batch:
-            raise BnnrtError(f"a batch of {batch} is past this model's limit of {self.max_batch}")
-        return batch
+            if shape[0] > self.max_batch:
+                raise BnnrtError(f"a batch of {shape[0]} is past this model's limit of {self.max_batch}")
+            rows[name] = shape[0]
+        for _, inputs, outputs in self._steps:
+            rows |= dict.fromkeys(outputs, require_equal({rows[name] for name in inputs}))
+        return rows
 
-    def _layout(self, batch: int, given: Container[str]) -> tuple[dict[str, int], int]:
+    def _layout(self, rows: Mapping[str, int], given: Container[str]) -> tuple[dict[str, int], int]:
         """One block holds the workspace and then each tensor that is not given. Returns their places, and its size."""
-        places, end = {}, max(executor.program.workspace_bytes(batch) for executor, _, _ in self._steps)
+        places = {}
+        end = max(executor.program.workspace_bytes(rows[inputs[0]]) for executor, inputs, _ in self._steps)
         for name, tensor in self._types.items():
             if name not in given:
                 places[name] = round_up(end, 256)
-                end = places[name] + batch * tensor.nbytes
+                end = places[name] + rows[name] * tensor.nbytes
         return places, end
 
     @contextlib.contextmanager
-    def _memory(self, batch: int, given: dict[str, int], stream: int) -> Iterator[tuple[dict[str, int], int]]:
-        places, size = self._layout(batch, given)
+    def _memory(
+        self, rows: Mapping[str, int], given: dict[str, int], stream: int
+    ) -> Iterator[tuple[dict[str, int], int]]:
+        places, size = self._layout(rows, given)
         with self._pool.lend(size, stream) as block:
             yield given | {name: block + place for name, place in places.items()}, block
 
-    def _launch(self, batch: int, addresses: Mapping[str, int], workspace: int, stream: int) -> None:
+    def _launch(self, rows: Mapping[str, int], addresses: Mapping[str, int], workspace: int, stream: int) -> None:
         for executor, inputs, outputs in self._steps:
             reads, writes = ([addresses[name] for name in names] for names in (inputs, outputs))
-            executor.enqueue(batch, reads, writes, workspace, stream)
+            executor.enqueue(rows[inputs[0]], reads, writes, workspace, stream)
 
 
 def _names(values: Iterable[ir.Value | None]) -> list[str]:

@@ -11,12 +11,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from bnnrt import compiler, nodes
 from bnnrt.errors import BnnrtError, one_line
 from bnnrt.layers import Array
 from bnnrt.library import cpu_kernels, library_path
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
-from bnnrt.runtimes.model import Backend, Model, Signature, Timer
+from bnnrt.runtimes.model import DEVICE_BYTES, HOST_BYTES, Backend, Model, Signature, Timer
+from bnnrt.runtimes.rows import row_bytes
 
 _CUDA = "CUDAExecutionProvider"
 
@@ -64,6 +66,8 @@ class CpuModel(Model):
         super().__init__(Signature.of(model))
         self.device = f"{platform.machine()} CPU ({cpu_kernels()})"
         self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=optimise)
+        if self.signature.independent_rows:
+            self._slice_rows = HOST_BYTES // row_bytes(model.graph)
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
         return _wall_clock(lambda: self.run_whole(feeds))
@@ -82,10 +86,17 @@ class CudaModel(Model):
             raise BnnrtError("ONNX Runtime has no CUDA provider: uninstall onnxruntime and reinstall onnxruntime-gpu")
         self._model, self._tf32 = ir.to_proto(model).SerializeToString(), tf32
         self._session = self._open(graph=False)
+        if self.signature.independent_rows:
+            programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
+            workspace = max((program.workspace_per_sample for program in programs), default=0)
+            self._slice_rows = DEVICE_BYTES // (row_bytes(model.graph) + workspace)
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
-        """With I/O binding and a CUDA graph. The time includes the launch and the wait for it."""
-        replay = self.captured(feeds)
+        """With I/O binding, and a CUDA graph where it allows one. The time includes the launch and the wait for it."""
+        try:
+            replay = self.captured(feeds)
+        except BnnrtError:  # it captures no model with control flow, or with nodes on the CPU
+            replay = Replay(self._session, feeds, self.run_whole(feeds))
         return _wall_clock(replay.run)
 
     def captured(self, feeds: Mapping[str, Array]) -> "Replay":
@@ -118,7 +129,7 @@ class CudaModel(Model):
 
 
 class Replay:
-    """A session that replays a CUDA graph over buffers that stay on the device."""
+    """A session that runs again and again over buffers that stay on the device."""
 
     def __init__(self, session: Any, feeds: Mapping[str, Array], outputs_like: Mapping[str, Array]) -> None:
         self._session, self._binding = session, session.io_binding()

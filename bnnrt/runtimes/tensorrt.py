@@ -6,11 +6,15 @@ import importlib
 import importlib.util
 from typing import Any, NamedTuple
 
+import numpy as np
+import onnx_ir as ir
+
 from bnnrt import nodes
 from bnnrt.errors import BnnrtError, one_line
 from bnnrt.library import library_path
 
 FULL, RTX = "tensorrt", "tensorrt_rtx"
+_ONNX_TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN"}  # where the names differ
 
 
 class TensorRT(NamedTuple):
@@ -25,6 +29,16 @@ class TensorRT(NamedTuple):
         """With the errors logged since the last one. The first ones name the node; the rest only follow from them."""
         reasons, self.logger.errors = self.logger.errors[:3], []
         return BnnrtError(f"TensorRT could not {action}: {'; '.join(reasons) or 'it gave no reason'}")
+
+
+def numpy_dtype(data_type: Any) -> np.dtype[Any]:
+    """Of one of TensorRT's types. Its own `nptype` lacks bfloat16."""
+    return ir.DataType[_ONNX_TYPES.get(data_type.name, data_type.name)].numpy()
+
+
+def engine_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """What TensorRT's parser makes of an input's or an output's type."""
+    return np.dtype(np.float32) if dtype == np.float64 else dtype
 
 
 def edition() -> str | None:
@@ -55,8 +69,11 @@ def tensorrt() -> TensorRT:
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors.append(" ".join(message.split()))
 
+    found = TensorRT(trt, Logger())
+    if not trt.init_libnvinfer_plugins(found.logger, ""):  # the parser turns some standard ops into these
+        raise found.failure("register its own plugins")
     registry = trt.get_plugin_registry()
     known = registry.get_creator(nodes.FUSED_LAYERS, "1", nodes.DOMAIN) is not None
     if not known and not registry.load_library(str(library_path())):
         raise BnnrtError(f"TensorRT could not load {library_path()}")
-    return TensorRT(trt, Logger())
+    return found

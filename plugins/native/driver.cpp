@@ -29,6 +29,9 @@ Driver open_driver() {
   bind(d.module_function, "cuModuleGetFunction");
   bind(d.set_function_attribute, "cuFuncSetAttribute");
   bind(d.launch, "cuLaunchKernelEx");
+  bind(d.allocate, "cuMemAllocAsync");
+  bind(d.free, "cuMemFreeAsync");
+  bind(d.copy, "cuMemcpyDtoDAsync_v2");
   require(d.init(0) == 0, "the NVIDIA driver finds no usable GPU");
   return d;
 }

@@ -2,6 +2,7 @@
 // loads on machines that have none.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace bnnrt::cuda {
@@ -41,6 +42,9 @@ struct Driver {
   Result (*module_function)(Function*, Module, const char* name);
   Result (*set_function_attribute)(Function, int attribute, int value);
   Result (*launch)(const LaunchConfig*, Function, void** parameters, void** extra);
+  Result (*allocate)(void**, size_t bytes, Stream);
+  Result (*free)(void*, Stream);
+  Result (*copy)(void* to, const void* from, size_t bytes, Stream);
 };
 
 const Driver& driver();

@@ -34,6 +34,37 @@ const Target& target_for(const Program& program, int sm) {
        "` on the converted model");
 }
 
+bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+
+size_t bytes_of(const TensorType& sample, int batch) {
+  return batch * product(sample.shape) * (sample.element == Element::kFloat16 ? 2 : 4);
+}
+
+// Aligned memory that stands in for a host's tensors. Triton's shared memory puts them wherever its client chooses.
+class Copies {
+ public:
+  explicit Copies(cuda::Stream stream) : stream_(stream) {}
+  Copies(const Copies&) = delete;
+  ~Copies() {
+    for (void* block : blocks_) driver().free(block, stream_);
+  }
+
+  void* allocate(size_t bytes) {
+    void* block;
+    check(driver().allocate(&block, bytes, stream_), "allocating an aligned copy");
+    return blocks_.emplace_back(block);
+  }
+
+  void* copy(void* to, const void* from, size_t bytes) const {
+    check(driver().copy(to, from, bytes, stream_), "copying a tensor that is not aligned");
+    return to;
+  }
+
+ private:
+  cuda::Stream stream_;
+  std::vector<void*> blocks_;
+};
+
 }  // namespace
 
 // A target's code in one context.
@@ -94,9 +125,27 @@ void Executor::enqueue(int batch, const void* const* inputs, void* const* output
   if (batch == 0) return;
   const Loaded& code = loaded(stream);
   const cuda::ContextScope scope(code.context);
+  const size_t input_count = program_.inputs.size(), output_count = program_.outputs.size();
+  if (std::all_of(inputs, inputs + input_count, is_aligned) && std::all_of(outputs, outputs + output_count, is_aligned))
+    return launch(code, batch, inputs, outputs, workspace, stream);
 
+  Copies copies(stream);
+  std::vector<const void*> reads(inputs, inputs + input_count + 1);
+  std::vector<void*> writes(outputs, outputs + output_count);
+  for (size_t i = 0; i < input_count; ++i)
+    if (const size_t bytes = bytes_of(program_.inputs[i], batch); !is_aligned(inputs[i]))
+      reads[i] = copies.copy(copies.allocate(bytes), inputs[i], bytes);
+  for (size_t i = 0; i < output_count; ++i)
+    if (!is_aligned(outputs[i])) writes[i] = copies.allocate(bytes_of(program_.outputs[i], batch));
+  launch(code, batch, reads.data(), writes.data(), workspace, stream);
+  for (size_t i = 0; i < output_count; ++i)
+    if (writes[i] != outputs[i]) copies.copy(outputs[i], writes[i], bytes_of(program_.outputs[i], batch));
+}
+
+void Executor::launch(const Loaded& code, int batch, const void* const* inputs, void* const* outputs, void* workspace,
+                      cuda::Stream stream) const {
   const auto at = [](const void* base, int64_t bytes) -> const void* {
-    require(base && reinterpret_cast<uintptr_t>(base) % 16 == 0, "a buffer is missing or not aligned to 16 bytes");
+    require(base && is_aligned(base), "a buffer is missing or not aligned to 16 bytes");
     return static_cast<const char*>(base) + bytes;
   };
   const auto resolve = [&](const Pointer& pointer) -> const void* {

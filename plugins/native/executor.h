@@ -23,11 +23,14 @@ class Executor {
   void load(cuda::Stream stream) const { loaded(stream); }
 
   // `inputs` ends with the constants. After load(), this only launches: it may be captured into a CUDA graph.
+  // A tensor that is not aligned to 16 bytes goes through a copy, which is allocated in the order of the stream.
   void enqueue(int batch, const void* const* inputs, void* const* outputs, void* workspace, cuda::Stream stream) const;
 
  private:
   struct Loaded;
   const Loaded& loaded(cuda::Stream stream) const;
+  void launch(const Loaded& code, int batch, const void* const* inputs, void* const* outputs, void* workspace,
+              cuda::Stream stream) const;
 
   Program program_;
   mutable std::mutex mutex_;
