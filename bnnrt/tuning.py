@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -15,8 +16,9 @@ import onnx_ir as ir
 from bnnrt import nodes, winograd
 from bnnrt.converters.winograd import Candidate
 from bnnrt.errors import BnnrtError
-from bnnrt.files import cache_folder, replacing
-from bnnrt.layers import Array, Encoding, Form, Layer, Op
+from bnnrt.files import recall, remember
+from bnnrt.layers import Array, Encoding, Form, Layer, Op, Port
+from bnnrt.packing import encode
 from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
 from bnnrt.plugins.specialiser.assemble import assemble, assemble_alone
 from bnnrt.plugins.specialiser.calls import Call
@@ -26,11 +28,13 @@ from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.plugins.specialiser.winograd import fits
 from bnnrt.progress import track
 from bnnrt.runtimes import cuda, ort
-from bnnrt.runtimes.native import time_program
+from bnnrt.runtimes.native import run_program, time_program
 
 TOWER_LAYERS = 3  # in the tower that is timed
 _MARGIN = 0.98  # of the default's time, which a candidate must beat
 _COPIES = 8  # of a layer in one run of the host, which hide the cost of its launch
+_SAMPLES = 7  # that a candidate's batch repeats: a prime, so that they fall on every place of a tile
+_LOG = logging.getLogger("bnnrt")
 
 
 class Tuner:
@@ -75,29 +79,46 @@ class Tuner:
         )
 
     def _best(self, problem: Problem, batch: int, default: tiles.Tile) -> tiles.Tile:
+        layer = problem.layer
         candidates = list(dict.fromkeys([default, *tiles.candidates(problem, self._target, batch)]))
         sources = [kernels.product(problem, self._target, tile).source for tile in candidates]
 
-        def measure() -> list[float]:
+        def measure() -> list[float | None]:
+            """None for a candidate whose output is not the default's."""
             nvrtc.cubins(sources, self._target)  # side by side
-            times = []
-            for tile in track(candidates, f"Tuning a {problem.layer.op} for batch {batch}", len(candidates)):
-                program, constants = assemble_alone(problem.layer, self._target, problem.precision, tile)
-                times.append(time_program(program, constants, min(batch, program.max_batch)))
+            rng, times = np.random.default_rng(0), []
+            samples, expected = [_samples(port, rng) for port in layer.operands], None
+            for tile in track(candidates, f"Tuning a {layer.op} for batch {batch}", len(candidates)):
+                program, constants = assemble_alone(layer, self._target, problem.precision, tile)
+                rows = min(batch, program.max_batch)
+                found = run_program(program, constants, rows, samples)
+                expected = expected or found
+                # A tile may lower the largest batch, and with it the rows that can be compared.
+                same = all(np.array_equal(a[: len(b)], b[: len(a)]) for a, b in zip(found, expected, strict=True))
+                times.append(time_program(program, constants, rows) if same else None)
             return times
 
-        first, *others = self._remembered(f"{batch} {sources}", measure)
-        return candidates[np.argmin([_MARGIN * first, *others])]
+        first, *others = self._remembered(f"checked {batch} {sources}", measure)
+        for tile, time in zip(candidates[1:], others, strict=True):
+            if time is None:
+                _LOG.warning(f"Tuning left out {tile}: at batch {batch}, its {layer.op} differs from the default's.")
+        return candidates[np.argmin([_MARGIN * first, *(math.inf if time is None else time for time in others)])]
 
     def _remembered(self, key: str, measure: Callable[[], Any]) -> Any:
         whole = f"{self._gpu.name} {self._target} {nvrtc.toolchain()} {key}"
-        path = cache_folder() / f"{hashlib.sha256(whole.encode()).hexdigest()}.times"
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(path.read_bytes())
-        times = measure()
-        with replacing(path) as draft:
-            draft.write_text(json.dumps(times))
+        name = f"{hashlib.sha256(whole.encode()).hexdigest()}.times"
+        with contextlib.suppress(ValueError):
+            return json.loads(recall(name))
+        remember(name, json.dumps(times := measure()).encode())
         return times
+
+
+def _samples(port: Port, rng: np.random.Generator) -> Array:
+    """Valid ones: in noise, the unused bits would be set too, and kernels may differ in what they make of those."""
+    shape, encoding = (_SAMPLES, port.height, port.width, port.channels), port.encoding
+    if encoding.packed:
+        return encode(encoding.low + encoding.gain * rng.integers(0, encoding.planes + 1, shape, np.int8), port)
+    return encode(rng.standard_normal(shape, np.float32), port)
 
 
 def timed_layer(candidate: Candidate, precision: Precision) -> Layer:
