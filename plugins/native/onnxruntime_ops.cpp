@@ -1,11 +1,13 @@
 // The adapter for ONNX Runtime. Portable nodes run on its CPU provider and compiled ones on its CUDA provider.
 // Inputs and outputs are variadic and of mixed types, so the model's own value_info gives the outputs' types.
+#include <algorithm>
 #include <atomic>
 #include <climits>
 #include <string>
 
 #include "cpu_layer.h"
 #include "executor.h"
+#include "half.h"
 #include "onnxruntime_abi.h"
 
 namespace bnnrt {
@@ -65,20 +67,55 @@ class Host {
     return tensors;
   }
 
-  std::vector<void*> outputs(OrtKernelContext* context, const std::vector<TensorType>& types) const {
-    std::vector<void*> buffers;
+  std::vector<Tensor> outputs(OrtKernelContext* context, const std::vector<TensorType>& types) const {
+    std::vector<Tensor> tensors;
     for (const TensorType& type : types) {
       OrtValue* value;
-      check(api_->KernelContext_GetOutput(context, buffers.size(), type.shape.data(), type.shape.size(), &value));
-      const Tensor output = tensor(value);
-      require(output.element == type.element, "the model declares the wrong type for output ", buffers.size());
-      buffers.push_back(output.data);
+      check(api_->KernelContext_GetOutput(context, tensors.size(), type.shape.data(), type.shape.size(), &value));
+      tensors.push_back(tensor(value));
     }
-    return buffers;
+    return tensors;
   }
 
  private:
   const ort::Api* api_;
+};
+
+std::vector<void*> buffers_of(const std::vector<Tensor>& outputs, const std::vector<TensorType>& types) {
+  std::vector<void*> buffers;
+  for (const Tensor& output : outputs) {
+    const size_t index = buffers.size();
+    require(output.element == types[index].element, "the model declares the wrong type for output ", index);
+    buffers.push_back(output.data);
+  }
+  return buffers;
+}
+
+// ONNX Runtime's CPU provider computes most float16 nodes in float32, and widens the tensors of one of ours that lies
+// among them too. These are those tensors as the layer has them.
+class Halves {
+ public:
+  Tensor input(const Tensor& given, Element element) {
+    const Tensor own = stand_in(given, element);
+    if (own.data != given.data)
+      std::transform(floats(given), floats(given) + product(given.shape), halves(own), to_half);
+    return own;
+  }
+
+  Tensor stand_in(const Tensor& given, Element element) {
+    if (element != Element::kFloat16 || given.element != Element::kFloat32) return given;
+    return {{element, given.shape}, storage_.emplace_back(product(given.shape)).data()};
+  }
+
+  static void copy_out(const Tensor& own, const Tensor& given) {
+    if (own.data != given.data) std::transform(halves(own), halves(own) + product(own.shape), floats(given), from_half);
+  }
+
+ private:
+  static float* floats(const Tensor& tensor) { return static_cast<float*>(tensor.data); }
+  static uint16_t* halves(const Tensor& tensor) { return static_cast<uint16_t*>(tensor.data); }
+
+  std::vector<std::vector<uint16_t>> storage_;
 };
 
 // A node, as it is known when its kernel is created.
@@ -155,12 +192,20 @@ class CpuKernel final : public Kernel {
   explicit CpuKernel(const Node& node) : Kernel(node), layer_(prepare(node)), ports_(layer_.layer().operands()) {}
 
   void compute(OrtKernelContext* context) const override {
-    const std::vector<Tensor> operands = host.inputs(context, ports_.size());
+    Halves halves;
+    std::vector<Tensor> operands = host.inputs(context, ports_.size());
     const int64_t batch = operands[0].shape.empty() ? 0 : operands[0].shape[0];
-    for (size_t i = 0; i < ports_.size(); ++i)
+    for (size_t i = 0; i < ports_.size(); ++i) {
+      operands[i] = halves.input(operands[i], ports_[i].element());
       require_samples(operands[i], i, batch, ports_[i].element(), ports_[i].elements());
-    layer_.run(operands, host.outputs(context, layer_.layer().results(batch)), batch,
+    }
+    const std::vector<TensorType> types = layer_.layer().results(batch);
+    const std::vector<Tensor> given = host.outputs(context, types);
+    std::vector<Tensor> results;
+    for (size_t i = 0; i < types.size(); ++i) results.push_back(halves.stand_in(given[i], types[i].element));
+    layer_.run(operands, buffers_of(results, types), batch,
                [&](size_t count, const std::function<void(size_t)>& body) { parallel_for(context, count, body); });
+    for (size_t i = 0; i < types.size(); ++i) Halves::copy_out(results[i], given[i]);
   }
 
  private:
@@ -210,7 +255,7 @@ class CudaKernel final : public Kernel {
     std::vector<TensorType> types = program.outputs;
     for (TensorType& type : types) type.shape.insert(type.shape.begin(), batch);
     types.push_back({Element::kInt32, {ceil_div(program.workspace_bytes(batch), 4)}});
-    const std::vector<void*> outputs = host.outputs(context, types);
+    const std::vector<void*> outputs = buffers_of(host.outputs(context, types), types);
     void* stream;
     host.check(host->KernelContext_GetGPUComputeStream(context, &stream));
     executor_.enqueue(batch, inputs.data(), outputs.data(), outputs.back(), static_cast<cuda::Stream>(stream));
