@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bnnrt.converters import functions, weights, winograd
+from bnnrt.converters.epilogue import steps_of
 from bnnrt.converters.functions import Domain
 from bnnrt.converters.signs import Activation, Recogniser
-from bnnrt.converters.tensors import Linear, Map, Pad, Tensor
+from bnnrt.converters.tensors import Concat, Linear, Map, Pad, Sum, Tensor
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.weights import BinaryWeights, FloatWeights
 from bnnrt.converters.windows import with_padding
-from bnnrt.layers import Array, Encoding, Form, Op, Port, Window
+from bnnrt.layers import Array, Encoding, Form, Op, Port, Step, Window
 from bnnrt.packing import float_encoding
 from bnnrt.progress import track
 
@@ -50,8 +51,8 @@ class Product:
             self.linear.weights[0].size, 2 if self.activation.steps.encoding is Encoding.SIGNS and whole else 1
         )
 
-    def lift(self, sums: Array) -> Array:
-        return self.scales * sums + self.linear.bias.astype(np.float32)
+    def lift(self, sums: Array, channels: slice = functions.ALL) -> Array:
+        return self.scales[channels] * sums + self.linear.bias[channels].astype(np.float32)
 
 
 class Verdict(NamedTuple):
@@ -91,6 +92,14 @@ class Classifier:
                 break
         for linear in apart:
             del self.products[linear]
+
+    def has_lost_signs(self) -> bool:
+        """Whether ±α weights read what only a sign would be applied to: a hardtanh, or nothing that bends at all."""
+        missed = (linear for linear, verdict in self.verdicts.items() if verdict == (FLOAT_INPUT, True))
+        ways = [list(_upstream(linear.inputs[0])) for linear in missed]
+        return bool(ways) and all(
+            isinstance(way[-1], Linear | Sum | Concat) and all(map(_awaits_sign, way)) for way in ways
+        )
 
     def _decide(self, linears: list[Linear], pick: winograd.Picker) -> dict[Tensor, winograd.Decision]:
         """For the 3×3 convolutions with float weights."""
@@ -167,6 +176,14 @@ def _upstream(image: Tensor) -> Iterator[Tensor]:
     while len(image.inputs) == 1 and not isinstance(image, Linear):
         image = image.inputs[0]
         yield image
+
+
+def _awaits_sign(tensor: Tensor) -> bool:
+    steps = steps_of(tensor) if isinstance(tensor, Map) else []
+    limits = {Step.FLOOR: -1, Step.CEILING: 1}
+    return steps is not None and all(
+        step in (Step.SCALE, Step.SHIFT) or np.all(row == limits.get(step)) for step, row in steps
+    )
 
 
 def _negated(linear: Linear) -> Array:

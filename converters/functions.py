@@ -1,6 +1,6 @@
 """A run of elementwise nodes as one function for each channel, and the inputs that it can be given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +10,34 @@ from bnnrt.converters.tensors import Map, Tensor, tensors_between
 from bnnrt.layers import Array
 
 _GRID = 512
+_BLOCK_ELEMENTS = 1 << 21  # of a tensor's values at a time, however many channels it has
+ALL = slice(None)
 
 
 class Function:
     """From `start` to `end`, by the source's own nodes. A pool or a pad on the way passes its input through."""
 
-    def __init__(self, start: Tensor, end: Tensor, opset: int, zero_is_plus: bool = False) -> None:
+    def __init__(
+        self, start: Tensor, end: Tensor, opset: int, zero_is_plus: bool = False, channels: slice = ALL
+    ) -> None:
         self.start, self.end, self._opset, self._zero_is_plus = start, end, opset, zero_is_plus
-        self.tensors = tensors_between(start, end)
+        self.tensors, self.channels = tensors_between(start, end), channels
+
+    def blocks(self, rows: int) -> Iterator["Function"]:
+        """The function on as many channels at a time as suit that many rows."""
+        width = max(1, _BLOCK_ELEMENTS // rows)
+        for first in range(0, self.start.extent.channels, width):
+            yield Function(self.start, self.end, self._opset, self._zero_is_plus, slice(first, first + width))
+
+    def spread(self, column: Array) -> Array:
+        """The same values for each channel."""
+        return column[:, None].repeat(len(range(self.start.extent.channels)[self.channels]), axis=1)
+
+    def operands(self, tensor: Map, values: dict[Tensor, Array]) -> list[Array | None]:
+        return [
+            values[x] if isinstance(x, Tensor) else x[self.channels] if x is not None and x.ndim else x
+            for x in tensor.operands
+        ]
 
     def __call__(self, x: Array) -> dict[Tensor, Array]:
         """Every tensor's values [rows, channels], given those of `start`."""
@@ -26,7 +46,7 @@ class Function:
             if not isinstance(tensor, Map):
                 values[tensor] = values[tensor.inputs[0]]
                 continue
-            inputs = [values[operand] if isinstance(operand, Tensor) else operand for operand in tensor.operands]
+            inputs = self.operands(tensor, values)
             if tensor.node.op_type == "BatchNormalization":
                 inputs[1:] = [np.broadcast_to(array, x.shape[1:]) for array in inputs[1:] if array is not None]
             y = evaluate(tensor.node, inputs, self._opset)[0]

@@ -16,8 +16,8 @@ from bnnrt.converters.record import Origin
 from bnnrt.converters.signs import Activation
 from bnnrt.converters.tensors import Map, Pool, Softmax, Sum, Tensor
 from bnnrt.converters.trace import Trace
-from bnnrt.layers import UNIT_WINDOW, Layer, Op, Port, Reduce, Shortcut, Step
-from bnnrt.packing import float_encoding
+from bnnrt.layers import UNIT_WINDOW, Array, Layer, Op, Port, Reduce, Shortcut, Step
+from bnnrt.packing import filters, float_encoding, pack
 
 
 class _Slot(NamedTuple):
@@ -155,7 +155,16 @@ class Fuser:
             steps = steps._replace(thresholds=np.where(np.isfinite(steps.thresholds), stored, steps.thresholds))
         draft.bits = self._bits_of(activation)
         draft.layer = replace(draft.layer, bits=draft.bits.port, pool=activation.pool)
-        draft.epilogue.add(Step.SIGN, steps.rows())
+        if activation.mirrored is None:
+            draft.epilogue.add(Step.SIGN, steps.rows())
+        else:
+            flips = np.where(activation.mirrored, np.float32(-1), np.float32(1))
+            if tap in self._products and not lifted:  # in the weights it costs nothing
+                draft.layer = _with_filters_times(draft.layer, flips)
+            else:
+                draft.epilogue.extend([(Step.SCALE, flips)])
+            draft.epilogue.add(Step.SIGN, steps.mirrored(activation.mirrored).rows())
+            draft.epilogue.extend([(Step.SCALE, flips)])
         draft.absorbed += activation.function.tensors
         padding = [side for slide in activation.padding for side in (slide.before, slide.after)]
         self.origins[str(draft.bits.value.name)] = Origin(
@@ -189,7 +198,8 @@ class Fuser:
             results.append(value)
         if draft.bits:
             results.append(draft.bits.value)
-        if layer.op is Op.POINTWISE and not stored and layer.window == UNIT_WINDOW and steps == (Step.SIGN,):
+        only_compares = steps in ((Step.SIGN,), (Step.SCALE, Step.SIGN))
+        if layer.op is Op.POINTWISE and not stored and layer.window == UNIT_WINDOW and only_compares:
             layer = replace(layer, op=Op.PACK_BITS)
         graph = self._trace.graph
         graph.append(nodes.to_node(layer, _fresh(draft.name, self._node_names), draft.operands, results, graph))
@@ -231,7 +241,14 @@ class Fuser:
 
 
 def _identity(activation: Activation) -> object:
-    return activation.tap, activation.pool, activation.steps.encoding, activation.steps.rows().tobytes()
+    steps = activation.steps if activation.mirrored is None else activation.steps.mirrored(activation.mirrored)
+    return activation.tap, activation.pool, steps.encoding, steps.rows().tobytes()
+
+
+def _with_filters_times(layer: Layer, flips: Array) -> Layer:
+    assert layer.weights is not None
+    flipped = filters(layer) * flips[:, None, None, None]
+    return replace(layer, weights=flipped if layer.weights.dtype == np.float32 else pack(flipped > 0))
 
 
 def _fresh(name: str, taken: set[str]) -> str:

@@ -7,12 +7,12 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters import functions
+from bnnrt.converters import functions, nans
 from bnnrt.converters.evaluate import CannotEvaluate
 from bnnrt.converters.functions import Domain, Function
 from bnnrt.converters.graphs import RESHAPES, attribute, op_of, setting
-from bnnrt.converters.tensors import Map, Pad, Pool, Tensor, root_of
-from bnnrt.converters.thresholds import Probe, Staircase
+from bnnrt.converters.tensors import Map, Pad, Pool, Tensor, root_of, tensors_between
+from bnnrt.converters.thresholds import Staircase, Survey
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.weights import tolerance
 from bnnrt.layers import UNIT_WINDOW, Array, Encoding, Reduce, Window
@@ -37,7 +37,7 @@ class Core(Protocol):
     @property
     def reachable(self) -> Domain | None: ...
 
-    def lift(self, sums: Array) -> Array: ...
+    def lift(self, sums: Array, channels: slice = ...) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,7 @@ class Activation:
     padding: Window
     pad_value: int
     plus_signs: tuple[Map, ...]  # Sign nodes whose zero is taken as +1
+    mirrored: Array | None = None  # the channels in which the source takes NaN as above every threshold
 
     @property
     def tap(self) -> Tensor:
@@ -79,30 +80,34 @@ class Recogniser:
             self.activation(end) if any(isinstance(t, Pad) for t in chain[1:]) else None
         )
 
-    def _recognise(self, chain: list[Tensor]) -> Activation | None:
+    def _recognise(self, chain: list[Tensor], levels: Array | None = None) -> Activation | None:
+        """`levels` are all that the chain's first tensor holds, if that is known."""
         tap, end = chain[0], chain[-1]
-        function = Function(tap, end, self._trace.opset)
-        steps, probe = self._staircase(function, chain)
+        function, domains = Function(tap, end, self._trace.opset), self._domains(tap, levels)
+        steps, survey = self._staircase(function, chain, domains)
         if steps is None:  # it may yet be a step of what follows a bend, such as a PReLU with a negative slope
-            bends = [
-                i for i, tensor in enumerate(chain[:-1]) if i and tensor.is_float and not probe.is_monotone(tensor)
-            ]
+            bends = [i for i, tensor in enumerate(chain) if tensor.is_float and tensor in survey.bends]
             return self._recognise(chain[bends[0] :]) if bends else None
 
         pool = next((tensor for tensor in chain[1:] if isinstance(tensor, Pool)), None)
-        if pool and _is_needed_as_float(chain[chain.index(pool) :], function, probe):
+        if pool and _is_needed_as_float(chain[chain.index(pool) :], function, survey):
             return self._recognise(chain[chain.index(pool) :])
+
+        finite = len(domains) == 1
+        if not finite and (imputed := nans.imputation(function, chain, steps)):
+            return self._recognise(chain[chain.index(imputed) :], nans.few_values(imputed, function, survey))
 
         signs = tuple(t for t in function.tensors if isinstance(t, Map) and t.node.op_type == "Sign")
         plus = bool(signs) and steps.encoding is Encoding.TERNARY and self._zero_is_accident(function, steps, signs)
         if plus:
             rounded = Function(tap, end, self._trace.opset, zero_is_plus=True)
-            two_levels, _ = self._staircase(rounded, chain)
+            two_levels, _ = self._staircase(rounded, chain, domains)
             plus = two_levels is not None and two_levels.encoding is Encoding.SIGNS
-            steps = two_levels if plus and two_levels else steps
+            steps, function = (two_levels, rounded) if plus and two_levels else (steps, function)
 
+        mirrored = None if finite else nans.mirrored_channels(function, steps)
         activation = Activation(
-            function, steps, pool.window if pool else UNIT_WINDOW, UNIT_WINDOW, 0, signs if plus else ()
+            function, steps, pool.window if pool else UNIT_WINDOW, UNIT_WINDOW, 0, signs if plus else (), mirrored
         )
         for pad in (tensor for tensor in chain[1:] if isinstance(tensor, Pad)):
             fill = np.full((1, pad.extent.channels), pad.fill, pad.dtype)
@@ -113,25 +118,25 @@ class Recogniser:
             activation = replace(activation, padding=pad.pixels, pad_value=int(code))
         return activation
 
-    def _staircase(self, function: Function, chain: list[Tensor]) -> tuple[Staircase | None, Probe]:
-        core = self._cores.get(function.start)
-        lift = core.lift if core else np.asarray
-        reachable = core.reachable if core else None
-        if not core and (known := self._levels(function.start)) is not None:
-            reachable = functions.levels(known)
+    def _domains(self, tap: Tensor, levels: Array | None) -> list[Domain]:
+        """The one that the tensor is known to keep to, or else two of floats to try in turn."""
+        if (core := self._cores.get(tap)) and core.reachable:
+            return [core.reachable]
+        if not core and (known := self._levels(tap) if levels is None else levels) is not None:
+            return [functions.levels(known)]
         # A straight-through estimator breaks down on huge inputs, where x + (1 − x) is 0, and is then tried on fewer.
-        half = function.start.dtype == np.float16
-        domains = (
-            [reachable] if reachable else [functions.floats(x) for x in ((65504, 2**7) if half else (3e38, 2**14))]
-        )
-        largest = 0.0
+        return [functions.floats(x) for x in ((65504, 2**7) if tap.dtype == np.float16 else (3e38, 2**14))]
+
+    def _staircase(
+        self, function: Function, chain: list[Tensor], domains: list[Domain]
+    ) -> tuple[Staircase | None, Survey]:
+        core, largest = self._cores.get(function.start), 0.0
         for domain in domains:
-            probe = Probe(function, domain, lift)
-            largest = max(largest, float(np.abs(probe.results[np.isfinite(probe.results)]).max(initial=0)))
-            steps = probe.staircase()
-            if steps and largest <= 4 * abs(steps.scale) and all(map(probe.is_monotone, chain[1:-1])):
-                return steps, probe
-        return None, probe
+            survey = Survey(function, domain, core.lift if core else lambda x, channels: x, chain[1:-1])
+            steps, largest = survey.staircase, max(largest, survey.largest)
+            if steps and largest <= 4 * abs(steps.scale) and not survey.bends:
+                return steps, survey
+        return None, survey
 
     def _zero_is_accident(self, function: Function, steps: Staircase, signs: tuple[Map, ...]) -> bool:
         if self._zero_arrives is None:
@@ -139,6 +144,8 @@ class Recogniser:
         tap, core = function.start, self._cores.get(function.start)
         if (core and core.reachable) or root_of(tap).value.producer() is None or self._levels(tap) is not None:
             return False  # whole sums, and the user's own numbers, hit zero exactly
+        if isinstance(tap, Map) and any(map(nans.tests_itself, tensors_between(tap.parent, tap))):
+            return False  # so does what stands in for NaN
         low, high = np.nan_to_num(steps.thresholds.astype(np.float64), nan=1e39, neginf=-1e39)
         sliver = np.abs(high - low) <= 4 * tolerance(tap.dtype) * np.maximum(np.minimum(np.abs(low), np.abs(high)), 1)
         return bool(sliver.all()) and not any(map(self._zero_arrives, signs))
@@ -181,8 +188,8 @@ def _of_bytes(tensor: Map, opset: int) -> Array | None:
     root = tensor.root
     if root.dtype.itemsize > 1:
         return None
-    every = np.arange(256).astype(root.dtype)[:, None].repeat(root.extent.channels, axis=1)
-    return np.unique(Function(root, tensor, opset)(every)[tensor])
+    every, blocks = np.arange(256).astype(root.dtype), Function(root, tensor, opset).blocks(256)
+    return np.unique(np.hstack([np.unique(block(block.spread(every))[tensor]) for block in blocks]))
 
 
 def _chain(end: Tensor, may_pad: bool) -> list[Tensor]:
@@ -205,12 +212,10 @@ def _chain(end: Tensor, may_pad: bool) -> list[Tensor]:
     return chain[::-1]
 
 
-def _is_needed_as_float(from_pool: list[Tensor], function: Function, probe: Probe) -> bool:
+def _is_needed_as_float(from_pool: list[Tensor], function: Function, survey: Survey) -> bool:
     """Whether something else reads the pooled floats, in which case the bits may as well be taken from them."""
     inside = set(function.tensors)
     return any(
-        not inside.issuperset(tensor.consumers)
-        and len(np.unique(probe.values[tensor][:, 0])) > 3
-        and tensor is not function.end
+        not inside.issuperset(tensor.consumers) and len(survey.levels[tensor]) > 3 and tensor is not function.end
         for tensor in from_pool
     )

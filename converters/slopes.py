@@ -7,10 +7,12 @@ one value for each channel, with a = −f(−1), and is replaced only if it give
 import numpy as np
 
 from bnnrt.converters import functions
+from bnnrt.converters.epilogue import steps_of
 from bnnrt.converters.evaluate import CannotEvaluate
 from bnnrt.converters.functions import Function
 from bnnrt.converters.graphs import Builder, dims, prune
-from bnnrt.converters.tensors import Map
+from bnnrt.converters.nans import tests_itself
+from bnnrt.converters.tensors import Map, Tensor
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.views import extent_of
 from bnnrt.layers import Array
@@ -30,6 +32,13 @@ def respell(trace: Trace) -> bool:
     return bool(found)
 
 
+def _only_compared(tensor: Tensor) -> bool:
+    """Whether all that reads it ends in elementwise nodes that no epilogue could take."""
+    return all(
+        isinstance(reader, Map) and (steps_of(reader) is None or _only_compared(reader)) for reader in tensor.consumers
+    )
+
+
 def _slopes(tensor: Map, opset: int) -> Array | None:
     """In the shape that broadcasts over the tensor's value."""
     start, shape = tensor.parent, dims(tensor.value) or ()
@@ -38,13 +47,22 @@ def _slopes(tensor: Map, opset: int) -> Array | None:
         return None
     function, channels = Function(start, tensor, opset), tensor.extent.channels
     domain = functions.floats(2**14)
+    if any(map(tests_itself, function.tensors)):
+        return None
     try:
+        # where(x > 0, x, 0) makes 0 of NaN, which PRelu does not. Left as it is, it becomes part of the sign after it.
+        if (
+            _only_compared(tensor)
+            and not np.isnan(function(np.full((1, channels), np.nan, tensor.dtype))[tensor]).all()
+        ):
+            return None
         slopes = -function(np.full((1, channels), -1, tensor.dtype))[tensor]
         for points in (np.array([-3, 3]), domain.value(domain.grid)):  # the first turns most others away cheaply
-            x = points.astype(tensor.dtype)[:, None].repeat(channels, axis=1)
-            with np.errstate(over="ignore", invalid="ignore"):
-                if not np.array_equal(function(x)[tensor], np.where(x < 0, slopes * x, x)):
-                    return None
+            for block in function.blocks(len(points)):
+                x = block.spread(points.astype(tensor.dtype))
+                with np.errstate(over="ignore", invalid="ignore"):
+                    if not np.array_equal(block(x)[tensor], np.where(x < 0, slopes[:, block.channels] * x, x)):
+                        return None
     except CannotEvaluate:
         return None
     return slopes.reshape(channels, *[1] * (0 if tensor.channels_last else len(shape) - 2))

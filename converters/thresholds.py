@@ -10,8 +10,12 @@ A max-pool on the way picks the largest v if what precedes the pool rises with v
 
 A notch could lie between two points of the grid, but its edges are where some inner value, or the difference of two
 that are compared, changes its sign. Those places are bisected too, and the staircase must hold on both sides of each.
+
+NaN fails `v >= t`, so it acts as the lowest v. Where the source takes it as the highest, as `where(v < 0, -1, 1)` does,
+the channel is mirrored:  (v >= t)  =  not (−v >= the float after −t),  which holds for NaN.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,7 +28,7 @@ from bnnrt.layers import Array, Encoding
 
 Lift = Callable[[Array], Array]  # from the units of a threshold to the values of the function's first tensor
 
-_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 
 class Staircase(NamedTuple):
@@ -37,14 +41,35 @@ class Staircase(NamedTuple):
     def rows(self) -> Array:
         return np.vstack([self.thresholds, self.below, self.invert]).astype(np.float32)
 
+    @property
+    def falling(self) -> Array:
+        return self.below ^ self.invert
+
+    def narrowed(self) -> "Staircase":
+        """Three levels in one plane, if only two occur."""
+        lower, upper = self.thresholds
+        always, never = np.where(self.falling, [np.isnan(lower), upper == -np.inf], [lower == -np.inf, np.isnan(upper)])
+        if np.array_equal(lower, upper, equal_nan=True):
+            return self._replace(encoding=Encoding.SIGNS, thresholds=upper[None])
+        if always.all():
+            return self._replace(encoding=Encoding.FLAGS, thresholds=upper[None])
+        if never.all():
+            return Staircase(Encoding.FLAGS, -self.scale, lower[None], self.below, ~self.invert)
+        return self
+
+    def mirrored(self, channels: Array) -> "Staircase":
+        """The same steps of −v in those channels."""
+        t = self.thresholds
+        opposite = np.where(t == -np.inf, np.nan, np.where(np.isnan(t), -np.inf, np.nextafter(-t, np.float32(np.inf))))
+        return self._replace(thresholds=np.where(channels, opposite, t), below=self.below ^ channels)
+
 
 class Probe:
     """A function, looked at on a domain's grid."""
 
     def __init__(self, function: Function, domain: Domain, lift: Lift) -> None:
         self._function, self._domain, self._lift = function, domain, lift
-        self._channels = function.start.extent.channels
-        self.values = self._at(np.repeat(domain.grid[:, None], self._channels, axis=1))
+        self.values = self._at(function.spread(domain.grid))
         self.results = _numbers(self.values[function.end])
 
     def is_monotone(self, tensor: Tensor) -> bool:
@@ -54,15 +79,16 @@ class Probe:
             level = (v[1:] == v[:-1]) | (np.abs(v[1:] - v[:-1]) < tolerance(tensor.dtype) * size)
         return bool((((v[1:] > v[:-1]) | level).all(0) | ((v[1:] < v[:-1]) | level).all(0)).all())
 
-    def staircase(self) -> Staircase | None:
-        scale = float(np.abs(self.results).max())
-        if not 0 < scale < np.inf:
-            return None
-        sizes = np.abs(self.results[np.abs(self.results) > scale / 2])
-        scale = float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) * (
-            1 if self.results.max() > scale / 2 else -1
-        )
-        codes = self._codes(self.results, scale)
+    def step_size(self) -> float:
+        """What a code of 1 would stand for."""
+        sizes = np.abs(self.results)
+        sizes = sizes[sizes > sizes.max() / 2]
+        return float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) if sizes.size else 0
+
+    def staircase(self, size: float = 0) -> Staircase | None:
+        """Given the size of a step, it keeps both planes."""
+        scale = size or self.step_size()
+        codes = self._codes(self.results, scale) if scale and np.isfinite(self.results).all() else None
         if codes is None:
             return None
         falling = codes[-1] < codes[0]
@@ -71,16 +97,11 @@ class Probe:
         thresholds = self._bisect(codes, scale, falling)
         if thresholds is None:
             return None
-        if np.array_equal(thresholds[0], thresholds[1], equal_nan=True):
-            encoding, thresholds = Encoding.SIGNS, thresholds[1:]
-        elif codes.min() == 0:
-            encoding, thresholds = Encoding.FLAGS, thresholds[1:]
-        else:
-            encoding = Encoding.TERNARY
         below = np.zeros_like(falling)
         for pool in (tensor for tensor in self._function.tensors if isinstance(tensor, Pool)):
             below = self.values[pool][-1] < self.values[pool][0]
-        return Staircase(encoding, scale, thresholds, below, falling ^ below)
+        steps = Staircase(Encoding.TERNARY, scale, thresholds, below, falling ^ below)
+        return steps if size else steps.narrowed()
 
     def _at(self, numbers: Array) -> dict[Tensor, Array]:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -117,10 +138,33 @@ class Probe:
         sides = []
         for tensor, v in values.items():
             other: Array | int = 0
-            if isinstance(tensor, Map) and tensor.node.op_type in _COMPARISONS:
-                v, other = (values[x] if isinstance(x, Tensor) else np.asarray(x) for x in tensor.operands)
+            if isinstance(tensor, Map) and tensor.node.op_type in COMPARISONS:
+                v, other = map(np.asarray, self._function.operands(tensor, values))
             sides.append((v > other).view(np.int8) - (v < other).view(np.int8))
         return np.stack(sides, axis=1)
+
+
+class Survey:
+    """What probes find, one block of channels after another."""
+
+    def __init__(self, function: Function, domain: Domain, lift: Callable[..., Array], watched: list[Tensor]) -> None:
+        """`lift` takes the block as `channels`. Only the `watched` tensors are asked whether they bend."""
+        self.largest = 0.0
+        self.bends: set[Tensor] = set()
+        self.levels: dict[Tensor, Array] = {}  # the distinct values of the first channel
+        parts: list[Staircase | None] = []
+        size = 0.0
+        for block in function.blocks(len(domain.grid)):
+            probe = Probe(block, domain, functools.partial(lift, channels=block.channels))
+            self.largest = max(self.largest, float(np.abs(probe.results[np.isfinite(probe.results)]).max(initial=0)))
+            self.bends.update(tensor for tensor in watched if not probe.is_monotone(tensor))
+            self.levels = self.levels or {tensor: np.unique(v[:, 0]) for tensor, v in probe.values.items()}
+            size = size or probe.step_size()
+            parts.append(probe.staircase(size or 1) if all(parts) else None)
+        self.staircase: Staircase | None = None
+        if size and all(parts):
+            rows = (np.hstack(column) for column in zip(*(part[2:] for part in parts if part), strict=True))
+            self.staircase = Staircase(Encoding.TERNARY, size, *rows).narrowed()
 
 
 def _numbers(results: Array) -> Array:

@@ -1,7 +1,12 @@
-"""Tells a zero that arrives at a Sign by design from one that is a rounding accident, by running the source."""
+"""Tells a zero that arrives at a Sign by design from one that is a rounding accident, by running the source.
+
+It is by design if a black image gives one, if noise or whole numbers give one more often than chance does, or if whole
+numbers give evenly spaced values that would reach it.
+"""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -11,8 +16,12 @@ from bnnrt.converters.inputs import generated
 from bnnrt.converters.source_runner import SourceRunner
 from bnnrt.converters.tensors import Map
 from bnnrt.errors import BnnrtError
+from bnnrt.layers import Array
 
-_ACCIDENT_RATE = 2e-3  # above what even half precision gives by chance
+_HALF_CHANCE, _CHANCE = 2e-3, 2e-5  # above the share of zeros that rounding gives, in float16 and otherwise
+_WHOLE_ELEMENTS = 1 << 16  # of input, in one run of whole numbers
+_WHOLE_RUNS = 6
+_UNIT = 2.0**-24  # in which values are counted
 
 
 def zero_arrives(model: ir.Model) -> Callable[[Map], bool]:
@@ -20,13 +29,9 @@ def zero_arrives(model: ir.Model) -> Callable[[Map], bool]:
     def by_design() -> set[str] | None:
         names = [str(value.name) for node in model.graph if op_of(node) == "Sign" for value in activations(node)]
         try:
-            runner = SourceRunner(model, names)
-            noise = generated(runner.inputs, runner.fixed_batch or 2, "normal")
-            black = runner.run({name: np.zeros_like(array) for name, array in noise.items()})
-            seen = runner.run(noise)
+            return set(_reached(SourceRunner(model, names), names))
         except BnnrtError:
             return None
-        return {name for name in names if not black[name].all() or (seen[name] == 0).mean() > _ACCIDENT_RATE}
 
     def arrives(sign: Map) -> bool:
         found = by_design()
@@ -35,3 +40,44 @@ def zero_arrives(model: ir.Model) -> Callable[[Map], bool]:
         )  # keeping it is never wrong
 
     return arrives
+
+
+def _reached(runner: SourceRunner, names: list[str]) -> Iterator[str]:
+    noise = generated(runner.inputs, runner.fixed_batch or 2, "normal")
+    black, seen = runner.run({name: np.zeros_like(array) for name, array in noise.items()}), runner.run(noise)
+    yield from (name for name in names if not black[name].all() or _often_zero(seen[name]))
+
+    elements = sum(math.prod(size or 1 for size in info.shape[1:]) for info in runner.inputs)
+    rows = runner.fixed_batch or int(np.clip(_WHOLE_ELEMENTS // elements, 2, 32))
+    lattices: dict[str, _Lattice] = {}
+    for seed in range(_WHOLE_RUNS):
+        given = generated(runner.inputs, rows, "normal", seed)
+        seen = runner.run({name: np.rint(x * (1 + seed)) if x.dtype.kind == "f" else x for name, x in given.items()})
+        for name in names:
+            lattices.setdefault(name, _Lattice()).add(np.atleast_1d(seen[name]))
+            if _often_zero(seen[name]):
+                yield name
+    yield from (name for name, lattice in lattices.items() if lattice.holds_zero())
+
+
+def _often_zero(values: Array) -> bool:
+    return bool((values == 0).mean() > (_HALF_CHANCE if values.dtype == np.float16 else _CHANCE))
+
+
+class _Lattice:
+    """For each element, a value that it has taken, and the largest step that leads from there to all the others."""
+
+    first: Array | None = None
+
+    def add(self, rows: Array) -> None:
+        rows = np.nan_to_num(rows.reshape(len(rows), -1)[:, :: 1 + rows[0].size // _WHOLE_ELEMENTS])
+        counts = (rows.astype(np.float64).clip(-(2**30), 2**30) / _UNIT).astype(np.int64)
+        if self.first is None:
+            self.first, self.step, self.grain = counts[0], np.zeros_like(counts[0]), np.ones(len(counts[0]))
+        self.step = np.gcd(self.step, np.gcd.reduce(counts - self.first))
+        self.grain = np.maximum(self.grain, np.spacing(np.abs(rows).max(0)).astype(np.float64) / _UNIT)
+
+    def holds_zero(self) -> bool:
+        """A step that is hardly coarser than the type's own says nothing, and nor do a few elements among many."""
+        assert self.first is not None
+        return bool(((self.step >= 16 * self.grain) & (self.first % np.maximum(self.step, 1) == 0)).mean() > 0.01)

@@ -92,10 +92,23 @@ def test_an_activation_of_other_levels_is_not_taken_for_a_sign(activation):
     assert layer.reason == "its input is not binary"
 
 
-def test_binary_weights_without_signs_get_the_hint():
+@pytest.mark.parametrize(
+    ("activation", "producer", "hinted"),
+    [
+        (lambda n, x: n.Clip(x, -1, 1), "pytorch", True),
+        (lambda n, x: n.norm(x, 8), "pytorch", True),
+        (lambda n, x: n.Clip(x, -1, 1), "tf2onnx", False),
+        (lambda n, x: n.Relu(x), "pytorch", False),
+        (lambda n, x: n.Clip(x, 0, 6), "pytorch", False),
+        (lambda n, x: n.Round(n.Clip(x, -2, 2)), "pytorch", False),
+        (lambda n, x: n.Mul(n.Sign(x), n.ReduceMean(n.Abs(x), axes=[1])), "pytorch", False),
+    ],
+)
+def test_only_a_model_that_may_have_lost_its_signs_gets_the_hint(activation, producer, hinted):
     net = Net(16)
-    hidden = net.Clip(net.MatMul(net.x, net.signs(16, 8)), -1, 1)
-    assert LOST_SIGN_HINT in convert_and_compare(net, net.MatMul(hidden, net.signs(8, 3))).report.notes
+    source = net.model(net.MatMul(activation(net, net.MatMul(net.x, net.signs(16, 8))), net.signs(8, 3)))
+    source.producer_name = producer
+    assert bnnrt.convert(source).report.notes == [LOST_SIGN_HINT if hinted else "No layer is binary."]
 
 
 def test_keep_float_leaves_a_layer_alone():
