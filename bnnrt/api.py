@@ -1,6 +1,7 @@
 """The Python API, which mirrors the commands. A model is a path or an `onnx.ModelProto`, at any earlier stage."""
 
 import enum
+import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -43,6 +44,7 @@ from bnnrt.runtimes.trial import tried
 from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
 from bnnrt.stages import Codegen
 
+_LOG = logging.getLogger("bnnrt")
 _Choice = TypeVar("_Choice", bound=enum.StrEnum)
 Names = str | Iterable[str]
 AnyProfile = Batches | Mapping[str, Batches]
@@ -73,8 +75,9 @@ def convert(
     """Rewrites a trained network to portable custom ops, and verifies the result on generated inputs.
 
     `shapes` fixes axes that vary: an input's name with its shape, or an axis's name with its size. `zero="plus"` takes
-    every Sign(0) as +1. `keep_float` names layers to leave alone. `strict` fails if a binary layer stays float.
-    `winograd` is "auto", which leaves float 3×3 layers for `compile` to decide, "always", "never" or a form's name.
+    every Sign(0) as +1, and "exact" none. `keep_float` names layers to leave alone. `strict` fails if a binary layer
+    stays float, and warns if there is none. `winograd` is "auto", which leaves float 3×3 layers for `compile` to
+    decide, "always", "never" or a form's name.
     """
     source_files = [path.resolve() for path in files_of(model)]  # first, while nothing else is in memory
     result, verification = stages.converted(read(model), _options(shapes, zero, keep_float, winograd), verify)
@@ -90,6 +93,8 @@ def convert(
         more = f" (and {len(missed) - 1} more)" if len(missed) > 1 else ""
         hint = f". {LOST_SIGN_HINT}" if LOST_SIGN_HINT in report.notes else ""
         raise BnnrtError(f"--strict: {missed[0].complaint}{more}{hint}")
+    if strict and record and all(layer.reason for layer in report.layers):
+        _LOG.warning("--strict: no layer became binary.")
     return Conversion(proto, report, verification, source_files)
 
 
@@ -228,6 +233,9 @@ def deploy(
     )
     if not isinstance(model, onnx.ModelProto) and Path(model).resolve().is_relative_to(repository.folder.resolve()):
         raise BnnrtError(f"refusing to overwrite the input {model}: choose another --name or repository")
+    sources = [Path(str(model))] if is_engine(model) else files_of(model)
+    for path in filter(Path.is_file, repository.folder.rglob("*")):  # which may be links to those
+        check_output(path, *sources)
     codegen = Codegen(_architectures(arch), _choice(Precision, precision))
     return repository.write(
         served(model, chosen, max_batch, cpu, _options(shapes, zero, keep_float, winograd), codegen)

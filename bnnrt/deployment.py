@@ -57,7 +57,7 @@ def served(
     )
     signature, tf32 = Signature.of(model), compiler.precision_of(model) is Precision.FP16
     batch = _joinable(signature, max_batch, min(DEFAULT_BATCHES[2], limit), limit)
-    return Served(signature, {"model.onnx": encode(serialise(model))}, batch, not cpu, tf32)
+    return Served(signature, {"model.onnx": encode(serialise(nodes.unsqueezed(model)))}, batch, not cpu, tf32)
 
 
 def _engine(engine: bytes, manifest: Manifest, max_batch: int | None) -> Served:

@@ -1,7 +1,7 @@
 """Layers as ONNX nodes of the domain `bnnrt`, and back. plugins/native/layer.cpp reads the same attributes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,7 @@ DOMAIN = "bnnrt"
 VERSION = 1
 FUSED_LAYERS = "FusedLayers"
 INDEPENDENT_ROWS_KEY = "bnnrt.independent_rows"  # metadata: "1" if a batch may be run in slices
+_SQUEEZE = "with batch"
 
 
 def is_portable(node: ir.Node) -> bool:
@@ -26,6 +27,31 @@ def is_compiled(node: ir.Node) -> bool:
 def host_ops(graph: ir.Graph) -> dict[str, int]:
     """How many nodes of each type are not ours."""
     return dict(Counter(node.op_type for node in graph if node.domain != DOMAIN))
+
+
+def add_squeezes(graph: ir.Graph, names: Collection[str | None]) -> None:
+    """Makes those outputs lose their batch axis when it holds one row, as the source's `x.squeeze()` does."""
+    for index, value in enumerate(graph.outputs):
+        if value.name in names:
+            graph.outputs[index] = result = ir.Value(name=value.name, type=value.type, shape=value.shape)
+            value.name = f"{value.name}/{_SQUEEZE}"
+            graph.append(ir.node("Squeeze", [value], outputs=[result], name=value.name))
+
+
+def squeezed_outputs(graph: ir.Graph) -> list[str]:
+    return [str(y.name) for y in graph.outputs if (node := y.producer()) and node.name == f"{y.name}/{_SQUEEZE}"]
+
+
+def unsqueezed(model: ir.Model) -> ir.Model:
+    """The model, or else a copy without those Squeezes, for a host whose tensors keep their rank."""
+    if names := squeezed_outputs(model.graph):
+        model = model.clone()
+    for index, result in enumerate(model.graph.outputs):
+        if result.name in names and (node := result.producer()) and (value := node.inputs[0]):
+            model.graph.outputs[index] = value
+            model.graph.remove(node, safe=True)
+            value.name = result.name
+    return model
 
 
 def result_value(name: str | None, port: Port, shape: Sequence[int], batch: int | ir.SymbolicDim) -> ir.Value:

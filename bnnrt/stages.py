@@ -245,7 +245,10 @@ def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Ba
     if half:
         layered = layered.clone()
         compiler.narrow_inner_floats(layered.graph)
-    return Verifier(converter.runnable(source, options.shapes), layered, load, half)
+    has_einsum = any(node.op_type == "Einsum" for node in source.graph)  # our layers stand for its parts
+    written = converter.as_written(source, options.shapes) if has_einsum else None
+    source = converter.as_written(source, options.shapes, {"Einsum"})
+    return Verifier(source, layered, load, half, ort.CpuModel if backend is Backend.CPU else load, written)
 
 
 def _require_options(model: ir.Model, options: Options) -> None:

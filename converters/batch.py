@@ -19,12 +19,14 @@ from bnnrt.converters.graphs import (
     input_at,
     is_elementwise,
     op_of,
+    reads,
     setting,
 )
 from bnnrt.layers import Array
 
 # Shapes are inferred with this prime in place of a batch that varies, so a size depends on the batch if it divides it.
 ANY_BATCH = 1_000_003
+BATCH_NAME = "batch name"  # a key of an input's `meta`
 
 _PER_SAMPLE = frozenset(
     """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool
@@ -42,6 +44,24 @@ def varies(size: int) -> bool:
     return size != 0 and size % ANY_BATCH == 0
 
 
+def batches(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
+    """For each tensor that depends on a varying batch, the first one whose rows it shares.
+
+    Inputs share their rows if their first axes have one name. Where two batches meet, either may be a single row that
+    is broadcast, so a new one begins.
+    """
+    named: dict[object, ir.Value] = {}
+    firsts = {
+        value: named.setdefault(value.meta.get(BATCH_NAME) or value, value)
+        for value in graph.inputs
+        if varies((dims(value) or (0,))[0])
+    }
+    for node in graph:
+        if met := {firsts[value] for value in reads(node) if value in firsts}:
+            firsts.update(dict.fromkeys(node.outputs, met.pop() if len(met) == 1 else node.outputs[0]))
+    return firsts
+
+
 def common_batch(graph: ir.Graph) -> int | None:
     """The batch of a graph in which row i of every tensor depends only on row i of the inputs."""
     batches = {(dims(value) or (None,))[0] for value in (*graph.inputs, *graph.outputs)}
@@ -55,11 +75,13 @@ def common_batch(graph: ir.Graph) -> int | None:
 def free_batch(graph: ir.Graph, batch: int) -> None:
     """Lets the fixed batch of such a graph vary."""
     axes = _row_axes(graph, batch)
+    for value in graph.inputs:
+        value.meta[BATCH_NAME] = "batch"
     for value, axis in axes.items():
         sizes = list(dims(value) or ())
         sizes[axis] = sizes[axis] // batch * ANY_BATCH
         value.shape = ir.Shape(sizes)
-    for node in list(graph):
+    for node in list(filter(activations, graph)):
         op, build, x, shape = op_of(node), Builder(node), node.inputs[0], dims(node.outputs[0]) or ()
         if op in RESHAPES - _COPIES:
             build.finish(build.op("Reshape", x, np.array([-1 if varies(size) else size for size in shape], np.int64)))
@@ -81,7 +103,7 @@ def _any_batch_sizes(node: ir.Node, build: Builder) -> list[ir.Value | Array | N
 def _row_axes(graph: ir.Graph, batch: int) -> dict[ir.Value, int]:
     """Nothing, if some node may mix rows."""
     axes = dict.fromkeys(graph.inputs, 0)
-    for node in graph:
+    for node in (node for node in graph if constant(node.outputs[0]) is None):
         given = activations(node)
         used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         if not given or not used or not all(map(dims, (*given, *used))):

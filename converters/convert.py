@@ -1,7 +1,7 @@
 """The converter's passes, in order: tidy, simplify, trace, classify, fuse."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -11,13 +11,14 @@ import onnx_ir as ir
 from bnnrt import nodes
 from bnnrt.converters import prepare, qonnx, slopes
 from bnnrt.converters.batch import ANY_BATCH
-from bnnrt.converters.classify import FLOAT_INPUT, Classifier
+from bnnrt.converters.classify import Classifier
 from bnnrt.converters.fold import Folder
 from bnnrt.converters.fuse import Fuser
 from bnnrt.converters.graphs import LINEAR, activations, constant, dims, op_of
 from bnnrt.converters.read import STORED_BYTES
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, LayerReport
+from bnnrt.converters.squeezes import SQUEEZED
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.views import sample_shape
 from bnnrt.converters.weights import BinaryWeights, recognise
@@ -31,8 +32,9 @@ _INPUT_KINDS = {Encoding.SIGNS: "±1", Encoding.FLAGS: "{0, 1}", Encoding.TERNAR
 
 
 class Zero(enum.StrEnum):
-    KEEP = "keep"
+    KEEP = "keep"  # but for those that are rounding accidents
     PLUS = "plus"
+    EXACT = "exact"
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,25 @@ def is_converted(model: ir.Model) -> bool:
 
 
 def runnable(source: ir.Model, shapes: prepare.Shapes) -> ir.Model:
-    """The source as ONNX Runtime can run it, with every tensor that a layer of ours stands for.
-
-    Only QONNX and Einsum need more than tidying, and such a model loses its constant nodes too.
-    """
+    """The source as ONNX Runtime can time it. A QONNX model is simplified, and may get a batch that varies."""
     model = source.clone()
     prepare.tidy(model, shapes)
     if any(qonnx.is_quantiser(node) or op_of(node) == "Einsum" for node in model.graph):
         declared = _declared(model.graph)
         prepare.simplify(model)
+        prepare.restore_shapes(model.graph, declared)
+        stamp_versions(model)
+        return model
+    return as_written(source, shapes)
+
+
+def as_written(source: ir.Model, shapes: prepare.Shapes, lowered: Collection[str] = ()) -> ir.Model:
+    """The source with only QONNX and those ops lowered, which takes its constants to be evaluated."""
+    model = source.clone()
+    prepare.tidy(model, shapes)
+    if any(qonnx.is_quantiser(node) or op_of(node) in lowered for node in model.graph):
+        declared = _declared(model.graph)
+        prepare.fold(model.graph, {"If", *lowered})  # no shape is known after an If
         prepare.restore_shapes(model.graph, declared)
     elif any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()):
         Folder(model.graph).run_on_constants()  # in one session it would compute the weights in float32
@@ -70,11 +82,12 @@ def runnable(source: ir.Model, shapes: prepare.Shapes) -> ir.Model:
 
 
 def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
-    model = source.clone()
+    model, squeezed = nodes.unsqueezed(source).clone(), nodes.squeezed_outputs(source.graph)
     graph, source_bytes = model.graph, source.meta.get(STORED_BYTES, 0)
     prepare.tidy(model, options.shapes)
     declared = _declared(graph)
     independent_rows = prepare.simplify(model)
+    squeezed += [str(value.name) for value in graph.outputs if value.meta.get(SQUEEZED)]
 
     trace = Trace(graph)
     if slopes.respell(trace) or trace.misplaced:
@@ -82,13 +95,15 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     linears = [node for node in ir.traversal.RecursiveGraphIterator(graph) if op_of(node) in LINEAR]
     reasons = {node: _why_untraced(node, graph) for node in linears if node not in trace.tensors}
     kept = [trace.tensors[node] for node in _named(linears, options.keep_float) if node in trace.tensors]
-    classifier = Classifier(trace, kept, zero_arrives(model.clone()) if options.zero == Zero.KEEP else None, pick)
+    keeps_zero = {Zero.KEEP: zero_arrives(model.clone()), Zero.PLUS: None, Zero.EXACT: lambda _: True}[options.zero]
+    classifier = Classifier(trace, kept, keeps_zero, pick)
     fuser = Fuser(trace, classifier)
 
     layers = [_describe(node, trace, classifier, fuser, reasons) for node in linears]
-    notes = _notes(graph, declared, classifier, layers, options)
+    notes = _notes(model, declared, classifier, layers, options)
     plus_signs = sorted({str(sign.value.name) for activation in fuser.activations for sign in activation.plus_signs})
     prepare.restore_shapes(graph, declared)
+    nodes.add_squeezes(graph, squeezed)
     for node in graph:
         node.metadata_props.clear()  # exporters' stack traces, which can outweigh the packed weights
     graph.opset_imports[nodes.DOMAIN] = nodes.VERSION
@@ -173,7 +188,7 @@ def _describe(
 
 
 def _notes(
-    graph: ir.Graph,
+    model: ir.Model,
     declared: dict[str | None, ir.Shape | None],
     classifier: Classifier,
     layers: list[LayerReport],
@@ -181,16 +196,16 @@ def _notes(
 ) -> list[str]:
     notes = []
     if all(layer.reason for layer in layers):
-        lost = any(verdict.missed and verdict.reason == FLOAT_INPUT for verdict in classifier.verdicts.values())
+        lost = model.producer_name in (None, "", "pytorch") and classifier.has_lost_signs()
         notes.append(LOST_SIGN_HINT if lost else "No layer is binary.")
     if count := sum(layer.zero_is_plus for layer in layers):
         why = (
             "as --zero plus asks"
             if options.zero == Zero.PLUS
-            else "where it follows float arithmetic and is a rounding accident"
+            else "where it follows float arithmetic and is a rounding accident; --zero exact keeps it"
         )
         notes.append(f"Sign(0) is taken as +1 before {count} of the layers, {why}.")
-    for value in graph.inputs[:1]:
+    for value in model.graph.inputs[:1]:
         before, after = declared[value.name], dims(value)
         if before and after and isinstance(before[0], int):
             freed = after[0] == ANY_BATCH

@@ -2,9 +2,13 @@
 
 Shapes are inferred with `ANY_BATCH` as the batch. Tensors computed from shapes are followed by value: those that hold
 no multiple of it are constants, and the rest only serve to infer the shapes of Reshape, Expand and the like.
+
+Quantised weights are evaluated too, but their nodes stay. A host that finds float weights between DequantizeLinear and
+QuantizeLinear quantises them anew, to other numbers.
 """
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +40,7 @@ SPARE_ELEMENTS = 1 << 27
 _SHAPE_ELEMENTS = 64  # a larger tensor is not a shape
 _MOVES = RESHAPES | {"Cast", "Concat", "Gather", "Slice", "Split"}
 _NOT_CONSTANT = (*RANDOM, "If", "Loop", "Scan", "Sequence", "Optional")
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 class _FromShape(NamedTuple):
@@ -44,8 +49,9 @@ class _FromShape(NamedTuple):
 
 
 class Folder:
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph, self._opset = graph, graph.opset_imports[""]
+    def __init__(self, graph: ir.Graph, only: Container[str] | None = None) -> None:
+        """Given `only`, it rewrites QONNX and those ops, and no other node that reads data."""
+        self._graph, self._opset, self._only = graph, graph.opset_imports[""], only
         self._from_shape: dict[ir.Value, _FromShape] = {}
         self._seeds: dict[ir.Value, Array] = {}  # tensors that broadcast a constant over the batch
         self._held = sum(math.prod(dims(value) or ()) for value in graph.initializers.values())
@@ -78,6 +84,8 @@ class Folder:
             self._fold(node)
         elif all(value.const_value is not None or value in self._from_shape for value in inputs):
             self._follow_arithmetic(node)
+        elif self._only is not None:
+            return
         elif op in ELEMENTWISE:
             self._shrink_broadcasts(node)
         elif op == "Reshape" and node.inputs[1] in self._from_shape:
@@ -89,6 +97,8 @@ class Folder:
         """Replaces the node with plainer ones, if it has such a form."""
         if qonnx.is_quantiser(node):
             return qonnx.lower(node)
+        if self._only is not None and op_of(node) not in self._only:
+            return []
         if op_of(node) == "Concat" and (padding := self._zero_padding(node)):
             (x, pads), build = padding, Builder(node)
             old = self._opset < 11
@@ -147,9 +157,15 @@ class Folder:
         try:
             stored = attribute(node, "value") if node.op_type == "Constant" else None
             inputs = [constant(value) for value in node.inputs]
-            self._make_constant(node, evaluate(node, inputs, self._opset) if stored is None else [stored.numpy()])
+            arrays = evaluate(node, inputs, self._opset) if stored is None else [stored.numpy()]
         except CannotEvaluate:
             return
+        if _is_quantised(node):
+            for value, array in zip(node.outputs, arrays, strict=True):
+                value.const_value = ir.tensor(array)
+            self._held += elements
+        else:
+            self._make_constant(node, arrays)
 
     def _follow_shape(self, node: ir.Node) -> None:
         if (shape := dims(node.inputs[0])) is not None:
@@ -215,6 +231,12 @@ class Folder:
         if value is not None and value.is_initializer() and not value.uses() and not value.is_graph_output():
             self._held -= math.prod(dims(value) or ())
             del self._graph.initializers[str(value.name)]
+
+
+def _is_quantised(node: ir.Node) -> bool:
+    """For a node of constants: whether it is a quantiser, clips the integers for one, or follows one."""
+    clips = node.op_type == "Clip" and any(op_of(reader) in _QUANTISERS for reader in node.successors())
+    return clips or node.op_type in _QUANTISERS or any(value.producer() for value in reads(node))
 
 
 def _trustworthy(shape: tuple[int, ...]) -> bool:

@@ -1,13 +1,13 @@
 """Brings a source model into the plain form that the later passes and the verifier expect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from bnnrt.converters import batch, qonnx
-from bnnrt.converters.batch import ANY_BATCH
+from bnnrt.converters import batch, qonnx, squeezes
+from bnnrt.converters.batch import ANY_BATCH, BATCH_NAME
 from bnnrt.converters.fold import Folder
 from bnnrt.converters.graphs import attribute, dims, op_of, prune
 from bnnrt.errors import BnnrtError, one_line
@@ -47,21 +47,8 @@ def simplify(model: ir.Model) -> bool:
     From here on every shape that is known is numeric, with `ANY_BATCH` for a batch that varies.
     """
     graph = model.graph
-    batch_names = {value.shape[0] for value in graph.inputs if value.shape and not isinstance(value.shape[0], int)}
-    for value in graph.inputs:
-        if value.shape and not isinstance(value.shape[0], int):
-            value.shape = ir.Shape([ANY_BATCH, *value.shape[1:]])
-    for value in (value for node in graph for value in node.outputs):
-        # Declared shapes go stale, so they serve only where inference has nothing to say, and only if they vary too.
-        named = value.shape and value.shape[0] in batch_names and value.shape[0] != ir.SymbolicDim(None)
-        value.shape = (
-            ir.Shape([ANY_BATCH, *value.shape[1:]]) if named and value.shape else None if batch_names else value.shape
-        )
-    Folder(graph).run()
-    prune(graph)
-    for domain in qonnx.DOMAINS:
-        if all(node.domain != domain for node in graph):
-            graph.opset_imports.pop(domain, None)
+    fold(graph)
+    squeezes.keep_batch(graph)
     size = batch.common_batch(graph)
     if size and size != ANY_BATCH:
         batch.free_batch(graph, size)
@@ -69,15 +56,38 @@ def simplify(model: ir.Model) -> bool:
     return size is not None
 
 
+def fold(graph: ir.Graph, only: Container[str] | None = None) -> None:
+    """Runs a `Folder`, with `ANY_BATCH` in place of a batch that varies."""
+    batch_names = {value.shape[0] for value in graph.inputs if value.shape and not isinstance(value.shape[0], int)}
+    for value in graph.inputs:
+        if value.shape and isinstance(value.shape[0], ir.SymbolicDim):
+            value.meta[BATCH_NAME] = value.shape[0].value
+            value.shape = ir.Shape([ANY_BATCH, *value.shape[1:]])
+    for value in (value for node in graph for value in node.outputs):
+        # Declared shapes go stale, so they serve only where inference has nothing to say, and only if they vary too.
+        named = value.shape and value.shape[0] in batch_names and value.shape[0] != ir.SymbolicDim(None)
+        value.shape = (
+            ir.Shape([ANY_BATCH, *value.shape[1:]]) if named and value.shape else None if batch_names else value.shape
+        )
+    Folder(graph, only).run()
+    prune(graph)
+    for domain in qonnx.DOMAINS:
+        if all(node.domain != domain for node in graph):
+            graph.opset_imports.pop(domain, None)
+
+
 def restore_shapes(graph: ir.Graph, declared: Mapping[str | None, ir.Shape | None]) -> None:
-    """Gives the batch a name again. The inputs and outputs keep the names that their axes had."""
-    names = (given[0] for value in graph.inputs if (given := declared[value.name]))
-    name = next((axis for axis in names if isinstance(axis, ir.SymbolicDim) and axis.value), ir.SymbolicDim("batch"))
+    """Gives each batch a name again. The inputs and outputs keep the names that their axes had."""
+    firsts = batch.batches(graph)
+    several = len(set(firsts.values())) > 1
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-        old, shape = declared.get(value.name), dims(value)
+        value.const_value = None  # of quantised weights, whose nodes stay
+        old, shape, first = declared.get(value.name), dims(value), firsts.get(value, value)
         if shape is None:
             value.shape = old
             continue
+        unnamed = "batch" if not several else f"{first.name}_batch" if first.is_graph_input() else None
+        name = ir.SymbolicDim(first.meta.get(BATCH_NAME) or unnamed)
         axes = [name if size == ANY_BATCH else ir.SymbolicDim(None) if batch.varies(size) else size for size in shape]
         if old and shape and batch.varies(shape[0]) and isinstance(old[0], ir.SymbolicDim) and old[0].value:
             axes[0] = old[0]

@@ -93,7 +93,8 @@ def patches(build: Lowering) -> ir.Value:
         else:
             image = build.op("Pad", image, np.array(sides, np.int64), build.number(fill))
 
-    y, counts = image, []
+    y = image
+    counts: list[int] = []
     for axis in (1, 0):  # each becomes two: the window, and the tap within it
         taps = np.arange(kernel[axis], dtype=np.int64) * dilations[axis]
         starts = np.arange(0, sizes[axis] + pads[axis] + pads[axis + 2] - taps[-1], strides[axis], dtype=np.int64)

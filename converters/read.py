@@ -60,7 +60,7 @@ def read(source: ModelLike) -> ir.Model:
         return ir.Tensor(array, tensor.dtype, name=tensor.name)
 
     try:
-        model = ir.from_proto(protos.dense(proto, lambda tensor: loaded(ir.from_proto(tensor)).numpy()))
+        model = ir.from_proto(protos.dense(proto, lambda tensor: loaded(ir.serde.deserialize_tensor(tensor)).numpy()))
         _load_graph(model.graph, loaded)
         for function in model.functions.values():
             _load_attributes(function.attributes, loaded)

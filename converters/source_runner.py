@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters.batch import varies
@@ -19,7 +20,9 @@ _UNCHECKED = " (if an op needs a library of its own, use `bnnrt convert --no-ver
 
 
 class SourceRunner:
-    def __init__(self, source: ir.Model, shown: Iterable[str], plus_signs: Iterable[str] = ()) -> None:
+    def __init__(
+        self, source: ir.Model, shown: Iterable[str], plus_signs: Iterable[str] = (), optimise: bool = False
+    ) -> None:
         """The Sign nodes that yield `plus_signs` give +1 for 0."""
         model = source.clone()
         graph, self._opset = model.graph, model.opset_imports[""]
@@ -41,7 +44,7 @@ class SourceRunner:
         for value in (value for node in graph for value in node.outputs):
             value.shape = None
         for name, value in list(graph.initializers.items()):
-            if (array := constant(value)) is not None and array.nbytes >= _LARGE:
+            if (array := constant(value)) is not None and array.nbytes >= _LARGE and not optimise:
                 self._feeds[name] = array
                 del graph.initializers[name]
                 value.const_value = None
@@ -49,12 +52,13 @@ class SourceRunner:
         stamp_versions(model)
         self._places: dict[ir.Node | None, int] = {node: place for place, node in enumerate(graph)}
         with _blamed(_UNCHECKED if any(node.domain for node in graph.all_nodes()) else ""):
-            self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=False)
+            self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=optimise)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         named = isinstance(self._batch_name, ir.SymbolicDim) and self._batch_name.value
         with _blamed(f" (if it takes only one batch size, add --shape {self._batch_name}=SIZE)" if named else ""):
-            return run_session(self._session, {**feeds, **self._feeds})
+            parts = [run_session(self._session, {**part, **self._feeds}) for part in self._batches(feeds)]
+        return {name: _joined([part[name] for part in parts]) for name in parts[0]}
 
     def rerun(self, name: str, changed: str, arrays: list[Array], known: Mapping[str, Array]) -> list[Array]:
         """A tensor with each of `arrays` in place of `changed`. The `known` tensors before that are not run again.
@@ -63,7 +67,7 @@ class SourceRunner:
         session, ONNX Runtime's CPU provider passes float32 from one float16 node to the next.
         """
         start = self._places.get(self._values[changed].producer(), -1)
-        nodes, given, pending = set(), dict(self._feeds), [self._values[name]]
+        nodes, given, pending = set(), {}, [self._values[name]]
         while pending:
             value = pending.pop()
             key, node = str(value.name), value.producer()
@@ -73,7 +77,18 @@ class SourceRunner:
                 nodes.add(node)
                 pending += (value for value in reads(node) if value.graph is node.graph)
         ordered = sorted(nodes, key=self._places.__getitem__)
-        return [self._run_each(ordered, given | {changed: array})[name] for array in arrays]
+        inputs = {info.name: known[info.name] for info in self.inputs[:1]}  # which tell how many batches there are
+        batches = (self._batches(inputs | given | {changed: array}) for array in arrays)
+        return [_joined([self._run_each(ordered, self._feeds | part)[name] for part in parts]) for parts in batches]
+
+    def _batches(self, tensors: Mapping[str, Array]) -> list[dict[str, Array]]:
+        """A source whose batch is fixed may be given several at once, end to end."""
+        first = tensors[self.inputs[0].name]
+        count = len(first) // self.fixed_batch if self.fixed_batch and first.ndim else 1
+        if count <= 1:
+            return [dict(tensors)]
+        columns = zip(*(np.split(tensor, count) for tensor in tensors.values()), strict=True)
+        return [dict(zip(tensors, column, strict=True)) for column in columns]
 
     def _run_each(self, nodes: Iterable[ir.Node], tensors: dict[str, Array]) -> dict[str, Array]:
         for node in nodes:
@@ -86,6 +101,10 @@ class SourceRunner:
                 results = evaluate(node, inputs, self._opset)
             tensors.update(zip((str(value.name) for value in node.outputs), results, strict=True))
         return tensors
+
+
+def _joined(parts: list[Array]) -> Array:
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 @contextlib.contextmanager

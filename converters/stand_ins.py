@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters import einsum
-from bnnrt.converters.graphs import RESHAPES, Builder, attribute, constant, dims, op_of, setting
+from bnnrt.converters.batch import batches
+from bnnrt.converters.graphs import RESHAPES, Builder, activations, attribute, constant, dims, op_of, setting
 from bnnrt.layers import MAX_INPUTS
 
 _ORDERS = {"Less": "<", "LessOrEqual": "<=", "Equal": "=", "GreaterOrEqual": ">=", "Greater": ">"}
@@ -30,6 +31,8 @@ def _nothing_added(node: ir.Node) -> list[ir.Node]:
     pads = setting(node, "pads", 1) if node.op_type == "Pad" else []
     if shape is None or shape != dims(node.outputs[0]) or pads is None or any(pads):
         return []
+    if len(given := activations(node)) > 1 and node.graph and len({*map(batches(node.graph).get, given)}) > 1:
+        return []  # one row, repeated for those of another input
     return build.finish(build.op("Identity", node.inputs[0]))
 
 

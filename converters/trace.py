@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from bnnrt.converters.batch import batches
 from bnnrt.converters.graphs import (
     ELEMENTWISE,
     RESHAPES,
@@ -50,7 +51,7 @@ class Placement(NamedTuple):
 class Trace:
     def __init__(self, graph: ir.Graph, placed: Mapping[ir.Node, Placement] = {}) -> None:
         """`placed` is what an earlier trace of the graph found `misplaced`."""
-        self.graph, self._placed = graph, placed
+        self.graph, self._placed, self._batches = graph, placed, batches(graph)
         self.misplaced: dict[ir.Node, Placement] = {}
         self.opset = graph.opset_imports[""]
         self.views: dict[ir.Value, View] = {}
@@ -164,6 +165,8 @@ class Trace:
                 )
             return mapped
         if node.op_type not in ("Add", "Sum") or len(given) != 2 or len(node.inputs) != 2:
+            return None
+        if self._batches.get(given[0]) is not self._batches.get(given[1]):
             return None
         if not aligned:  # a guess at the layout of a value from the host gives way to a known one
             known = views[type(views[0].tensor) is Tensor]

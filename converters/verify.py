@@ -4,8 +4,12 @@ Comparing final outputs is both too strict and too weak: one bit that rounding f
 predictions, and one wrong weight can change almost none. So the converted graph is cut at every result of ours, and
 each layer reads the source's own tensors. A bit may then differ only if the source itself gives it either way when the
 value that it is taken from moves by a rounding error.
+
+Then the whole model runs as `load` runs it. A row that differs from the source's is counted, and is a failure unless
+rounding explains it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -15,43 +19,41 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt import nodes
+from bnnrt.converters import rounding
 from bnnrt.converters.graphs import RANDOM, input_at, op_of
 from bnnrt.converters.inputs import Kind, generated
-from bnnrt.converters.record import Origin, Record
+from bnnrt.converters.pieces import Jump, Pieces, Result
+from bnnrt.converters.record import Record
+from bnnrt.converters.rounding import FLOAT16_BOUND, FLOAT32_BOUND, Bound
 from bnnrt.converters.source_runner import SourceRunner
 from bnnrt.converters.tensors import Extent
 from bnnrt.converters.views import as_image
 from bnnrt.errors import BnnrtError
-from bnnrt.layers import Array, Encoding, Form, Port
-from bnnrt.packing import decode, encode
+from bnnrt.layers import Array, Encoding, Layer, Step, round_up
+from bnnrt.packing import decode
 from bnnrt.progress import track
 from bnnrt.runtimes.model import Backend, Model, accept
 
-
-class Bound(NamedTuple):
-    """Rounding errors, as shares of a tensor's rms or of the value itself, whichever is larger."""
-
-    before_sign: float
-    stored: float
-
-
-FLOAT32_BOUND = Bound(1e-5, 1e-4)
-FLOAT16_BOUND = Bound(1e-2, 2e-2)
 _CHUNK_ELEMENTS = 1 << 24  # of the source's tensors at a time
+_TENSOR_ELEMENTS = 1 << 21  # of one of them, which is compared in float64
 _MAX_CHUNK_ROWS = 128
-_FEW_VALUES = 8
+_MAX_FIXED_ROWS = 32  # where the source takes them a few at a time
 _PEAK = 10  # a Winograd form's largest error over its rms error: it gathers in the corners of a tile
+_MARGIN = 4  # two runs that differ by rounding alone may differ this many times less than a third does
+
+Tensors = dict[str, Array]
+Loader = Callable[[ir.Model], Model]
 
 
 @dataclass
 class Check:
-    """One result of one layer, or one graph output that the host computes."""
+    """One result of one layer, or one graph output."""
 
     layer: str
     op: str
-    kind: str  # "bits" or "values"
+    kind: str  # "bits", "values" or "rows"
     elements: int = 0
-    rounded: int = 0  # bits that differ within rounding
+    rounded: int = 0  # bits or rows that differ within rounding
     wrong: int = 0
     fault: str | None = None
 
@@ -83,161 +85,265 @@ class Verification:
         return asdict(self) | {"passed": self.passed}
 
 
-class _Result(NamedTuple):
-    name: str
-    port: Port
-    origin: Origin
-    check: Check
-    form: Form | None
+class _Chunk(NamedTuple):
+    """Rows that run together. The last of the user's may be filled up, to suit a source whose batch is fixed."""
+
+    feeds: Tensors
+    rows: int
+    real: int
+
+    def marked(self, mask: Array) -> Array:
+        """The rows in which a mask is set anywhere. That is all of them, if the rows are not its first axis."""
+        return np.broadcast_to(self._by_row(mask).any(1), self.rows)
+
+    def tally(self, mask: Array, excused: Array) -> int:
+        """How often a mask is set outside those rows."""
+        counts = np.count_nonzero(self._by_row(mask), axis=1)
+        return int(counts[~excused if len(counts) == self.rows else [not excused.any()]].sum())
+
+    def _by_row(self, mask: Array) -> Array:
+        return mask.reshape(self.rows if mask.ndim and len(mask) % self.rows == 0 else 1, -1)
 
 
 class Verifier:
-    def __init__(self, source: ir.Model, converted: ir.Model, load: Callable[[ir.Model], Model], half: bool) -> None:
-        """`source` must be runnable. `half` says that the backend may use half precision in a float32 model."""
+    def __init__(
+        self,
+        source: ir.Model,
+        converted: ir.Model,
+        load: Loader,
+        half: bool,
+        load_whole: Loader | None = None,
+        written: ir.Model | None = None,
+    ) -> None:
+        """`source` must be runnable. `half` says that the backend may use half precision in a float32 model.
+
+        The whole model runs through `load_whole`, against the source as `written`, where those are not the same.
+        """
         record = Record.of(converted)
         if record is None:
             raise BnnrtError("the converted model has lost the metadata that ties it to its source: convert it again")
-        self._results = list(_results(converted.graph, record))
-        origins = [result.origin for result in self._results]
         known = ir.convenience.create_value_mapping(source.graph)
-        shown = [name for origin in origins for name in (origin.source, origin.tap) if name]
+        shown = [name for origin in record.origins.values() for name in (origin.source, origin.tap) if name]
         ports = [str(value.name) for value in (*converted.graph.inputs, *converted.graph.outputs)]
         if missing := [name for name in (*ports, *shown, *record.plus_signs) if name not in known]:
             raise BnnrtError(f"the converted model is not of this source, which has no tensor {missing[0]!r}")
         _require_repeatable(source.graph)
-        self._source = SourceRunner(source, shown, record.plus_signs)
 
-        half = (
-            half
-            or any(origin.tap_dtype == "float16" for origin in origins)
-            or any(r.port.encoding is Encoding.FLOAT16 for r in self._results)
-        )
+        self._pieces = Pieces(converted, record, load)
+        results = self._pieces.results
+        self._jumps = [j for j in self._pieces.jumps if all(x in known for x in j.inputs if isinstance(x, str))]
+        shown += [result.operand for result in results if result.layer.op.has_weights and result.operand in known]
+        shown += [name for jump in self._jumps for name in jump.inputs if isinstance(name, str)]
+        self._source = SourceRunner(source, shown, record.plus_signs)
+        self._written = SourceRunner(written or source, []) if written or record.plus_signs else None
+        self._optimised = functools.cache(lambda: SourceRunner(source, [], record.plus_signs, optimise=True))
+        self.whole = (load_whole or load)(converted.clone())
+
+        half = half or any(r.origin.tap_dtype == "float16" or r.port.encoding is Encoding.FLOAT16 for r in results)
         self._bound = FLOAT16_BOUND if half else FLOAT32_BOUND
-        self._host_checks = {
-            str(value.name): Check(str(value.name), "output", "values")
-            for value in converted.graph.outputs
-            if value.name not in record.origins and value.dtype is not None and value.dtype.is_floating_point()
+        self._checks = {
+            r.name: Check(str(r.node.name), r.node.op_type, "bits" if r.port.encoding.packed else "values")
+            for r in results
         }
-        self._cut, self.whole = load(_cut(converted)), load(converted.clone())
-        elements = sum(result.port.pixels * result.port.channels for result in self._results) + sum(
-            math.prod(size or 1 for size in info.shape[1:]) for info in self._source.inputs
-        )
-        self._rows = self._source.fixed_batch or int(np.clip(_CHUNK_ELEMENTS // elements, 2, _MAX_CHUNK_ROWS))
+        hosted = [info for info in self.whole.outputs if info.name not in self._checks and info.dtype.kind == "f"]
+        self._host_checks = [Check(info.name, "output", "values") for info in hosted]
+        self._whole_checks = [Check(info.name, "whole model's output", "rows") for info in self.whole.outputs]
+        self._least: dict[str, float] = {}  # for a result whose sums have cancelled, the size of their terms
+
+        sizes = [math.prod(size or 1 for size in info.shape[1:]) for info in self._source.inputs]
+        sizes += [result.port.pixels * result.port.channels for result in results] + [j.elements for j in self._jumps]
+        self._step = self._source.fixed_batch or 1
+        most = _MAX_FIXED_ROWS if self._source.fixed_batch else _MAX_CHUNK_ROWS
+        rows = max(2, min(_CHUNK_ELEMENTS // sum(sizes), _TENSOR_ELEMENTS // max(sizes), most))
+        self._inputs, self._rows = self.whole.inputs, self.whole.fixed_batch or round_up(rows, self._step)
 
     def run(
         self, inputs: Mapping[str, Any] | None, labels: Array | None, deployed: Model | None = None
     ) -> Verification:
         """`deployed` is a model that must equal the converted one bit for bit, such as one compiled from it earlier."""
         chunks = self._generated() if inputs is None else self._given(inputs, labels)
-        checks = [result.check for result in self._results] + list(self._host_checks.values())
-        twins = {
-            info.name: Check(info.name, "compiled output", "values") for info in (deployed.outputs if deployed else ())
-        }
-        verification = Verification(checks + list(twins.values()), self.whole.backend.value)
+        twins = [Check(info.name, "compiled output", "values") for info in (deployed.outputs if deployed else ())]
+        checks = [*self._checks.values(), *self._host_checks, *self._whole_checks, *twins]
+        verification, first = Verification(checks, self.whole.backend.value), self.whole.outputs[0].name
         theirs, ours = [], []
-        for feeds, rows in track(chunks, "Verifying", len(chunks)):
-            expected = self._source.run(feeds)
-            self._check_layers(feeds, expected)
-            outputs = self.whole.run(feeds)
-            for name, found in (deployed.run(feeds) if deployed else {}).items():
-                twins[name].elements += found.size
-                twins[name].wrong += int(np.count_nonzero((found != outputs[name]) & (outputs[name] == outputs[name])))
-            verification.rows += rows
-            verification.matching_rows += self._matching(outputs, expected, _rows(feeds), rows)
-            first = self.whole.outputs[0].name
+        for chunk in track(chunks, "Verifying", len(chunks)):
+            source = chunk.feeds | self._source.run(chunk.feeds)
+            written = self._written.run(chunk.feeds) if self._written else source
+            outputs = self.whole.run(chunk.feeds)
+            verification.rows += chunk.real
+            verification.matching_rows += self._check(chunk, source, written, outputs)
+            for check, found in zip(twins, deployed.run(chunk.feeds).values() if deployed else (), strict=True):
+                check.elements += found.size
+                check.wrong += int(np.count_nonzero(rounding.differs(found, outputs[check.layer], 0)))
             if labels is not None:
-                theirs.append(expected[first][:rows])
-                ours.append(outputs[first][:rows])
+                theirs.append(written[first].reshape(chunk.rows, -1)[: chunk.real])
+                ours.append(outputs[first].reshape(chunk.rows, -1)[: chunk.real])
         if labels is not None:
             verification.source_accuracy, verification.accuracy = (
                 accuracy(np.concatenate(y), labels) for y in (theirs, ours)
             )
         return verification
 
-    def _generated(self) -> list[tuple[dict[str, Array], int]]:
-        repeats = range(-(-16 // self._rows) if self._source.fixed_batch else 1)
+    def _generated(self) -> list[_Chunk]:
+        repeats = range(-(-16 // self._rows) if self.whole.fixed_batch else 1)
         return [
-            (generated(self._source.inputs, self._rows, kind, seed), self._rows)
+            _Chunk(generated(self._inputs, self._rows, kind, seed), self._rows, self._rows)
             for kind in get_args(Kind)
             for seed in repeats
         ]
 
-    def _given(self, inputs: Mapping[str, Any], labels: Array | None) -> list[tuple[dict[str, Array], int]]:
-        """Slices of the rows, and how many of each are real: the last is filled up if the source's batch is fixed."""
+    def _given(self, inputs: Mapping[str, Any], labels: Array | None) -> list[_Chunk]:
         arrays = accept(self._source.inputs, inputs)
-        total, fixed = _rows(arrays), self._source.fixed_batch
-        if total == 0 or any(array.ndim and len(array) != total for array in arrays.values()):
-            raise BnnrtError("the inputs must have the same number of rows, and at least one")
+        counts = {name: len(array) for name, array in arrays.items() if array.ndim}
+        total, even = max(counts.values(), default=1), len(set(counts.values())) < 2
+        if 0 in counts.values():
+            raise BnnrtError("the inputs must have at least one row")
         if labels is not None and (labels.dtype.kind not in "buif" or labels.shape[:1] != (total,)):
             raise BnnrtError(f"the labels are {labels.dtype}{list(labels.shape)}, not numbers for {total} rows")
+        if not even:  # they have several batch axes, or else running them says what is wrong
+            self.whole.signature.common_rows(counts)
+            return [_Chunk(arrays, total, total)]
         chunks = []
         for first in range(0, total, self._rows):
-            rows = min(self._rows, total - first)
-            taken = np.arange(first, first + fixed) % total if fixed else slice(first, first + rows)
-            chunks.append(({name: array[taken] if array.ndim else array for name, array in arrays.items()}, rows))
+            real = min(self._rows, total - first)
+            rows = round_up(real, self._step)
+            taken = slice(first, first + rows) if rows == real else np.arange(first, first + rows) % total
+            chunks.append(_Chunk({name: x[taken] if x.ndim else x for name, x in arrays.items()}, rows, real))
         return chunks
 
-    def _check_layers(self, feeds: dict[str, Array], expected: dict[str, Array]) -> None:
-        images = {result.name: _image(result, expected[result.origin.source]) for result in self._results}
-        tensors = feeds | expected
-        given = {_fed(r.name): encode(images[r.name], r.port) for r in self._results}
-        shapes = {info.name: info.shape[1:] for info in self._cut.inputs}
-        got = self._cut.run_whole(
-            {
-                name: x.reshape(-1, *shapes[name]) if name in given else x
-                for name, x in (feeds | given).items()
-                if name in shapes
-            }
-        )
-        for result in self._results:
-            wanted, found, check = images[result.name], decode(got[result.name], result.port), result.check
+    def _check(self, chunk: _Chunk, source: Tensors, written: Tensors, outputs: Tensors) -> int:
+        """Returns how many rows give the source's outputs."""
+        cut = self._pieces.run(chunk.feeds, source)
+        flipped, unfed = np.zeros((2, chunk.rows), bool)
+        for result in self._pieces.results:
+            wanted, check = result.image(source[result.origin.source]), self._checks[result.name]
+            compare = self._compare_bits if result.port.encoding.packed else self._compare_values
+            rounded, wrong = compare(result, decode(cut[result.name], result.port), wanted, source)
             check.elements += wanted.size
-            if not result.port.encoding.packed:
-                check.wrong += int(np.count_nonzero(~self._close(found, wanted, self._bound_of(result))))
-            elif (differ := (found != wanted) & np.isfinite(wanted)).any():
-                low, high = self._range(result, tensors)
-                wrong = np.count_nonzero(differ & ((found < np.minimum(low, high)) | (found > np.maximum(low, high))))
-                check.wrong, check.rounded = (
-                    check.wrong + int(wrong),
-                    check.rounded + int(np.count_nonzero(differ) - wrong),
-                )
-        for name, check in self._host_checks.items():
-            check.elements += expected[name].size
-            check.wrong += int(np.count_nonzero(~self._close(got[name], expected[name])))
+            check.rounded += chunk.tally(rounded, unfed)
+            check.wrong += chunk.tally(wrong, unfed)
+            flipped |= chunk.marked(rounded | wrong)
+            if result.port.encoding is Encoding.SIGNS:  # a float16 Sign may make 0 of NaN, which no bit can pass on
+                unfed |= self._reach(chunk.marked(wanted == 0))
+        self._check_host(chunk, source, cut, unfed)
 
-    def _range(self, result: _Result, tensors: dict[str, Array]) -> list[Array]:
-        """The source's activations when the value that they are taken from is a rounding error lower, and higher."""
+        explanations, explained = self._explanations(chunk, source, cut), self._reach(flipped)
+        matching = np.arange(chunk.rows) < chunk.real
+        for check in self._whole_checks:
+            name, found = check.layer, outputs[check.layer]
+            if found.shape != written[name].shape and self.whole.backend is not Backend.TENSORRT:
+                check.fault = f"its shape is {list(found.shape)}, and the source's {list(written[name].shape)}"
+            differing = self._rows_apart(chunk, name, outputs, written) & (np.arange(chunk.rows) < chunk.real)
+            unexplained = differing & self._rows_apart(chunk, name, outputs, source)
+            while (unexplained := unexplained & ~explained).any() and (more := next(explanations, None)) is not None:
+                explained |= self._reach(more)
+            check.elements += chunk.real
+            check.wrong += int(unexplained.sum())
+            check.rounded += int(differing.sum() - unexplained.sum())
+            matching &= ~differing
+        return int(matching.sum())
+
+    def _compare_values(self, result: Result, found: Array, wanted: Array, source: Tensors) -> tuple[Array, Array]:
+        share = self._bound_of(result).stored
+        wrong = rounding.differs(found, wanted, share) & np.isfinite(wanted)
+        if wrong.any() and (terms := self._uncancelled(result, result.origin.source, source)) is not None:
+            self._least[result.name] = least = float(rounding.sizes(terms).min())
+            wrong &= rounding.differs(found, wanted, share, least)
+        return np.zeros((), bool), wrong
+
+    def _compare_bits(self, result: Result, found: Array, wanted: Array, source: Tensors) -> tuple[Array, Array]:
+        """Where they differ within rounding, and where beyond it."""
+        wrong = differ = (found != wanted) & np.isfinite(wanted)
+        if wrong.any():
+            wrong = wrong & rounding.outside(found, *self._range(result, source))
+        if wrong.any() and (terms := self._uncancelled(result, str(result.origin.tap), source)) is not None:
+            wrong = wrong & rounding.outside(found, *self._range(result, source, terms))
+        return differ & ~wrong, wrong
+
+    def _check_host(self, chunk: _Chunk, source: Tensors, cut: Tensors, excused: Array) -> None:
+        """The host's nodes read the source's tensors here, but may round them another way at a sign of their own."""
+        for check in self._host_checks:
+            wanted = source[check.layer]
+            wrong = self._apart(check.layer, cut, source) & np.isfinite(wanted)
+            if wrong.any() and self._jumps:
+                rounded = np.any([self._rounded(chunk, jump, source, cut) for jump in self._jumps], axis=0)
+                excused = excused | self._reach(rounded)
+            check.elements += wanted.size
+            check.wrong += chunk.tally(wrong, excused)
+
+    def _explanations(self, chunk: _Chunk, source: Tensors, cut: Tensors) -> Iterator[Array]:
+        """Rows that rounding may have changed although no bit of the pieces differed. Each costs more than the last."""
+        # The pieces are each right, so where they disagree with the source in a chain, their rounding has grown.
+        for other in (lambda: self._pieces.chained(chunk.feeds, cut), lambda: self._optimised().run(chunk.feeds)):
+            outputs = other()
+            for check in self._whole_checks:
+                yield self._rows_apart(chunk, check.layer, outputs, source, _MARGIN)
+        # The host fuses its own nodes in the whole model, where their results cannot be seen.
+        for jump in self._jumps:
+            yield chunk.marked(np.not_equal(*self._jump_range(jump, source)))
+        for result in self._pieces.results if self._pieces.has_host_nodes else ():
+            exact = result.origin.tap in self._pieces.unsummed or (
+                result.layer.op.is_binary and not result.layer.shortcut
+            )
+            if result.port.encoding.packed and not exact:
+                yield chunk.marked(np.not_equal(*self._range(result, source)))
+
+    def _reach(self, rows: Array) -> Array:
+        """The rows that a change to these can reach."""
+        return rows if self.whole.signature.independent_rows else np.full(rows.shape, rows.any())
+
+    def _range(self, result: Result, source: Tensors, like: Array | None = None) -> list[Array]:
+        """The source's activations when the value that they are taken from is a rounding error lower, and higher.
+
+        The error is that of the tensor `like`, if one is given.
+        """
         origin = result.origin
         assert origin.tap and origin.tap_extent
-        tap = tensors[origin.tap]
-        image = as_image(tap, Extent(*origin.tap_extent), origin.tap_channels_last).astype(np.float64)
-        error = self._bound_of(result).before_sign * _sizes(np.nan_to_num(image, posinf=0, neginf=0))
-        error = (error if origin.tap_channels_last else error.transpose(0, 3, 1, 2)).reshape(tap.shape)
-        with np.errstate(over="ignore"):
-            nudged = [(tap + nudge).astype(tap.dtype) for nudge in (-error, error)]
-        return [_image(result, tensor) for tensor in self._source.rerun(origin.source, origin.tap, nudged, tensors)]
+        before = source[origin.tap]
+        image = as_image(before if like is None else like, Extent(*origin.tap_extent), origin.tap_channels_last)
+        error = self._bound_of(result).before_sign * rounding.channel_sizes(image)
+        error = (error if origin.tap_channels_last else error.transpose(0, 3, 1, 2)).reshape(before.shape)
+        nudged = rounding.nudged(before, error)
+        if result.port.encoding is Encoding.TERNARY:  # no threshold gives NaN the middle of three levels
+            nudged = [np.where(np.isnan(x), x.dtype.type(far), x) for x, far in zip(nudged, (-1e4, 1e4), strict=True)]
+        return [result.image(tensor) for tensor in self._source.rerun(origin.source, origin.tap, nudged, source)]
 
-    def _bound_of(self, result: _Result) -> Bound:
-        if result.form is None or self.whole.backend is Backend.CPU:  # which sums directly
+    def _jump_range(self, jump: Jump, source: Tensors) -> list[Array]:
+        before = source[jump.moved]
+        error = (FLOAT16_BOUND if before.dtype == np.float16 else self._bound).before_sign * rounding.sizes(before)
+        return [jump(source | {jump.moved: x}) for x in rounding.nudged(before, error)]
+
+    def _rounded(self, chunk: _Chunk, jump: Jump, source: Tensors, cut: Tensors) -> Array:
+        """The rows in which the host's node gives other results than in the source, all within rounding."""
+        low, high = self._jump_range(jump, source)
+        found = jump(cut | {name: source[name] for name in self._checks if name in source})
+        if found.shape != low.shape:  # its rows are not its first axis, and the source took them one batch at a time
+            return chunk.marked(low != high)
+        return chunk.marked(found != jump(source)) & ~chunk.marked(rounding.outside(found, low, high))
+
+    def _uncancelled(self, result: Result, name: str, source: Tensors) -> Array | None:
+        """A tensor after the layer, with random signs on its input. Sums that cancel still round as their terms do."""
+        if not result.layer.op.has_weights or result.operand not in source:
+            return None
+        x = source[result.operand]
+        scrambled = np.where(np.random.default_rng(0).integers(0, 2, x.shape, bool), x, -x)
+        return self._source.rerun(name, result.operand, [scrambled], source)[0]
+
+    def _bound_of(self, result: Result) -> Bound:
+        if result.layer.form is None or self.whole.backend is Backend.CPU:  # which sums directly
             return self._bound
-        largest = _PEAK * result.form.error(half=self._bound is FLOAT16_BOUND)
+        largest = _PEAK * result.layer.form.error(half=self._bound is FLOAT16_BOUND)
         return Bound(*(max(own, largest) for own in self._bound))
 
-    def _close(self, found: Array, wanted: Array, bound: Bound | None = None) -> Array:
-        if wanted.dtype.kind != "f":
-            return found == wanted
-        finite = np.isfinite(wanted)
-        sizes = np.abs(wanted, where=finite, out=np.zeros(wanted.shape), dtype=np.float64)
-        error = (bound or self._bound).stored * np.maximum(sizes, np.sqrt(np.mean(sizes**2)) if sizes.size else 0)
-        with np.errstate(invalid="ignore"):
-            return ~finite | (np.abs(found.astype(np.float64) - wanted) <= error)
+    def _apart(self, name: str, found: Tensors, wanted: Tensors, margin: float = 1) -> Array:
+        if found[name].size != wanted[name].size:
+            return np.ones(wanted[name].shape, bool)
+        bound = FLOAT16_BOUND if wanted[name].dtype == np.float16 else self._bound
+        share, least = bound.stored / margin, self._least.get(name, 0)
+        return rounding.differs(found[name].reshape(wanted[name].shape), wanted[name], share, least)
 
-    def _matching(self, outputs: dict[str, Array], expected: dict[str, Array], batch: int, rows: int) -> int:
-        matches = np.ones(batch, bool)
-        for name, found in outputs.items():
-            close = self._close(found, expected[name])
-            matches &= close.reshape(batch, -1).all(1) if close.shape[:1] == (batch,) else close.all()
-        return int(matches[:rows].sum())
+    def _rows_apart(self, chunk: _Chunk, name: str, found: Tensors, wanted: Tensors, margin: float = 1) -> Array:
+        return chunk.marked(self._apart(name, found, wanted, margin))
 
 
 def accuracy(scores: Array, labels: Array) -> float:
@@ -252,25 +358,28 @@ def accuracy(scores: Array, labels: Array) -> float:
 def compare_constants(converted: ir.Model, fresh: ir.Model, verification: Verification) -> None:
     """Catches what inputs may never reach, such as a threshold far out in a tail, by converting the source anew."""
     layers = {node.name: nodes.to_layer(node) for node in fresh.graph if nodes.is_portable(node)}
-    checks = {check.layer: check for check in verification.checks if check.op != "output"}
+    checks = {check.layer: check for check in verification.checks if check.kind != "rows" and check.op != "output"}
     for node in filter(nodes.is_portable, converted.graph):
         layer, wanted = nodes.to_layer(node), layers.get(node.name)
         if wanted != layer or wanted is None:  # another release may fuse differently
             continue
+        # So may it leave a channel as it is, where this one mirrors it for the sake of NaN.
+        alike = _below(layer) == _below(wanted)
         for what, found, right in (
             ("weights", layer.weights, wanted.weights),
             ("thresholds or scales", layer.table.T, wanted.table.T),
         ):
             if found is not None and right is not None:
+                tolerance = 0 if found.dtype.kind == "i" else 1e-5
                 same = (
-                    found == right
-                    if found.dtype.kind == "i"
-                    else np.isclose(found, right, rtol=1e-5, atol=1e-6, equal_nan=True)
+                    np.isclose(found, right, tolerance, tolerance / 10, equal_nan=True).reshape(len(found), -1).all(1)
                 )
-                if not same.all():
-                    checks[
-                        str(node.name)
-                    ].fault = f"its {what} for channel {np.argwhere(~same)[0][0]} are not the source's"
+                if (wrong := np.flatnonzero(alike & ~same)).size:
+                    checks[str(node.name)].fault = f"its {what} for channel {wrong[0]} are not the source's"
+
+
+def _below(layer: Layer) -> Array:
+    return next((rows[-2] for step, rows in layer.epilogue() if step is Step.SIGN), np.zeros(layer.channels))
 
 
 def _require_repeatable(graph: ir.Graph) -> None:
@@ -285,58 +394,3 @@ def _require_repeatable(graph: ir.Graph) -> None:
 def _is_true(flag: ir.Value | None) -> bool:
     stored = ir.convenience.get_const_tensor(flag) if flag else None
     return stored is not None and bool(stored.numpy().all())
-
-
-def _sizes(image: Array) -> Array:
-    """What each value's rounding error is a share of: itself, or its channel's rms if that is larger.
-
-    A gamma folded into the weights can make channels differ a millionfold. But a channel of few distinct values may
-    hold nothing except sums that cancel, and then the whole tensor's rms is the better guide.
-    """
-    columns = np.sort(image.reshape(-1, image.shape[-1]), axis=0)
-    squares, distinct = np.mean(columns**2, axis=0), np.count_nonzero(np.diff(columns, axis=0), axis=0) + 1
-    return np.maximum(np.abs(image), np.sqrt(np.maximum(squares, squares.mean() * (distinct < _FEW_VALUES))))
-
-
-def _rows(feeds: Mapping[str, Array]) -> int:
-    return next((len(array) for array in feeds.values() if array.ndim), 1)
-
-
-def _results(graph: ir.Graph, record: Record) -> Iterator[_Result]:
-    for node in filter(nodes.is_portable, graph):
-        layer = nodes.to_layer(node)
-        for value, port in zip(node.outputs, layer.results, strict=True):
-            if value.name not in record.origins:
-                raise BnnrtError(f"the converted model does not say what {value.name!r} stands for: convert it again")
-            check = Check(str(node.name), node.op_type, "bits" if port.encoding.packed else "values")
-            yield _Result(str(value.name), port, record.origins[str(value.name)], check, layer.form)
-
-
-def _image(result: _Result, tensor: Array) -> Array:
-    """The source's tensor as ours should be: [rows, height, width, channels], with bits as −1, 0 and 1."""
-    port, origin = result.port, result.origin
-    top, bottom, left, right = origin.padding
-    extent = Extent(port.channels, top + port.height + bottom, left + port.width + right)
-    if math.prod(tensor.shape[1:]) != math.prod(extent):
-        raise BnnrtError(f"the converted model is not of this source, whose {origin.source!r} has another shape")
-    image = as_image(tensor, extent, origin.channels_last)[:, top : top + port.height, left : left + port.width]
-    return np.round(image / np.float32(origin.scale)) if port.encoding.packed else image.astype(np.float32)
-
-
-def _fed(name: str) -> str:
-    return f"{name}/from source"
-
-
-def _cut(converted: ir.Model) -> ir.Model:
-    """The model with every result of ours as an output, and with a new input in its place for whatever reads it."""
-    model = converted.clone()
-    graph = model.graph
-    for value in [value for node in graph if nodes.is_portable(node) for value in node.outputs]:
-        if uses := list(value.uses()):
-            fed = ir.Value(name=_fed(str(value.name)), type=value.type, shape=value.shape)
-            graph.inputs.append(fed)
-            for use in uses:
-                use.node.replace_input_with(use.idx, fed)
-        if not value.is_graph_output():
-            graph.outputs.append(value)
-    return model

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -230,3 +231,19 @@ def test_a_command_that_converts_on_its_way_warns_of_float_layers(cli, tmp_path)
 def test_a_compiled_model_cannot_be_compiled_otherwise(cli, converted, option):
     cli("compile", converted, "-o", "compiled.onnx", "--arch", "sm_90")
     cli.refuses(f"{option} comes too late", "compile", "compiled.onnx", "-o", "again.onnx", "--arch", "sm_90", option)
+
+
+def test_strict_warns_if_no_layer_became_binary(cli):
+    net = Net(8)
+    onnx.save(net.model(net.MatMul(net.x, net.rng.normal(size=(8, 3)))), "float.onnx")
+    status, _, warnings = cli.attempt("convert", "float.onnx", "-o", "out.onnx", "--strict")
+    assert (status, "no layer became binary" in warnings) == (0, True)
+
+
+def test_deploy_does_not_write_through_a_link_to_its_input(cli, converted):
+    link = Path("repository/m/1/model.onnx")
+    link.parent.mkdir(parents=True)
+    link.symlink_to(Path(converted).resolve())
+    cli.refuses(
+        "refusing to overwrite the input", "deploy", converted, "--triton", "repository", "--name", "m", "--cpu"
+    )

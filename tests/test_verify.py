@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from networks import Net, run_source
+from networks import SIGNS, Net, run_source
 from onnx import numpy_helper
 
 import bnnrt
@@ -85,6 +85,70 @@ def test_sums_that_cancel_may_round_either_way():
     verification = bnnrt.verify(source, backend="cpu")
     assert verification.passed
     assert any(check.rounded for check in verification.checks)
+
+
+def balanced(net, inputs, outputs):
+    halves = np.repeat([[1], [-1]], inputs // 2, axis=0).repeat(outputs, axis=1)
+    return net.rng.permuted(halves, axis=0) * net.rng.uniform(0.1, 1, outputs)
+
+
+@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize("first", [Net.sign, lambda n, x: n.Clip(x, 0, 0.1)])
+def test_a_tensor_of_nothing_but_cancelled_sums_is_no_fault(first, signed):
+    net = Net(256)
+    y = net.MatMul(first(net, net.x), balanced(net, 256, 32), name="first")
+    source = net.model(*([] if signed else [y]), net.MatMul(net.sign(y if signed else net.Add(y, 9)), net.signs(32, 3)))
+    x = np.abs(net.inputs(20)) + 1
+    verification = bnnrt.verify(source, inputs=x, backend="cpu")
+    assert verification.passed
+    assert signed or verification.matching_rows == 20
+
+
+def test_one_flipped_weight_is_caught_among_cancelled_sums():
+    def flip(words):
+        words[5, 0, 0, 0] ^= 2
+
+    net = Net(256)
+    source = net.model(net.MatMul(net.sign(net.x), balanced(net, 256, 32), name="first"))
+    verification = bnnrt.verify(source, damaged(source, "first.weights", flip), inputs=np.ones((9, 256)), backend="cpu")
+    assert [check.wrong for check in verification.checks if check.layer == "first"] == [9]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("spelling", ["where", "greater", "bare", "larq", "dead-zone"])
+def test_a_black_row_that_the_source_divides_by_zero_is_no_fault(spelling, dtype):
+    net = Net(16, dtype=dtype)
+    unit = net.Div(net.x, net.ReduceL2(net.x, axes=[1]))
+    assert bnnrt.verify(net.model(net.MatMul(SIGNS[spelling](net, unit), net.signs(16, 3))), backend="cpu").passed
+
+
+def behind_a_sign_of_the_hosts(dtype):
+    net = Net(16, 6, 6, dtype=dtype)
+    x = net.Conv(net.sign(net.x), net.signs(16, 16, 1, 1) * net.rng.uniform(0.1, 1))
+    x = net.Sign(net.Conv(x, net.signs(16, 8, 3, 3), group=2))
+    return net.model(net.Mul(x, net.rng.normal(size=(16, 4, 4)), name="gain"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_sign_of_the_hosts_may_round_either_way(dtype):
+    verification = bnnrt.verify(behind_a_sign_of_the_hosts(dtype), backend="cpu")
+    assert verification.passed
+    assert verification.matching_rows < verification.rows
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_fault_behind_a_sign_of_the_hosts_is_caught(dtype):
+    source = behind_a_sign_of_the_hosts(dtype)
+    model = damaged(source, source.graph.node[-1].input[1], lambda gains: gains.put(5, gains.flat[5] + 1))
+    assert [check.op for check in bnnrt.verify(source, model, backend="cpu").checks if check.problem] == ["output"]
+
+
+def test_rounding_that_grows_through_a_softmax_counts_but_is_no_fault():
+    net = Net(16)
+    logits = net.Add(net.MatMul(net.sign(net.x), net.signs(16, 8) * 0.1234567), 30000)
+    verification = bnnrt.verify(net.model(net.Softmax(net.Mul(logits, 1.1))), backend="cpu")
+    assert verification.passed
+    assert verification.matching_rows < verification.rows
 
 
 def test_half_precision_rounds_after_every_node():

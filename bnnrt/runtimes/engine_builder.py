@@ -69,6 +69,7 @@ class EngineBuilder:
                 raise BnnrtError(f"cannot build for {target.arch}: {why}")
 
     def build(self, model: ir.Model, targets: Sequence[Target]) -> tuple[bytes, Manifest]:
+        model = nodes.unsqueezed(model)
         signature, record = Signature.of(model), Record.of(model)
         profiles = [_profile(signature, own) for own in self._options.profiles] or [_profile(signature, None)]
         for profile in profiles:

@@ -4,7 +4,7 @@ import abc
 import enum
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
-from bnnrt.nodes import INDEPENDENT_ROWS_KEY
+from bnnrt.nodes import INDEPENDENT_ROWS_KEY, squeezed_outputs
 from bnnrt.runtimes import cuda, device_arrays
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.rows import sources
@@ -93,6 +93,7 @@ class Signature(NamedTuple):
     independent_rows: bool  # whether a batch may be run in slices, or joined with another
     axes: Mapping[str, str] = {}  # by input, the name of a batch axis that has one
     sources: Mapping[str, list[str]] = {}  # by output, the inputs whose rows reach it, where that is known
+    squeezed: Collection[str] = ()  # the outputs that lose their batch axis when it holds one row
 
     @classmethod
     def of(cls, model: ir.Model) -> "Signature":
@@ -104,6 +105,7 @@ class Signature(NamedTuple):
             model.metadata_props.get(INDEPENDENT_ROWS_KEY) == "1",
             {name: axis.value for name, axis in firsts.items() if isinstance(axis, ir.SymbolicDim) and axis.value},
             sources(model.graph),
+            squeezed_outputs(model.graph),
         )
 
     def common_rows(self, rows: Mapping[str, int]) -> int | None:
@@ -153,9 +155,11 @@ class Model(abc.ABC):
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         """Runs any number of rows from the host's memory, in slices if the batch is fixed or they are many."""
-        if any(map(device_arrays.is_on_gpu, feeds.values())):
-            return self._run_in_place(_by_name(self.inputs, feeds), stream)
-        named = _by_name(self.inputs, feeds)
+        named, on_gpu = _by_name(self.inputs, feeds), any(map(device_arrays.is_on_gpu, feeds.values()))
+        results = self._run_in_place(named, stream) if on_gpu else self._run_from_host(named)
+        return results | {name: results[name][0, ...] for name in self.signature.squeezed if len(results[name]) == 1}
+
+    def _run_from_host(self, named: Mapping[str, Any]) -> dict[str, Array]:
         arrays = {info.name: info.shaped(named[info.name]) for info in self.inputs}
         rows = {name: len(np.atleast_1d(array)) for name, array in arrays.items()}
         if any(info.shape[:1] not in ((None,), arrays[info.name].shape[:1]) for info in self.inputs):

@@ -26,7 +26,8 @@ _REPEATS = 10
 
 
 def foreign_nodes(graph: ir.Graph) -> list[ir.Node]:
-    return [node for node in graph if node.domain != nodes.DOMAIN]
+    squeezed = nodes.squeezed_outputs(graph)
+    return [node for node in graph if node.domain != nodes.DOMAIN and node.outputs[0].name not in squeezed]
 
 
 def require_only_ours(graph: ir.Graph) -> None:
@@ -113,6 +114,7 @@ class NativeModel(Model):
     def __init__(self, model: ir.Model) -> None:
         require_only_ours(model.graph)
         super().__init__(Signature.of(model))
+        model = nodes.unsqueezed(model)
         self.device = cuda.gpu().name
         cuda.gpu().enter()
         self._threads = threading.local()

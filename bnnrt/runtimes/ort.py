@@ -65,7 +65,7 @@ class CpuModel(Model):
     def __init__(self, model: ir.Model, optimise: bool = True) -> None:
         super().__init__(Signature.of(model))
         self.device = f"{platform.machine()} CPU ({cpu_kernels()})"
-        self._session = open_session(ir.to_proto(model).SerializeToString(), optimise=optimise)
+        self._session = open_session(ir.to_proto(nodes.unsqueezed(model)).SerializeToString(), optimise=optimise)
         if self.signature.independent_rows:
             self._slice_rows = HOST_BYTES // row_bytes(model.graph)
 
@@ -84,7 +84,7 @@ class CudaModel(Model):
         self.device = cuda.gpu().name
         if not has_cuda_provider():
             raise BnnrtError("ONNX Runtime has no CUDA provider: uninstall onnxruntime and reinstall onnxruntime-gpu")
-        self._model, self._tf32 = ir.to_proto(model).SerializeToString(), tf32
+        self._model, self._tf32 = ir.to_proto(nodes.unsqueezed(model)).SerializeToString(), tf32
         self._session = self._open(graph=False)
         if self.signature.independent_rows:
             programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
