@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from bnnrt import nodes
 from bnnrt.converters.evaluate import evaluate
-from bnnrt.converters.graphs import RESHAPES, activations, constant, is_elementwise, op_of
+from bnnrt.converters.graphs import RESHAPES, activations, constant, is_elementwise, op_of, reads
 from bnnrt.converters.record import Origin, Record
 from bnnrt.converters.tensors import Extent
 from bnnrt.converters.thresholds import COMPARISONS
@@ -53,6 +53,10 @@ class Jump(NamedTuple):
     moved: str  # that input
     elements: int  # of it, in a row
 
+    @property
+    def name(self) -> str:
+        return str(self.node.outputs[0].name)
+
     def __call__(self, tensors: Mapping[str, Array]) -> Array:
         return evaluate(self.node, [tensors[x] if isinstance(x, str) else x for x in self.inputs], self.opset)[0]
 
@@ -65,7 +69,7 @@ class Pieces:
         self.results = list(_results(graph, record))
         self.unsummed = _unsummed(graph)
         jumps = (_jump(node, model.opset_imports[""]) for node in graph)
-        self.jumps = [jump for jump in jumps if jump and jump.node.outputs[0].name not in self.unsummed]
+        self.jumps = [jump for jump in jumps if jump and jump.name not in self.unsummed]
         for value in (value for node in graph if nodes.is_portable(node) for value in node.outputs):
             if uses := list(value.uses()):
                 graph.inputs.append(fed := ir.Value(name=_fed(str(value.name)), type=value.type, shape=value.shape))
@@ -73,8 +77,12 @@ class Pieces:
                     use.node.replace_input_with(use.idx, fed)
             if not value.is_graph_output():
                 graph.outputs.append(value)
-        read = (value for jump in self.jumps for value in activations(jump.node) if value.producer())
-        graph.outputs.extend(value for value in dict.fromkeys(read) if not value.is_graph_output())
+        jumped = [jump.node.outputs[0] for jump in self.jumps]
+        graph.outputs.extend(value for value in jumped if not value.is_graph_output())
+        self.after_jumps = {value.name for value in jumped}  # within their own pieces
+        for node in graph:
+            if any(value.name in self.after_jumps for value in reads(node)):
+                self.after_jumps.update(value.name for value in node.outputs)
         self._model = functools.cache(lambda: load(model))
 
     def run(self, feeds: Mapping[str, Array], source: Mapping[str, Array]) -> dict[str, Array]:

@@ -131,9 +131,11 @@ class Verifier:
 
         self._pieces = Pieces(converted, record, load)
         results = self._pieces.results
-        self._jumps = [j for j in self._pieces.jumps if all(x in known for x in j.inputs if isinstance(x, str))]
+        self._jumps = [
+            j for j in self._pieces.jumps if all(x in known for x in (*j.inputs, j.name) if isinstance(x, str))
+        ]
         shown += [result.operand for result in results if result.layer.op.has_weights and result.operand in known]
-        shown += [name for jump in self._jumps for name in jump.inputs if isinstance(name, str)]
+        shown += [name for jump in self._jumps for name in (*jump.inputs, jump.name) if isinstance(name, str)]
         self._source = SourceRunner(source, shown, record.plus_signs)
         self._written = SourceRunner(written or source, []) if written or record.plus_signs else None
         self._optimised = functools.cache(lambda: SourceRunner(source, [], record.plus_signs, optimise=True))
@@ -151,7 +153,9 @@ class Verifier:
         self._least: dict[str, float] = {}  # for a result whose sums have cancelled, the size of their terms
 
         sizes = [math.prod(size or 1 for size in info.shape[1:]) for info in self._source.inputs]
-        sizes += [result.port.pixels * result.port.channels for result in results] + [j.elements for j in self._jumps]
+        sizes += [result.port.pixels * result.port.channels for result in results] + [
+            2 * j.elements for j in self._jumps
+        ]
         self._step = self._source.fixed_batch or 1
         most = _MAX_FIXED_ROWS if self._source.fixed_batch else _MAX_CHUNK_ROWS
         rows = max(2, min(_CHUNK_ELEMENTS // sum(sizes), _TENSOR_ELEMENTS // max(sizes), most))
@@ -211,23 +215,33 @@ class Verifier:
             chunks.append(_Chunk({name: x[taken] if x.ndim else x for name, x in arrays.items()}, rows, real))
         return chunks
 
-    def _check(self, chunk: _Chunk, source: Tensors, written: Tensors, outputs: Tensors) -> int:
-        """Returns how many rows give the source's outputs."""
-        cut = self._pieces.run(chunk.feeds, source)
+    def _check_pieces(self, chunk: _Chunk, source: Tensors, cut: Tensors) -> Array:
+        """Returns the rows in which a bit differs."""
         flipped, unfed = np.zeros((2, chunk.rows), bool)
+        rounded_by_host = functools.cache(lambda: self._rounded_by_host(chunk, source, cut))
+
+        def count(check: Check, name: str, wrong: Array) -> None:
+            jumped = wrong.any() and name in self._pieces.after_jumps
+            check.elements += wrong.size
+            check.wrong += chunk.tally(wrong, unfed | rounded_by_host() if jumped else unfed)
+
         for result in self._pieces.results:
             wanted, check = result.image(source[result.origin.source]), self._checks[result.name]
             compare = self._compare_bits if result.port.encoding.packed else self._compare_values
             rounded, wrong = compare(result, decode(cut[result.name], result.port), wanted, source)
-            check.elements += wanted.size
+            count(check, result.name, wrong)
             check.rounded += chunk.tally(rounded, unfed)
-            check.wrong += chunk.tally(wrong, unfed)
             flipped |= chunk.marked(rounded | wrong)
             if result.port.encoding is Encoding.SIGNS:  # a float16 Sign may make 0 of NaN, which no bit can pass on
                 unfed |= self._reach(chunk.marked(wanted == 0))
-        self._check_host(chunk, source, cut, unfed)
+        for check in self._host_checks:
+            count(check, check.layer, self._apart(check.layer, cut, source) & np.isfinite(source[check.layer]))
+        return self._reach(flipped)
 
-        explanations, explained = self._explanations(chunk, source, cut), self._reach(flipped)
+    def _check(self, chunk: _Chunk, source: Tensors, written: Tensors, outputs: Tensors) -> int:
+        """Returns how many rows give the source's outputs."""
+        cut = self._pieces.run(chunk.feeds, source)
+        explained, explanations = self._check_pieces(chunk, source, cut), self._explanations(chunk, source, cut)
         matching = np.arange(chunk.rows) < chunk.real
         for check in self._whole_checks:
             name, found = check.layer, outputs[check.layer]
@@ -259,17 +273,6 @@ class Verifier:
         if wrong.any() and (terms := self._uncancelled(result, str(result.origin.tap), source)) is not None:
             wrong = wrong & rounding.outside(found, *self._range(result, source, terms))
         return differ & ~wrong, wrong
-
-    def _check_host(self, chunk: _Chunk, source: Tensors, cut: Tensors, excused: Array) -> None:
-        """The host's nodes read the source's tensors here, but may round them another way at a sign of their own."""
-        for check in self._host_checks:
-            wanted = source[check.layer]
-            wrong = self._apart(check.layer, cut, source) & np.isfinite(wanted)
-            if wrong.any() and self._jumps:
-                rounded = np.any([self._rounded(chunk, jump, source, cut) for jump in self._jumps], axis=0)
-                excused = excused | self._reach(rounded)
-            check.elements += wanted.size
-            check.wrong += chunk.tally(wrong, excused)
 
     def _explanations(self, chunk: _Chunk, source: Tensors, cut: Tensors) -> Iterator[Array]:
         """Rows that rounding may have changed although no bit of the pieces differed. Each costs more than the last."""
@@ -313,13 +316,17 @@ class Verifier:
         error = (FLOAT16_BOUND if before.dtype == np.float16 else self._bound).before_sign * rounding.sizes(before)
         return [jump(source | {jump.moved: x}) for x in rounding.nudged(before, error)]
 
-    def _rounded(self, chunk: _Chunk, jump: Jump, source: Tensors, cut: Tensors) -> Array:
-        """The rows in which the host's node gives other results than in the source, all within rounding."""
-        low, high = self._jump_range(jump, source)
-        found = jump(cut | {name: source[name] for name in self._checks if name in source})
-        if found.shape != low.shape:  # its rows are not its first axis, and the source took them one batch at a time
-            return chunk.marked(low != high)
-        return chunk.marked(found != jump(source)) & ~chunk.marked(rounding.outside(found, low, high))
+    def _rounded_by_host(self, chunk: _Chunk, source: Tensors, cut: Tensors) -> Array:
+        """The rows in which a sign of the host's gives other results than in the source, all within rounding."""
+        rows = np.zeros(chunk.rows, bool)
+        for jump in self._jumps:
+            (low, high), found = self._jump_range(jump, source), cut[jump.name]
+            if found.shape != low.shape:  # its rows are not its first axis, and the source took a batch at a time
+                rows |= chunk.marked(low != high)
+            else:
+                differ = rounding.differs(found, source[jump.name], 0)
+                rows |= chunk.marked(differ) & ~chunk.marked(differ & rounding.outside(found, low, high))
+        return self._reach(rows)
 
     def _uncancelled(self, result: Result, name: str, source: Tensors) -> Array | None:
         """A tensor after the layer, with random signs on its input. Sums that cancel still round as their terms do."""

@@ -143,6 +143,14 @@ def test_a_fault_behind_a_sign_of_the_hosts_is_caught(dtype):
     assert [check.op for check in bnnrt.verify(source, model, backend="cpu").checks if check.problem] == ["output"]
 
 
+@pytest.mark.parametrize("read", [False, True])
+def test_the_host_may_pass_float32_to_its_own_float16_rounding(read):
+    net = Net(8, dtype=np.float16)
+    y = net.Floor(net.Add(net.MatMul(net.sign(net.x), net.signs(8, 8)), net.x))
+    y = net.MatMul(net.sign(net.Slice(y, [1], [8], [1])), net.signs(7, 3)) if read else y
+    assert bnnrt.verify(net.model(y), backend="cpu").passed
+
+
 def test_rounding_that_grows_through_a_softmax_counts_but_is_no_fault():
     net = Net(16)
     logits = net.Add(net.MatMul(net.sign(net.x), net.signs(16, 8) * 0.1234567), 30000)
