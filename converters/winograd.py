@@ -52,4 +52,6 @@ def obstacle(linear: Linear) -> str | None:
         return "it has a stride"
     if any(slide.dilation > 1 for slide in linear.window):
         return "it is dilated"
+    if linear.node.inputs[1] and linear.node.inputs[1].producer():  # no other constant has one
+        return "its weights are quantised"
     return "it has groups" if linear.groups > 1 else None

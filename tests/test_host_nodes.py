@@ -66,6 +66,13 @@ def test_quantised_weights_that_are_binary_convert_beside_those_that_stay():
     assert conversion.report.host_ops["DequantizeLinear"] == 3
 
 
+def test_compile_leaves_a_quantised_3x3_layer_to_the_host():
+    net = Net(8, 4, 4, opset=13)
+    source = net.model(quantised_conv(net, net.x))
+    compiled = bnnrt.compile(source, arch="sm_90", winograd="always")
+    assert [node.op_type for node in compiled.graph.node] == [node.op_type for node in source.graph.node]
+
+
 def test_verification_runs_what_load_runs():
     """With float weights in place of the DequantizeLinear, only a session that optimises goes wrong."""
     net = Net(8, 4, 4, opset=13)
