@@ -9,6 +9,7 @@ import numpy as np
 from bnnrt.converters import functions, weights, winograd
 from bnnrt.converters.epilogue import steps_of
 from bnnrt.converters.functions import Domain
+from bnnrt.converters.graphs import op_of
 from bnnrt.converters.signs import Activation, Recogniser
 from bnnrt.converters.tensors import Concat, Linear, Map, Pad, Sum, Tensor
 from bnnrt.converters.trace import Trace
@@ -157,10 +158,17 @@ class Classifier:
             reason = found.reason if isinstance(found, FloatWeights) else FLOAT_INPUT
             self.verdicts[linear] = Verdict(reason, missed=binary and not stem and linear.weights[0].size > 1)
             small = linear.node.op_type != "Conv" or linear.window.taps == 1
+            worth_taking = binary or ((first or small) and not self._is_integer(linear))
             if linear in self.decisions and (form := self.decisions[linear].form):
                 self.products[linear] = replace(_direct(linear, found), form=form)
-            elif linear.groups == 1 and linear not in self._hosted and linear.gain > 0 and (binary or first or small):
+            elif linear.groups == 1 and linear not in self._hosted and linear.gain > 0 and worth_taking:
                 self.products[linear] = _direct(linear, found)
+
+    def _is_integer(self, linear: Linear) -> bool:
+        """Whether the host dequantises both its operands, the input to more levels than bits can hold."""
+        image = linear.inputs[0]
+        dequantised = op_of(image.value.producer() or linear.node) == "DequantizeLinear"
+        return dequantised and winograd.is_quantised(linear) and not self.recogniser.activation(image)
 
     def _activation(self, linear: Linear) -> Activation | None:
         image, is_conv = linear.inputs[0], linear.node.op_type == "Conv"

@@ -18,6 +18,7 @@ from bnnrt.converters.graphs import LINEAR, activations, constant, dims, op_of
 from bnnrt.converters.read import STORED_BYTES
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, LayerReport
+from bnnrt.converters.source_runner import has_halves
 from bnnrt.converters.squeezes import SQUEEZED
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.views import sample_shape
@@ -75,7 +76,7 @@ def as_written(source: ir.Model, shapes: prepare.Shapes, lowered: Collection[str
         declared = _declared(model.graph)
         prepare.fold(model.graph, {"If", *lowered})  # no shape is known after an If
         prepare.restore_shapes(model.graph, declared)
-    elif any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()):
+    elif has_halves(model.graph):
         Folder(model.graph).run_on_constants()  # in one session it would compute the weights in float32
     stamp_versions(model)
     return model

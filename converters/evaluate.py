@@ -20,6 +20,8 @@ class CannotEvaluate(Exception):
 
 def evaluate(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> list[Array]:
     attributes = tuple(ir.to_proto(attribute).SerializeToString() for attribute in node.attributes.values())
+    if node.op_type == "DequantizeLinear":  # a session takes no array of nibbles
+        inputs = [x.astype(np.int8) if x is not None and x.dtype.name.endswith("int4") else x for x in inputs]
     types = tuple(None if array is None else array.dtype for array in inputs)
     try:
         session = _session(node.op_type, attributes, types, len(node.outputs), opset)

@@ -1,6 +1,6 @@
 """Small questions that every pass asks of an ONNX graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -69,6 +69,15 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
         if own.type == ir.AttributeType.GRAPH:
             yield from (value for inner in own.as_graph() for value in reads(inner))
             yield from own.as_graph().outputs
+
+
+def downstream(graph: Iterable[ir.Node], values: Iterable[ir.Value]) -> set[ir.Value]:
+    """Those values, and all that depend on them. The graph must be sorted."""
+    reached = set(values)
+    for node in graph:
+        if not reached.isdisjoint(reads(node)):
+            reached.update(node.outputs)
+    return reached
 
 
 def remove(node: ir.Node) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from bnnrt import nodes
 from bnnrt.converters.evaluate import evaluate
-from bnnrt.converters.graphs import RESHAPES, activations, constant, is_elementwise, op_of, reads
+from bnnrt.converters.graphs import RESHAPES, activations, constant, downstream, is_elementwise, op_of
 from bnnrt.converters.record import Origin, Record
 from bnnrt.converters.tensors import Extent
 from bnnrt.converters.thresholds import COMPARISONS
@@ -67,6 +67,7 @@ class Pieces:
         graph = model.graph
         self.has_host_nodes = bool(nodes.host_ops(graph))
         self.results = list(_results(graph, record))
+        self.hosted = _hosted(graph)
         self.unsummed = _unsummed(graph)
         jumps = (_jump(node, model.opset_imports[""]) for node in graph)
         self.jumps = [jump for jump in jumps if jump and jump.name not in self.unsummed]
@@ -78,11 +79,8 @@ class Pieces:
             if not value.is_graph_output():
                 graph.outputs.append(value)
         jumped = [jump.node.outputs[0] for jump in self.jumps]
-        graph.outputs.extend(value for value in jumped if not value.is_graph_output())
-        self.after_jumps = {value.name for value in jumped}  # within their own pieces
-        for node in graph:
-            if any(value.name in self.after_jumps for value in reads(node)):
-                self.after_jumps.update(value.name for value in node.outputs)
+        graph.outputs.extend(value for value in dict.fromkeys([*jumped, *self.hosted]) if not value.is_graph_output())
+        self.after_jumps = {value.name for value in downstream(graph, jumped)}  # within their own pieces
         self._model = functools.cache(lambda: load(model))
 
     def run(self, feeds: Mapping[str, Array], source: Mapping[str, Array]) -> dict[str, Array]:
@@ -114,6 +112,15 @@ def _results(graph: ir.Graph, record: Record) -> Iterator[Result]:
             if value.name not in record.origins:
                 raise BnnrtError(f"the converted model does not say what {value.name!r} stands for: convert it again")
             yield Result(str(value.name), port, record.origins[str(value.name)], node, layer, operand)
+
+
+def _hosted(graph: ir.Graph) -> list[ir.Value]:
+    """The outputs that the host computes. Rounding breaks a tie either way, so a choice's scores stand in for it."""
+    choices = [node for node in graph if op_of(node) in ("ArgMax", "ArgMin", "Hardmax", "TopK")]
+    chosen = downstream(graph, [value for node in choices for value in node.outputs])
+    values = dict.fromkeys([*graph.outputs, *(node.inputs[0] for node in choices)])
+    made = (value for value in values if value and value.dtype is not None and value not in chosen)
+    return [value for value in made if (node := value.producer()) and not nodes.is_portable(node)]
 
 
 def _unsummed(graph: ir.Graph) -> set[str | None]:

@@ -39,6 +39,8 @@ class SourceRunner:
 
         for name in plus_signs:
             values[name] = _zero_to_plus(values[name])
+        if has_halves(graph):
+            values.update({name: _rounded(values[name]) for name in names if values[name].producer()})
         graph.outputs.clear()
         graph.outputs.extend(values[name] for name in names)
         for value in (value for node in graph for value in node.outputs):
@@ -101,6 +103,20 @@ class SourceRunner:
                 results = evaluate(node, inputs, self._opset)
             tensors.update(zip((str(value.name) for value in node.outputs), results, strict=True))
         return tensors
+
+
+def has_halves(graph: ir.Graph) -> bool:
+    return any(value.dtype == ir.DataType.FLOAT16 for value in (*graph.inputs, *graph.initializers.values()))
+
+
+def _rounded(value: ir.Value) -> ir.Value:
+    """Has its readers see a float16 tensor as it is shown. The CPU provider would pass them float32."""
+    node, copy = value.producer(), ir.Value(name=value.name, type=value.type)
+    assert node and node.graph
+    value.replace_all_uses_with(copy, replace_graph_outputs=True)
+    value.name = f"{value.name}/unrounded"
+    node.graph.insert_after(node, ir.node("Identity", [value], outputs=[copy], name=value.name))
+    return copy
 
 
 def _joined(parts: list[Array]) -> Array:

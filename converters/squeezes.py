@@ -7,7 +7,18 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters.batch import ANY_BATCH, varies
-from bnnrt.converters.graphs import Builder, attribute, constant, dims, input_at, is_elementwise, op_of, reads, setting
+from bnnrt.converters.graphs import (
+    Builder,
+    attribute,
+    constant,
+    dims,
+    downstream,
+    input_at,
+    is_elementwise,
+    op_of,
+    reads,
+    setting,
+)
 
 SQUEEZED = "squeezed"  # a key of an output's `meta`
 
@@ -20,7 +31,8 @@ def keep_batch(graph: ir.Graph) -> None:
             continue
         outputs = None if any(map(varies, shape[1:])) else _outputs_without_batch(node.outputs[0])
         if outputs is None:
-            _forget_shapes(node)
+            for value in downstream(graph, node.outputs):
+                value.shape = None
             continue
         names, build = {value.name for value in outputs}, Builder(node)
         reshape = build.op("Reshape", node.inputs[0], np.array([-1, *shape[1:]], np.int64))
@@ -63,13 +75,3 @@ def _stays_thin(node: ir.Node, thin: set[ir.Value]) -> bool | None:
         axis = attribute(node, "axis", 0 if op == "ArgMax" else -1)
         return True if -rank < axis < 0 or (op == "ArgMax" and axis == -1) else False if axis == rank - 1 > 0 else None
     return None
-
-
-def _forget_shapes(squeeze: ir.Node) -> None:
-    assert squeeze.graph
-    after = set(squeeze.outputs)
-    for node in squeeze.graph:
-        if after.intersection(reads(node)):
-            after.update(node.outputs)
-    for value in after:
-        value.shape = None

@@ -25,7 +25,7 @@ from bnnrt.converters.inputs import Kind, generated
 from bnnrt.converters.pieces import Jump, Pieces, Result
 from bnnrt.converters.record import Record
 from bnnrt.converters.rounding import FLOAT16_BOUND, FLOAT32_BOUND, Bound
-from bnnrt.converters.source_runner import SourceRunner
+from bnnrt.converters.source_runner import SourceRunner, has_halves
 from bnnrt.converters.tensors import Extent
 from bnnrt.converters.views import as_image
 from bnnrt.errors import BnnrtError
@@ -40,6 +40,7 @@ _MAX_CHUNK_ROWS = 128
 _MAX_FIXED_ROWS = 32  # where the source takes them a few at a time
 _PEAK = 10  # a Winograd form's largest error over its rms error: it gathers in the corners of a tile
 _MARGIN = 4  # two runs that differ by rounding alone may differ this many times less than a third does
+_FICKLE_SHARE = 0.25  # if optimising changes more of the source's rows than this, it may change any
 
 Tensors = dict[str, Array]
 Loader = Callable[[ir.Model], Model]
@@ -136,8 +137,10 @@ class Verifier:
         ]
         shown += [result.operand for result in results if result.layer.op.has_weights and result.operand in known]
         shown += [name for jump in self._jumps for name in (*jump.inputs, jump.name) if isinstance(name, str)]
-        self._source = SourceRunner(source, shown, record.plus_signs)
-        self._written = SourceRunner(written or source, []) if written or record.plus_signs else None
+        hosted = [str(value.name) for value in self._pieces.hosted if value.name in known]
+        self._source = SourceRunner(source, shown + hosted, record.plus_signs)
+        altered = written or record.plus_signs or has_halves(source.graph)
+        self._written = SourceRunner(written or source, []) if altered else None
         self._optimised = functools.cache(lambda: SourceRunner(source, [], record.plus_signs, optimise=True))
         self.whole = (load_whole or load)(converted.clone())
 
@@ -147,8 +150,7 @@ class Verifier:
             r.name: Check(str(r.node.name), r.node.op_type, "bits" if r.port.encoding.packed else "values")
             for r in results
         }
-        hosted = [info for info in self.whole.outputs if info.name not in self._checks and info.dtype.kind == "f"]
-        self._host_checks = [Check(info.name, "output", "values") for info in hosted]
+        self._host_checks = [Check(name, "output", "values") for name in hosted]
         self._whole_checks = [Check(info.name, "whole model's output", "rows") for info in self.whole.outputs]
         self._least: dict[str, float] = {}  # for a result whose sums have cancelled, the size of their terms
 
@@ -276,11 +278,14 @@ class Verifier:
 
     def _explanations(self, chunk: _Chunk, source: Tensors, cut: Tensors) -> Iterator[Array]:
         """Rows that rounding may have changed although no bit of the pieces differed. Each costs more than the last."""
+
+        def any_apart(outputs: Tensors) -> Array:
+            return np.any([self._rows_apart(chunk, c.layer, outputs, source, _MARGIN) for c in self._whole_checks], 0)
+
         # The pieces are each right, so where they disagree with the source in a chain, their rounding has grown.
-        for other in (lambda: self._pieces.chained(chunk.feeds, cut), lambda: self._optimised().run(chunk.feeds)):
-            outputs = other()
-            for check in self._whole_checks:
-                yield self._rows_apart(chunk, check.layer, outputs, source, _MARGIN)
+        yield any_apart(self._pieces.chained(chunk.feeds, cut))
+        fickle = any_apart(self._optimised().run(chunk.feeds))
+        yield fickle | (fickle.mean() > _FICKLE_SHARE)
         # The host fuses its own nodes in the whole model, where their results cannot be seen.
         for jump in self._jumps:
             yield chunk.marked(np.not_equal(*self._jump_range(jump, source)))

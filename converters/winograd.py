@@ -46,12 +46,17 @@ def is_3x3(linear: Linear) -> bool:
     return linear.node.op_type == "Conv" and linear.window.y.size == linear.window.x.size == 3
 
 
+def is_quantised(linear: Linear) -> bool:
+    """No other weights are still made by a node."""
+    return bool(linear.node.inputs[1] and linear.node.inputs[1].producer())
+
+
 def obstacle(linear: Linear) -> str | None:
     """Why a 3×3 convolution cannot be a WinogradConv."""
     if any(slide.stride > 1 for slide in linear.window):
         return "it has a stride"
     if any(slide.dilation > 1 for slide in linear.window):
         return "it is dilated"
-    if linear.node.inputs[1] and linear.node.inputs[1].producer():  # no other constant has one
+    if is_quantised(linear):
         return "its weights are quantised"
     return "it has groups" if linear.groups > 1 else None

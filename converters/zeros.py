@@ -1,7 +1,7 @@
 """Tells a zero that arrives at a Sign by design from one that is a rounding accident, by running the source.
 
-It is by design if a black image gives one, if noise or whole numbers give one more often than chance does, or if whole
-numbers give evenly spaced values that would reach it.
+It is by design if a black image gives one, if noise, pixels or small whole numbers give one more often than chance
+does, or if whole numbers give evenly spaced values that would reach it.
 """
 
 import functools
@@ -49,6 +49,13 @@ def _reached(runner: SourceRunner, names: list[str]) -> Iterator[str]:
 
     elements = sum(math.prod(size or 1 for size in info.shape[1:]) for info in runner.inputs)
     rows = runner.fixed_batch or int(np.clip(_WHOLE_ELEMENTS // elements, 2, 32))
+    pixels = np.random.default_rng(0).integers
+    given = generated(runner.inputs, rows, "normal")
+    seen = runner.run(
+        {k: pixels(0, 256, x.shape).astype(x.dtype) if x.dtype.kind == "f" else x for k, x in given.items()}
+    )
+    yield from (name for name in names if _often_zero(seen[name]))
+
     lattices: dict[str, _Lattice] = {}
     for seed in range(_WHOLE_RUNS):
         given = generated(runner.inputs, rows, "normal", seed)
@@ -78,6 +85,7 @@ class _Lattice:
         self.grain = np.maximum(self.grain, np.spacing(np.abs(rows).max(0)).astype(np.float64) / _UNIT)
 
     def holds_zero(self) -> bool:
-        """A step that is hardly coarser than the type's own says nothing, and nor do a few elements among many."""
+        """The closer a step is to the type's own, the more elements must have it."""
         assert self.first is not None
-        return bool(((self.step >= 16 * self.grain) & (self.first % np.maximum(self.step, 1) == 0)).mean() > 0.01)
+        coarseness = self.step / self.grain * (self.first % np.maximum(self.step, 1) == 0)
+        return bool((coarseness >= 16).mean() > 0.01 or (coarseness >= 2).mean() > 0.5)

@@ -66,6 +66,21 @@ def test_quantised_weights_that_are_binary_convert_beside_those_that_stay():
     assert conversion.report.host_ops["DequantizeLinear"] == 3
 
 
+@pytest.mark.parametrize(("before", "stem"), [(requantised, "MatMul"), (lambda n, x: x, "DirectConv")])
+def test_a_stem_stays_the_hosts_if_both_its_operands_are_integers(before, stem):
+    net = Net(16, opset=13)
+    weights = net.DequantizeLinear(int8(net, net.rng.integers(-9, 9, (16, 8))), 0.125, int8(net, 0))
+    source = net.model(net.MatMul(net.sign(net.MatMul(before(net, net.x), weights)), net.signs(8, 3)))
+    assert [layer.op for layer in bnnrt.convert(source).report.layers] == [stem, "BinaryFC"]
+
+
+def test_binary_weights_stored_as_nibbles():
+    net = Net(16, opset=21)
+    net.constants.append(helper.make_tensor("w", onnx.TensorProto.INT4, [16, 4], net.signs(64).astype(int).tolist()))
+    y = net.MatMul(net.sign(net.x), net.DequantizeLinear("w", 0.5))
+    assert ops(convert_and_compare(net, y)) == ["PackBits", "BinaryFC"]
+
+
 def test_compile_leaves_a_quantised_3x3_layer_to_the_host():
     net = Net(8, 4, 4, opset=13)
     source = net.model(quantised_conv(net, net.x))

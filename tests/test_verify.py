@@ -151,6 +151,24 @@ def test_the_host_may_pass_float32_to_its_own_float16_rounding(read):
     assert bnnrt.verify(net.model(y), backend="cpu").passed
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_host_reads_float16_results_as_they_are_stored(seed):
+    net = Net(64, dtype=np.float16, seed=seed)
+    logits = net.MatMul(net.sign(net.x), net.signs(64, 8) * net.rng.uniform(0.1, 1, 8))
+    assert bnnrt.verify(net.model(net.Sigmoid(net.Sin(net.Mul(logits, 100)))), backend="cpu").passed
+
+
+@pytest.mark.parametrize("decide", [lambda n, y: n.ArgMax(y, axis=1), lambda n, y: n.Greater(y, 0)])
+def test_a_fault_of_the_hosts_is_caught_behind_an_output_that_is_not_float(decide):
+    net = Net(16)
+    scores = net.Add(net.Tanh(net.MatMul(net.sign(net.x), net.signs(16, 5) / 4)), net.rng.normal(size=5))
+    bias, source = net.constants[-1].name, net.model(decide(net, scores))
+    source.graph.output[0].ClearField("type")
+    source = onnx.shape_inference.infer_shapes(source)
+    assert bnnrt.verify(source, backend="cpu").passed
+    assert not bnnrt.verify(source, damaged(source, bias, lambda b: np.negative(b, out=b)), backend="cpu").passed
+
+
 def test_rounding_that_grows_through_a_softmax_counts_but_is_no_fault():
     net = Net(16)
     logits = net.Add(net.MatMul(net.sign(net.x), net.signs(16, 8) * 0.1234567), 30000)

@@ -41,6 +41,20 @@ def test_a_zero_that_whole_numbers_reach_is_kept(before, dtype):
     assert_matches(source, conversion.model, net.rng.integers(-20, 21, (400, 4)).astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda n: n.Slice(n.Div(n.Sub(n.x, 128), 58), [0], [8], [1]),
+        lambda n: n.Add(n.MatMul(n.x, n.signs(9, 8)), n.rng.integers(100, 200, 8)),
+    ],
+)
+def test_a_zero_that_pixels_reach_is_kept(before, dtype):
+    net = Net(9, dtype=dtype)
+    source = net.model(net.MatMul(net.Sign(before(net)), net.signs(8, 3)))
+    assert bnnrt.convert(source).report.layers[-1].inputs == "ternary"
+
+
 def halfway(net):
     return net.model(net.MatMul(net.Sign(net.Add(net.MatMul(net.x, net.signs(4, 8)), 0.5)), net.signs(8, 3)))
 
