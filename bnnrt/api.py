@@ -26,6 +26,7 @@ from bnnrt.converters.write import serialise, write
 from bnnrt.deployment import served
 from bnnrt.errors import BnnrtError
 from bnnrt.files import StrPath, check_output
+from bnnrt.interface import Backend
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.engine import EngineModel
@@ -39,7 +40,7 @@ from bnnrt.runtimes.manifest import (
     is_engine,
     manifest_path,
 )
-from bnnrt.runtimes.model import Backend, Model
+from bnnrt.runtimes.model import Model
 from bnnrt.runtimes.trial import tried
 from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
 from bnnrt.stages import Codegen
@@ -79,8 +80,9 @@ def convert(
     stays float, and warns if there is none. `winograd` is "auto", which leaves float 3×3 layers for `compile` to
     decide, "always", "never" or a form's name.
     """
-    source_files = [path.resolve() for path in files_of(model)]  # first, while nothing else is in memory
-    result, verification = stages.converted(read(model), _options(shapes, zero, keep_float, winograd), verify)
+    source = read(model)
+    source_files = [path.resolve() for path in files_of(source)]
+    result, verification = stages.converted(source, _options(shapes, zero, keep_float, winograd), verify)
     proto, record = serialise(result), Record.of(result)
     host_ops = nodes.host_ops(result.graph)
     size = proto.ByteSize()
@@ -178,7 +180,7 @@ def build(
     """
     source, cache = read(model), None if timing_cache is None else Path(timing_cache)
     outputs = [Path(output), manifest_path(Path(output))]
-    source_files = files_of(model)
+    source_files = files_of(source)
     for path in outputs:
         check_output(path, *source_files)
     if Path(output).suffix.lower() == ".onnx":
@@ -227,15 +229,16 @@ def deploy(
     chosen = _choice(TritonBackend, backend) or (
         TritonBackend.TENSORRT if is_engine(model) else TritonBackend.ONNXRUNTIME
     )
-    name = name or ("model" if isinstance(model, onnx.ModelProto) else Path(model).stem)
+    path = None if isinstance(model, onnx.ModelProto | ir.Model) else Path(model)
+    name = name or (path.stem if path else "model")
     repository = Repository(
         Path(triton), name, chosen, version, instances, gpus, queue_delay_us, Path(mount) if mount else None
     )
-    if not isinstance(model, onnx.ModelProto) and Path(model).resolve().is_relative_to(repository.folder.resolve()):
+    if path and path.resolve().is_relative_to(repository.folder.resolve()):
         raise BnnrtError(f"refusing to overwrite the input {model}: choose another --name or repository")
-    sources = [Path(str(model))] if is_engine(model) else files_of(model)
-    for path in filter(Path.is_file, repository.folder.rglob("*")):  # which may be links to those
-        check_output(path, *sources)
+    model = model if is_engine(model) else read(model)
+    for old in filter(Path.is_file, repository.folder.rglob("*")):  # which may be links to the input
+        check_output(old, *(files_of(model) if isinstance(model, ir.Model) else [Path(str(model))]))
     codegen = Codegen(_architectures(arch), _choice(Precision, precision))
     return repository.write(
         served(model, chosen, max_batch, cpu, _options(shapes, zero, keep_float, winograd), codegen)

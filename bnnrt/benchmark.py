@@ -8,14 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt import compiler, stages
-from bnnrt.converters.convert import Options, is_converted, runnable
+from bnnrt.converters.convert import Options, is_converted
 from bnnrt.converters.inputs import generated
+from bnnrt.converters.prepare import runnable
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import Backend
 from bnnrt.layers import Array
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.profile import LayerTime, profile
 from bnnrt.runtimes import ort
-from bnnrt.runtimes.model import Backend, Model, Signature, Timer
+from bnnrt.runtimes.model import Model, Signature, Timer
 from bnnrt.stages import Codegen
 
 _MIN_RUNS = 9

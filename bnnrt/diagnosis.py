@@ -11,9 +11,10 @@ from bnnrt.files import cache_folder
 from bnnrt.library import cpu_kernels, library, library_path
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.target import Target
-from bnnrt.runtimes import cuda, ort, triton_config
+from bnnrt.runtimes import cuda, triton_config
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
 from bnnrt.runtimes.tensorrt import tensorrt
+from bnnrt.sessions import onnxruntime
 
 _ONE_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 
@@ -69,7 +70,7 @@ def _onnxruntime() -> str:
             if both
             else f"{_version('onnxruntime')} runs only on the CPU"
         )
-    ort.onnxruntime()
+    onnxruntime()
     return _version("onnxruntime-gpu")
 
 
@@ -84,7 +85,7 @@ def _gpu() -> str:
 
 def _cudnn() -> str:
     """onnxruntime-gpu was built for CUDA 12 until 1.26, and each CUDA has a cuDNN of its own."""
-    major = (getattr(ort.onnxruntime(), "cuda_version", "") or "13").partition(".")[0]
+    major = (getattr(onnxruntime(), "cuda_version", "") or "13").partition(".")[0]
     return _version(f"nvidia-cudnn-cu{major}")
 
 

@@ -7,14 +7,14 @@ from bnnrt.layers import Array, Encoding, Layer, Port, ceil_div
 
 def pack(bits: Array) -> Array:
     """Booleans [..., C] to int32 words [..., ceil(C / 32)]."""
-    octets = np.zeros((*bits.shape[:-1], ceil_div(bits.shape[-1], 32) * 4), np.uint8)
-    octets[..., : ceil_div(bits.shape[-1], 8)] = np.packbits(bits, axis=-1, bitorder="little")
-    return octets.view(np.int32)
+    eights = np.zeros((*bits.shape[:-1], ceil_div(bits.shape[-1], 32) * 4), np.uint8)
+    eights[..., : ceil_div(bits.shape[-1], 8)] = np.packbits(bits, axis=-1, bitorder="little")
+    return eights.view(np.int32)
 
 
 def unpack(words: Array, channels: int) -> Array:
-    octets = np.ascontiguousarray(words).view(np.uint8)
-    return np.unpackbits(octets, axis=-1, count=channels, bitorder="little").view(bool)
+    eights = np.ascontiguousarray(words).view(np.uint8)
+    return np.unpackbits(eights, axis=-1, count=channels, bitorder="little").view(bool)
 
 
 def encode(image: Array, port: Port) -> Array:

@@ -10,12 +10,15 @@ import onnx_ir as ir
 
 from bnnrt import compiler, nodes, winograd
 from bnnrt.converters import convert as converter
+from bnnrt.converters import prepare
 from bnnrt.converters.convert import Options
+from bnnrt.converters.forms import choose_forms
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT
 from bnnrt.converters.verify import Verification, Verifier, compare_constants
 from bnnrt.converters.winograd import Rule
 from bnnrt.errors import BnnrtError, VerificationError
+from bnnrt.interface import Backend
 from bnnrt.layers import Array
 from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.target import Precision, Target
@@ -23,7 +26,7 @@ from bnnrt.runtimes import cuda, native, ort
 from bnnrt.runtimes.engine import EngineModel, FittedEngines
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, read_engine
-from bnnrt.runtimes.model import Backend, Model, Signature
+from bnnrt.runtimes.model import Model, Signature
 from bnnrt.runtimes.tensorrt import tensorrt
 from bnnrt.tuning import Tuner
 
@@ -57,7 +60,7 @@ def converted(model: ir.Model, options: Options, check: bool = True) -> tuple[ir
     pick = winograd.Chooser(options.winograd)
     if converter.is_converted(model):
         _require_options(model, options)
-        return winograd.apply(model, pick) if options.winograd.insists else model, None
+        return choose_forms(model, pick) if options.winograd.insists else model, None
     result = converter.convert(model, options, pick)
     if not check:
         return result, None
@@ -89,7 +92,7 @@ def settled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
     rule = Options.of(record.options).winograd if options.winograd is Rule.AUTO else options.winograd
     targets, precision = codegen.targets(), codegen.precision or Precision.EXACT
     pick = winograd.Chooser(rule, precision, targets, Tuner(codegen.tune, targets).stopwatch if codegen.tune else None)
-    return winograd.apply(model, pick)
+    return choose_forms(model, pick)
 
 
 def compiled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
@@ -230,7 +233,7 @@ def _replica(
 ) -> Verifier:
     """What is compiled cannot be cut into layers. So its source is converted anew, and must then give the same bits."""
     model = converter.convert(source, options, winograd.Chooser(options.winograd))
-    return _verifier(source, winograd.apply(model, winograd.as_recorded(forms)), options, backend, codegen)
+    return _verifier(source, choose_forms(model, winograd.as_recorded(forms)), options, backend, codegen)
 
 
 def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Backend, codegen: Codegen) -> Verifier:
@@ -246,8 +249,8 @@ def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Ba
         layered = layered.clone()
         compiler.narrow_inner_floats(layered.graph)
     has_einsum = any(node.op_type == "Einsum" for node in source.graph)  # our layers stand for its parts
-    written = converter.as_written(source, options.shapes) if has_einsum else None
-    source = converter.as_written(source, options.shapes, {"Einsum"})
+    written = prepare.as_written(source, options.shapes) if has_einsum else None
+    source = prepare.as_written(source, options.shapes, {"Einsum"})
     return Verifier(source, layered, load, half, ort.CpuModel if backend is Backend.CPU else load, written)
 
 

@@ -4,16 +4,12 @@ import functools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from bnnrt import nodes
-from bnnrt.converters.convert import add_winograd
-from bnnrt.converters.record import Record
 from bnnrt.converters.winograd import Candidate, Decision, Picker, Rule
 from bnnrt.layers import Encoding, Form, Layer, Op, Port
 from bnnrt.plugins.specialiser import winograd
@@ -95,25 +91,6 @@ class Chooser:
 def as_recorded(forms: Mapping[str, str]) -> Picker:
     """Repeats the choices of an earlier `compile`."""
     return lambda candidate: Decision(Form(forms[candidate.name]) if candidate.name in forms else None, "as compiled")
-
-
-def apply(model: ir.Model, pick: Picker) -> ir.Model:
-    """Decides anew for a converted model's float 3×3 layers: those of ours in place, and then the host's."""
-    record = Record.of(model)
-    if record is None:
-        return model
-    asked = {report.name for report in record.layers if report.winograd}
-    layers = {node: nodes.to_layer(node) for node in model.graph if nodes.is_portable(node) and node.name in asked}
-    layers = {node: layer for node, layer in layers.items() if layer.window.suits_winograd}
-    changes: dict[str | None, dict[str, Any]] = {}
-    for node, layer in layers.items():
-        in_tower = any(other in layers for other in (*node.successors(), *node.predecessors()))
-        form, why = pick(Candidate(str(node.name), layer.inputs[0], layer.channels, layer.window, in_tower, layer.op))
-        if form:
-            node.op_type, node.attributes["form"] = Op.WINOGRAD_CONV.value, ir.AttrString("form", form.value)
-        changes[node.name] = {"op": node.op_type, "form": form and form.value, "winograd": why}
-    replace(record, layers=[replace(report, **changes.get(report.name, {})) for report in record.layers]).store(model)
-    return add_winograd(model, pick)
 
 
 @functools.cache

@@ -139,9 +139,9 @@ def _moved_axis(node: ir.Node, given: list[ir.Value], used: list[ir.Value], axis
 
 def _slices_rows(node: ir.Node, axis: int, rank: int) -> bool:
     starts, ends = setting(node, "starts", 1), setting(node, "ends", 2)
-    axes, steps = setting(node, "axes", 3, range(len(starts))), setting(node, "steps", 4, [1] * len(starts))
-    cuts = zip(axes, starts, ends, steps, strict=True)
-    return any(along % rank == axis and (start or end < _NO_END or step != 1) for along, start, end, step in cuts)
+    axes, strides = setting(node, "axes", 3, range(len(starts))), setting(node, "steps", 4, [1] * len(starts))
+    cuts = zip(axes, starts, ends, strides, strict=True)
+    return any(along % rank == axis and (start or end < _NO_END or by != 1) for along, start, end, by in cuts)
 
 
 def _treats_rows_alone(node: ir.Node, given: list[ir.Value], used: list[ir.Value]) -> bool:

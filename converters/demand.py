@@ -1,18 +1,28 @@
 """Which tensors are ours to compute, and in which forms each is needed: as floats, as bits, or not at all."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 import onnx_ir as ir
 
-from bnnrt.converters.classify import Classifier
 from bnnrt.converters.epilogue import steps_of
 from bnnrt.converters.graphs import reads
-from bnnrt.converters.signs import Activation
+from bnnrt.converters.products import Product
+from bnnrt.converters.signs import Activation, Recogniser
 from bnnrt.converters.tensors import Concat, Linear, Map, Pad, Pool, Softmax, Sum, Tensor, root_of
 from bnnrt.converters.trace import Trace
 
 _MAX_SHORTCUT_TAPS = 9
+
+
+class Findings(Protocol):
+    """What was recognised. Without a recogniser, no sign becomes ours."""
+
+    @property
+    def products(self) -> Mapping[Tensor, Product]: ...
+    @property
+    def recogniser(self) -> Recogniser | None: ...
 
 
 class Residual(NamedTuple):
@@ -27,12 +37,12 @@ class Residual(NamedTuple):
 
 
 class Demand:
-    def __init__(self, trace: Trace, classifier: Classifier) -> None:
+    def __init__(self, trace: Trace, classifier: Findings) -> None:
         self._trace, self._classifier = trace, classifier
         self.ours: set[Tensor] = set()
         self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)  # ours, of its floats
         self.exposed: dict[Tensor, list[ir.Value]] = defaultdict(list)  # the views of it that the host reads
-        self.taps: dict[Tensor, list[Activation]] = defaultdict(list)
+        self.activations: dict[Tensor, list[Activation]] = defaultdict(list)
         self.unpacked: dict[Tensor, Activation] = {}  # activations that are needed as floats
         self.residuals: dict[Tensor, Residual] = {}
         self._wanted: set[ir.Value] = set(trace.graph.outputs)
@@ -42,7 +52,7 @@ class Demand:
             self._visit(node)
 
     def is_needed(self, tensor: Tensor) -> bool:
-        return bool(self.readers[tensor] or self.exposed[tensor] or self.taps[tensor])
+        return bool(self.readers[tensor] or self.exposed[tensor] or self.activations[tensor])
 
     def _claim(self, tensor: Tensor) -> None:
         """What follows a layer of ours is ours too, as far as we can compute it."""
@@ -72,7 +82,7 @@ class Demand:
         """Asks for what we need to compute the tensor. False leaves it to the host."""
         if product := self._classifier.products.get(tensor):
             if product.activation:
-                self._tap(product.activation)
+                self._compare(product.activation)
             elif product.image:
                 self._read(product.image, tensor)
             return True
@@ -80,7 +90,7 @@ class Demand:
             if (activation := self._activation(tensor)) is not None:
                 self.unpacked[tensor] = activation
                 self.ours.add(tensor)
-                self._tap(activation)
+                self._compare(activation)
                 return True
             if not self.exposed[tensor] and self._normalises_input(tensor):
                 self.ours.add(tensor)
@@ -98,9 +108,9 @@ class Demand:
         self.readers[source].append(reader)
         self._want(source)
 
-    def _tap(self, activation: Activation) -> None:
-        self.taps[activation.tap].append(activation)
-        self._want(activation.tap)
+    def _compare(self, activation: Activation) -> None:
+        self.activations[activation.start].append(activation)
+        self._want(activation.start)
 
     def _want(self, tensor: Tensor) -> None:
         """An image from the host needs whatever the host makes it from."""
@@ -108,10 +118,9 @@ class Demand:
             self._wanted.add(tensor.value)
 
     def _activation(self, tensor: Map) -> Activation | None:
-        if tensor.root not in self.ours:
-            return None
-        activation = self._classifier.recogniser.activation(tensor)
-        return activation if activation and activation.tap is not tensor else None
+        recogniser = self._classifier.recogniser
+        activation = recogniser.activation(tensor) if recogniser and tensor.root in self.ours else None
+        return activation if activation and activation.start is not tensor else None
 
     def _normalises_input(self, tensor: Tensor) -> bool:
         """Whether only scales and shifts, or the like, lie between a graph input and the tensor."""

@@ -11,7 +11,7 @@ from onnx import helper
 
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array
-from bnnrt.runtimes.ort import onnxruntime
+from bnnrt.sessions import onnxruntime
 
 
 class CannotEvaluate(Exception):

@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt import nodes
-from bnnrt.converters.classify import Classifier
-from bnnrt.converters.demand import Demand
+from bnnrt.converters.demand import Demand, Findings
 from bnnrt.converters.epilogue import Epilogue, steps_of
 from bnnrt.converters.graphs import dims, prune
 from bnnrt.converters.record import Origin
@@ -42,14 +41,16 @@ class _Draft:
         self.epilogue = Epilogue(self.layer.channels)
 
 
-class Fuser:
-    """Rewrites the traced graph in place."""
+class Plan:
+    """The layers that a traced graph becomes. The graph is as it was until `write`."""
 
-    def __init__(self, trace: Trace, classifier: Classifier) -> None:
+    def __init__(self, trace: Trace, classifier: Findings) -> None:
         self._trace, self._products, self._demand = trace, classifier.products, Demand(trace, classifier)
         self.origins: dict[str, Origin] = {}
+        self.layers: dict[Tensor, Layer] = {}  # by core
+        self._nodes: list[tuple[Layer, str, list[ir.Value], list[ir.Value]]] = []
         self.fused: dict[Tensor, list[str]] = {}  # for each core, the types of the nodes that its layer took in
-        self.activations = [activation for taps in self._demand.taps.values() for activation in taps]
+        self.activations = [activation for signs in self._demand.activations.values() for activation in signs]
         self._names = set(ir.convenience.create_value_mapping(trace.graph))
         ours = {tensor.node for tensor in self._demand.ours}
         self._node_names = {str(node.name) for node in trace.graph if node not in ours}
@@ -58,71 +59,59 @@ class Fuser:
         self._replaced: dict[ir.Value, ir.Value] = {}
         self._absorbed: set[Tensor] = set()
 
-        sources = (tensor for tensor in self._demand.taps if tensor not in self._demand.ours)
+        sources = (tensor for tensor in self._demand.activations if tensor not in self._demand.ours)
         for tensor in list(sources):
-            self._pack(tensor, self._distinct_taps(tensor))
+            self._pack(tensor, self._signs_of(tensor))
         for tensor in trace.tensors.values():
             if tensor in self._demand.ours and self._demand.is_needed(tensor) and tensor not in self._absorbed:
                 self._form_layer(tensor)
+
+    def write(self) -> None:
+        graph = self._trace.graph
+        for node in self._nodes:
+            graph.append(nodes.to_node(*node, graph))
         for old, new in self._replaced.items():
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-        trace.graph.sort()
-        prune(trace.graph)
+        graph.sort()
+        prune(graph)
 
     def _form_layer(self, core: Tensor) -> None:
         draft, tensor = self._start(core), core
         product = self._products.get(core)
         while True:
-            taps = self._distinct_taps(tensor)
-            if taps and draft.bits is None and not isinstance(core, Softmax):
-                self._add_sign(draft, taps.pop(0))
+            signs = self._signs_of(tensor)
+            if signs and draft.bits is None and not isinstance(core, Softmax):
+                self._add_sign(draft, signs.pop(0))
             if product and tensor is core:  # the raw sums were what a sign there compares
                 draft.epilogue.extend([(Step.SCALE, product.scales), (Step.SHIFT, product.linear.bias)])
             readers, exposed = self._demand.readers[tensor], self._demand.exposed[tensor]
-            if (
-                taps
-                or exposed
-                or len(readers) != 1
-                or isinstance(core, Softmax)
-                or not self._absorb(draft, tensor, readers[0])
-            ):
+            must_store = signs or exposed or len(readers) != 1 or isinstance(core, Softmax)
+            if must_store or not self._absorb(draft, tensor, readers[0]):
                 break
             tensor = readers[0]
-        self._emit(draft, tensor if taps or exposed or readers else None)
+        self.layers[core] = self._emit(draft, tensor if signs or exposed or readers else None)
         self.fused[core] = list(dict.fromkeys(taken.node.op_type for taken in draft.absorbed))
-        self._pack(tensor, taps)
+        self._pack(tensor, signs)
 
     def _start(self, core: Tensor) -> _Draft:
-        name, channels = core.node.name or core.value.name or "", core.extent.channels
+        name, channels = core.name, core.extent.channels
         product, unpacked = self._products.get(core), self._demand.unpacked.get(core)
         if product:
             source = self._bits_of(product.activation) if product.activation else self._floats_of(product.image or core)
             pad_value = product.activation.pad_value if product.activation else 0
-            layer = Layer(
-                product.op,
-                (source.port,),
-                channels,
-                product.window,
-                product.linear.groups,
-                pad_value,
-                form=product.form,
-                weights=product.weights,
-            )
-            return _Draft(name, layer, [source.value])
+            layer = Layer(product.op, (source.port,), channels, product.window, product.linear.groups, pad_value)
+            return _Draft(name, replace(layer, form=product.form, weights=product.weights), [source.value])
         if unpacked:
             source = self._bits_of(unpacked)
             draft = _Draft(name, Layer(Op.UNPACK_BITS, (source.port,), channels), [source.value])
-            draft.epilogue.extend([(Step.SCALE, unpacked.steps.scale)])
+            draft.epilogue.extend([(Step.SCALE, unpacked.staircase.scale)])
             return draft
         inputs = [self._demand.residuals[core].main] if isinstance(core, Sum) else core.inputs
         sources = [self._floats_of(tensor) for tensor in inputs]
         op = Op(f"Row{core.node.op_type}") if isinstance(core, Softmax) else Op.POINTWISE
         window, reduce = (core.window, core.reduce) if isinstance(core, Pool) else (UNIT_WINDOW, Reduce.MAX)
-        draft = _Draft(
-            name,
-            Layer(op, tuple(source.port for source in sources), channels, window, reduce=reduce),
-            [source.value for source in sources],
-        )
+        layer = Layer(op, tuple(source.port for source in sources), channels, window, reduce=reduce)
+        draft = _Draft(name, layer, [source.value for source in sources])
         if isinstance(core, Sum | Map):
             self._absorb(draft, inputs[0], core)
         return draft
@@ -148,48 +137,39 @@ class Fuser:
         return True
 
     def _add_sign(self, draft: _Draft, activation: Activation, lifted: bool = False) -> None:
-        steps, tap, end = activation.steps, activation.tap, activation.end
-        if lifted and tap in self._products:  # thresholds of raw sums, for a layer that reads the stored value instead
+        staircase, start, end = activation.staircase, activation.start, activation.end
+        if lifted and start in self._products:  # the thresholds are of raw sums, and this layer reads stored values
+            raw = staircase.thresholds
             with np.errstate(invalid="ignore", over="ignore"):
-                stored = self._products[tap].lift(steps.thresholds).astype(tap.dtype)
-            steps = steps._replace(thresholds=np.where(np.isfinite(steps.thresholds), stored, steps.thresholds))
+                stored = self._products[start].lift(raw).astype(start.dtype)
+            staircase = staircase._replace(thresholds=np.where(np.isfinite(raw), stored, raw))
         draft.bits = self._bits_of(activation)
         draft.layer = replace(draft.layer, bits=draft.bits.port, pool=activation.pool)
         if activation.mirrored is None:
-            draft.epilogue.add(Step.SIGN, steps.rows())
+            draft.epilogue.add(Step.SIGN, staircase.rows())
         else:
             flips = np.where(activation.mirrored, np.float32(-1), np.float32(1))
-            if tap in self._products and not lifted:  # in the weights it costs nothing
+            if start in self._products and not lifted:  # in the weights it costs nothing
                 draft.layer = _with_filters_times(draft.layer, flips)
             else:
                 draft.epilogue.extend([(Step.SCALE, flips)])
-            draft.epilogue.add(Step.SIGN, steps.mirrored(activation.mirrored).rows())
+            draft.epilogue.add(Step.SIGN, staircase.mirrored(activation.mirrored).rows())
             draft.epilogue.extend([(Step.SCALE, flips)])
         draft.absorbed += activation.function.tensors
         padding = [side for slide in activation.padding for side in (slide.before, slide.after)]
-        self.origins[str(draft.bits.value.name)] = Origin(
-            str(end.value.name),
-            end.channels_last,
-            steps.scale,
-            padding,
-            str(tap.value.name),
-            list(tap.extent),
-            tap.channels_last,
-            tap.dtype.name,
-        )
+        compared = str(start.value.name), list(start.extent), start.channels_last, start.dtype.name
+        origin = Origin(str(end.value.name), end.channels_last, staircase.scale, padding, *compared)
+        self.origins[str(draft.bits.value.name)] = origin
 
     def _pack(self, tensor: Tensor, activations: list[Activation]) -> None:
         for activation in activations:
             source = self._floats_of(tensor)
-            draft = _Draft(
-                f"{activation.end.value.name}.pack",
-                Layer(Op.PACK_BITS, (source.port,), tensor.extent.channels),
-                [source.value],
-            )
+            layer = Layer(Op.PACK_BITS, (source.port,), tensor.extent.channels)
+            draft = _Draft(f"{activation.end.value.name}.pack", layer, [source.value])
             self._add_sign(draft, activation, lifted=True)
             self._emit(draft, None)
 
-    def _emit(self, draft: _Draft, stored: Tensor | None) -> None:
+    def _emit(self, draft: _Draft, stored: Tensor | None) -> Layer:
         steps, table = draft.epilogue.finish(stored is not None)
         layer, results = replace(draft.layer, steps=steps, table=table), []
         if stored:
@@ -201,11 +181,11 @@ class Fuser:
         only_compares = steps in ((Step.SIGN,), (Step.SCALE, Step.SIGN))
         if layer.op is Op.POINTWISE and not stored and layer.window == UNIT_WINDOW and only_compares:
             layer = replace(layer, op=Op.PACK_BITS)
-        graph = self._trace.graph
-        graph.append(nodes.to_node(layer, _fresh(draft.name, self._node_names), draft.operands, results, graph))
+        self._nodes.append((layer, _fresh(draft.name, self._node_names), draft.operands, results))
+        return layer
 
-    def _distinct_taps(self, tensor: Tensor) -> list[Activation]:
-        return list({_identity(activation): activation for activation in self._demand.taps[tensor]}.values())
+    def _signs_of(self, tensor: Tensor) -> list[Activation]:
+        return list({_identity(activation): activation for activation in self._demand.activations[tensor]}.values())
 
     def _floats_of(self, tensor: Tensor) -> _Slot:
         """Between our layers an image is channels-last. One that the host reads is as the source has it."""
@@ -229,8 +209,8 @@ class Fuser:
     def _bits_of(self, activation: Activation) -> _Slot:
         key = _identity(activation)
         if key not in self._bits:
-            channels, height, width = activation.tap.extent
-            port = Port(activation.steps.encoding, channels, *activation.pool.outputs(height, width))
+            channels, height, width = activation.start.extent
+            port = Port(activation.staircase.encoding, channels, *activation.pool.outputs(height, width))
             self._bits[key] = _Slot(
                 self._new_value(f"{activation.end.value.name}.bits", activation.end.value, port), port
             )
@@ -241,8 +221,9 @@ class Fuser:
 
 
 def _identity(activation: Activation) -> object:
-    steps = activation.steps if activation.mirrored is None else activation.steps.mirrored(activation.mirrored)
-    return activation.tap, activation.pool, steps.encoding, steps.rows().tobytes()
+    own, mirrored = activation.staircase, activation.mirrored
+    rows = (own if mirrored is None else own.mirrored(mirrored)).rows()
+    return activation.start, activation.pool, own.encoding, rows.tobytes()
 
 
 def _with_filters_times(layer: Layer, flips: Array) -> Layer:
@@ -252,8 +233,6 @@ def _with_filters_times(layer: Layer, flips: Array) -> Layer:
 
 
 def _fresh(name: str, taken: set[str]) -> str:
-    name = next(
-        filter(lambda option: option not in taken, itertools.chain([name], (f"{name}.{i}" for i in itertools.count(2))))
-    )
-    taken.add(name)
+    options = itertools.chain([name], (f"{name}.{i}" for i in itertools.count(2)))
+    taken.add(name := next(option for option in options if option not in taken))
     return name

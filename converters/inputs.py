@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from bnnrt.interface import TensorInfo
 from bnnrt.layers import Array
-from bnnrt.runtimes.model import TensorInfo
 
 Kind = Literal["unit", "normal", "pixels"]
 

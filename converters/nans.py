@@ -10,19 +10,19 @@ from bnnrt.layers import Array
 _ODD = np.array([np.nan, -np.inf, np.inf], np.float32)
 
 
-def mirrored_channels(function: Function, steps: Staircase) -> Array | None:
-    """Those in which NaN gives what a value above every threshold does."""
-    channels = _codes(function, steps)[0] == np.where(steps.falling, steps.encoding.low, 1)
+def mirrored(function: Function, staircase: Staircase) -> Array | None:
+    """The channels in which NaN gives what a value above every threshold does."""
+    channels = _codes(function, staircase)[0] == np.where(staircase.falling, staircase.encoding.low, 1)
     return channels if channels.any() else None
 
 
-def imputation(function: Function, chain: list[Tensor], steps: Staircase) -> Tensor | None:
+def imputation(function: Function, chain: list[Tensor], staircase: Staircase) -> Tensor | None:
     """The tensor of the chain in which the source has replaced such values, if no threshold can give their results."""
     tests = [tensor for tensor in function.tensors if tests_itself(tensor)]
     if not tests:
         return None
-    codes, encoding = _codes(function, steps), steps.encoding
-    planes = (_ODD[1:, None, None] >= steps.thresholds) ^ steps.falling
+    codes, encoding = _codes(function, staircase), staircase.encoding
+    planes = (_ODD[1:, None, None] >= staircase.thresholds) ^ staircase.falling
     infinities = (codes[1:] == encoding.low + encoding.gain * planes.sum(1)) | np.isnan(codes[1:])
     if infinities.all() and (np.isin(codes[0], (encoding.low, 1)) | np.isnan(codes[0])).all():
         return None
@@ -31,7 +31,7 @@ def imputation(function: Function, chain: list[Tensor], steps: Staircase) -> Ten
 
 
 def few_values(imputed: Tensor, function: Function, survey: Survey) -> Array | None:
-    """What the tensor holds, if the step comes before it."""
+    """What the tensor holds, if the sign comes before it."""
     odd = function(function.spread(_ODD.astype(function.start.dtype)))[imputed]
     values = np.union1d(survey.levels[imputed], odd)
     return values if len(values) <= 3 else None
@@ -45,8 +45,8 @@ def tests_itself(tensor: Tensor) -> bool:
     return left is right or any(isinstance(x, np.ndarray) and np.isinf(x).all() for x in (left, right))
 
 
-def _codes(function: Function, steps: Staircase) -> Array:
+def _codes(function: Function, staircase: Staircase) -> Array:
     """[NaN, −inf, +inf][channel]"""
     with np.errstate(invalid="ignore", over="ignore"):
         results = function(function.spread(_ODD.astype(function.start.dtype)))[function.end]
-        return np.round(results.astype(np.float32) / np.float32(steps.scale))
+        return np.round(results.astype(np.float32) / np.float32(staircase.scale))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -16,11 +16,22 @@ from bnnrt.converters.tensors import Extent
 from bnnrt.converters.thresholds import COMPARISONS
 from bnnrt.converters.views import as_image
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import Backend, TensorInfo
 from bnnrt.layers import Array, Layer, Port
 from bnnrt.packing import encode
-from bnnrt.runtimes.model import Model
 
 _JUMPS = COMPARISONS | {"Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round", "Shrink", "Sign"}
+
+
+class Model(Protocol):
+    """A loaded model, on whichever backend."""
+
+    backend: Backend
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]: ...
+    def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]: ...
 
 
 class Result(NamedTuple):

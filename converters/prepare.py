@@ -1,6 +1,6 @@
 """Brings a source model into the plain form that the later passes and the verifier expect."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -10,6 +10,8 @@ from bnnrt.converters import batch, qonnx, squeezes
 from bnnrt.converters.batch import ANY_BATCH, BATCH_NAME
 from bnnrt.converters.fold import Folder
 from bnnrt.converters.graphs import attribute, dims, op_of, prune
+from bnnrt.converters.source_runner import has_halves
+from bnnrt.converters.write import stamp_versions
 from bnnrt.errors import BnnrtError, one_line
 
 # An input's name with its shape, or a symbolic axis's name with its size.
@@ -76,6 +78,41 @@ def fold(graph: ir.Graph, only: Container[str] | None = None) -> None:
             graph.opset_imports.pop(domain, None)
 
 
+def runnable(source: ir.Model, shapes: Shapes) -> ir.Model:
+    """The source as ONNX Runtime can time it. A QONNX model is simplified, and may get a batch that varies."""
+    return as_written(source, shapes, {"Einsum"}, simplified=True)
+
+
+def as_written(source: ir.Model, shapes: Shapes, lowered: Collection[str] = (), simplified: bool = False) -> ir.Model:
+    """The source with only QONNX and those ops lowered, which takes its constants to be evaluated."""
+    model = source.clone()
+    tidy(model, shapes)
+    if any(qonnx.is_quantiser(node) or op_of(node) in lowered for node in model.graph):
+        declared = declared_shapes(model.graph)
+        if simplified:
+            simplify(model)
+        else:
+            fold(model.graph, {"If", *lowered})  # no shape is known after an If
+        restore_shapes(model.graph, declared)
+    elif has_halves(model.graph):
+        Folder(model.graph).run_on_constants()  # in one session it would compute the weights in float32
+    stamp_versions(model)
+    return model
+
+
+def declared_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:
+    return {value.name: value.shape for value in (*graph.outputs, *graph.inputs)}
+
+
+def number_shapes(graph: ir.Graph) -> None:
+    """Undoes `restore_shapes`, and so gives a converted model's shapes as they were inferred."""
+    for value in graph.inputs:
+        value.meta[BATCH_NAME] = value.shape and isinstance(value.shape[0], ir.SymbolicDim) and value.shape[0].value
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        sizes = [n if isinstance(n, int) else ANY_BATCH * (1 if n.value else 2) for n in value.shape or ()]
+        value.shape = value.shape and ir.Shape(sizes)  # an axis with no name is some multiple of the batch
+
+
 def restore_shapes(graph: ir.Graph, declared: Mapping[str | None, ir.Shape | None]) -> None:
     """Gives each batch a name again. The inputs and outputs keep the names that their axes had."""
     firsts = batch.batches(graph)
@@ -118,7 +155,7 @@ def _spell_out_padding(node: ir.Node) -> None:
     """PyTorch exports `padding="same"` as auto_pad, which ONNX Runtime refuses together with a dilation."""
     rule, dilations = attribute(node, "auto_pad", ""), attribute(node, "dilations", [1])
     if op_of(node) == "Conv" and rule.startswith("SAME") and max(dilations) > max(attribute(node, "strides", [1])) == 1:
-        totals = [(size - 1) * step for size, step in zip(attribute(node, "kernel_shape", ()), dilations, strict=False)]
+        totals = [(size - 1) * gap for size, gap in zip(attribute(node, "kernel_shape", ()), dilations, strict=False)]
         less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
         if totals:
             node.attributes["pads"] = ir.AttrInt64s("pads", less + more if rule == "SAME_UPPER" else more + less)

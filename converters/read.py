@@ -16,10 +16,10 @@ from bnnrt.errors import BnnrtError, one_line
 from bnnrt.files import StrPath
 from bnnrt.nodes import DOMAIN, VERSION
 
-ModelLike = StrPath | onnx.ModelProto
+ModelLike = StrPath | onnx.ModelProto | ir.Model  # the last as `read` has returned it
 _Loader = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
-STORED_BYTES = "stored bytes"  # a key of `Model.meta`
+STORED_BYTES, _FILES = "stored bytes", "files"  # keys of `Model.meta`
 
 _EXPORT = "export it with torch.onnx.export"
 _NOT_ONNX = {
@@ -41,7 +41,9 @@ _TEXTS = {
 
 
 def read(source: ModelLike) -> ir.Model:
-    """A sorted model whose tensors are all NumPy arrays. It shares nothing that can change with `source`."""
+    """A sorted model whose tensors are all NumPy arrays. It shares nothing that can change with a protobuf."""
+    if isinstance(source, ir.Model):
+        return source
     path = None if isinstance(source, onnx.ModelProto) else Path(source)
     label = str(path or "the model")
     proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
@@ -65,7 +67,7 @@ def read(source: ModelLike) -> ir.Model:
         for function in model.functions.values():
             _load_attributes(function.attributes, loaded)
             _load_graph(function.graph, loaded)
-        model.meta[STORED_BYTES] = stored_bytes
+        model.meta.update({STORED_BYTES: stored_bytes, _FILES: _files(proto, path) if path else []})
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise BnnrtError(f"{label} is damaged: {one_line(error.__cause__ or error)}") from error
     for value in (*(value for node in model.graph for value in node.inputs), *model.graph.outputs):
@@ -80,14 +82,13 @@ def read(source: ModelLike) -> ir.Model:
 
 def files_of(source: ModelLike) -> list[Path]:
     """The model's file and those that hold its weights, which no output may replace."""
-    if isinstance(source, onnx.ModelProto):
-        return []
-    path = Path(source)
-    stored = (tensor for tensor in protos.within(_parse(path), onnx.TensorProto) if uses_external_data(tensor))
-    return [
-        path,
-        *{path.parent / entry.value for tensor in stored for entry in tensor.external_data if entry.key == "location"},
-    ]
+    return [] if isinstance(source, onnx.ModelProto) else read(source).meta.get(_FILES, [])
+
+
+def _files(proto: onnx.ModelProto, path: Path) -> list[Path]:
+    stored = filter(uses_external_data, protos.within(proto, onnx.TensorProto))
+    locations = {entry.value for tensor in stored for entry in tensor.external_data if entry.key == "location"}
+    return [path, *(path.parent / location for location in locations)]
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -18,7 +18,8 @@ class Origin:
 
     source: str
     channels_last: bool
-    # For bits: the source's is `scale` times ours, padded (top, bottom, left, right), and a step function of `tap`.
+    # For bits: the source's is `scale` times ours, padded (top, bottom, left, right), and a staircase of the tensor
+    # `tap`. That is a stored key, and no tap of a window.
     scale: float = 1.0
     padding: list[int] = field(default_factory=lambda: [0, 0, 0, 0])
     tap: str | None = None

@@ -42,10 +42,10 @@ class Core(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Activation:
-    """`end` is a staircase of `tap`, or of its raw sums if it is a core; then pooled, then padded."""
+    """`end` is a staircase of `start`, or of its raw sums if it is a core; then pooled, then padded."""
 
     function: Function
-    steps: Staircase
+    staircase: Staircase
     pool: Window
     padding: Window
     pad_value: int
@@ -53,7 +53,7 @@ class Activation:
     mirrored: Array | None = None  # the channels in which the source takes NaN as above every threshold
 
     @property
-    def tap(self) -> Tensor:
+    def start(self) -> Tensor:
         return self.function.start
 
     @property
@@ -82,10 +82,10 @@ class Recogniser:
 
     def _recognise(self, chain: list[Tensor], levels: Array | None = None) -> Activation | None:
         """`levels` are all that the chain's first tensor holds, if that is known."""
-        tap, end = chain[0], chain[-1]
-        function, domains = Function(tap, end, self._trace.opset), self._domains(tap, levels)
-        steps, survey = self._staircase(function, chain, domains)
-        if steps is None:  # it may yet be a step of what follows a bend, such as a PReLU with a negative slope
+        start, end = chain[0], chain[-1]
+        function, domains = Function(start, end, self._trace.opset), self._domains(start, levels)
+        staircase, survey = self._staircase(function, chain, domains)
+        if staircase is None:  # it may yet be a staircase of what follows a bend, such as a PReLU with a negative slope
             bends = [i for i, tensor in enumerate(chain) if tensor.is_float and tensor in survey.bends]
             return self._recognise(chain[bends[0] :]) if bends else None
 
@@ -94,38 +94,38 @@ class Recogniser:
             return self._recognise(chain[chain.index(pool) :])
 
         finite = len(domains) == 1
-        if not finite and (imputed := nans.imputation(function, chain, steps)):
+        if not finite and (imputed := nans.imputation(function, chain, staircase)):
             return self._recognise(chain[chain.index(imputed) :], nans.few_values(imputed, function, survey))
 
         signs = tuple(t for t in function.tensors if isinstance(t, Map) and t.node.op_type == "Sign")
-        plus = bool(signs) and steps.encoding is Encoding.TERNARY and self._zero_is_accident(function, steps, signs)
-        if plus:
-            rounded = Function(tap, end, self._trace.opset, zero_is_plus=True)
+        plus_signs: tuple[Map, ...] = ()
+        if signs and staircase.encoding is Encoding.TERNARY and self._zero_is_accident(function, staircase, signs):
+            rounded = Function(start, end, self._trace.opset, zero_is_plus=True)
             two_levels, _ = self._staircase(rounded, chain, domains)
-            plus = two_levels is not None and two_levels.encoding is Encoding.SIGNS
-            steps, function = (two_levels, rounded) if plus and two_levels else (steps, function)
+            if two_levels and two_levels.encoding is Encoding.SIGNS:
+                function, staircase, plus_signs = rounded, two_levels, signs
 
-        mirrored = None if finite else nans.mirrored_channels(function, steps)
-        activation = Activation(
-            function, steps, pool.window if pool else UNIT_WINDOW, UNIT_WINDOW, 0, signs if plus else (), mirrored
-        )
-        for pad in (tensor for tensor in chain[1:] if isinstance(tensor, Pad)):
-            fill = np.full((1, pad.extent.channels), pad.fill, pad.dtype)
-            codes = Function(pad, end, self._trace.opset, plus)(fill)[end].astype(np.float32) / steps.scale
-            code = float(np.round(codes.flat[0]))
-            if code not in (-1, 0, 1) or not (np.abs(codes - code) <= tolerance(end.dtype)).all():
-                return None
-            activation = replace(activation, padding=pad.pixels, pad_value=int(code))
-        return activation
+        window, mirrored = pool.window if pool else UNIT_WINDOW, None if finite else nans.mirrored(function, staircase)
+        activation = Activation(function, staircase, window, UNIT_WINDOW, 0, plus_signs, mirrored)
+        pad = next((tensor for tensor in chain[1:] if isinstance(tensor, Pad)), None)
+        return self._padded(activation, pad) if pad else activation
 
-    def _domains(self, tap: Tensor, levels: Array | None) -> list[Domain]:
+    def _padded(self, activation: Activation, pad: Pad) -> Activation | None:
+        """The nodes after the pad must make one of the three levels of its fill."""
+        rest, end = Function(pad, activation.end, self._trace.opset, bool(activation.plus_signs)), activation.end
+        codes = rest(rest.spread(np.array([pad.fill], pad.dtype)))[end].astype(np.float32) / activation.staircase.scale
+        code = float(np.round(codes.flat[0]))
+        is_level = code in (-1, 0, 1) and (np.abs(codes - code) <= tolerance(end.dtype)).all()
+        return replace(activation, padding=pad.pixels, pad_value=int(code)) if is_level else None
+
+    def _domains(self, start: Tensor, levels: Array | None) -> list[Domain]:
         """The one that the tensor is known to keep to, or else two of floats to try in turn."""
-        if (core := self._cores.get(tap)) and core.reachable:
+        if (core := self._cores.get(start)) and core.reachable:
             return [core.reachable]
-        if not core and (known := self._levels(tap) if levels is None else levels) is not None:
+        if not core and (known := self._levels(start) if levels is None else levels) is not None:
             return [functions.levels(known)]
         # A straight-through estimator breaks down on huge inputs, where x + (1 − x) is 0, and is then tried on fewer.
-        return [functions.floats(x) for x in ((65504, 2**7) if tap.dtype == np.float16 else (3e38, 2**14))]
+        return [functions.floats(x) for x in ((65504, 2**7) if start.dtype == np.float16 else (3e38, 2**14))]
 
     def _staircase(
         self, function: Function, chain: list[Tensor], domains: list[Domain]
@@ -133,21 +133,21 @@ class Recogniser:
         core, largest = self._cores.get(function.start), 0.0
         for domain in domains:
             survey = Survey(function, domain, core.lift if core else lambda x, channels: x, chain[1:-1])
-            steps, largest = survey.staircase, max(largest, survey.largest)
-            if steps and largest <= 4 * abs(steps.scale) and not survey.bends:
-                return steps, survey
+            staircase, largest = survey.staircase, max(largest, survey.largest)
+            if staircase and largest <= 4 * abs(staircase.scale) and not survey.bends:
+                return staircase, survey
         return None, survey
 
-    def _zero_is_accident(self, function: Function, steps: Staircase, signs: tuple[Map, ...]) -> bool:
+    def _zero_is_accident(self, function: Function, staircase: Staircase, signs: tuple[Map, ...]) -> bool:
         if self._zero_arrives is None:
             return True
-        tap, core = function.start, self._cores.get(function.start)
-        if (core and core.reachable) or root_of(tap).value.producer() is None or self._levels(tap) is not None:
+        start, core = function.start, self._cores.get(function.start)
+        if (core and core.reachable) or root_of(start).value.producer() is None or self._levels(start) is not None:
             return False  # whole sums, and the user's own numbers, hit zero exactly
-        if isinstance(tap, Map) and any(map(nans.tests_itself, tensors_between(tap.parent, tap))):
+        if isinstance(start, Map) and any(map(nans.tests_itself, tensors_between(start.parent, start))):
             return False  # so does what stands in for NaN
-        low, high = np.nan_to_num(steps.thresholds.astype(np.float64), nan=1e39, neginf=-1e39)
-        sliver = np.abs(high - low) <= 4 * tolerance(tap.dtype) * np.maximum(np.minimum(np.abs(low), np.abs(high)), 1)
+        low, high = np.nan_to_num(staircase.thresholds.astype(np.float64), nan=1e39, neginf=-1e39)
+        sliver = np.abs(high - low) <= 4 * tolerance(start.dtype) * np.maximum(np.minimum(np.abs(low), np.abs(high)), 1)
         return bool(sliver.all()) and not any(map(self._zero_arrives, signs))
 
     def _levels(self, tensor: Tensor) -> Array | None:
@@ -164,8 +164,8 @@ class Recogniser:
             if view and isinstance(view.tensor, Map):
                 if (found := self.activation(view.tensor)) is None:
                     return None
-                encoding = found.steps.encoding
-                levels |= {found.steps.scale * code for code in range(encoding.low, 2, encoding.gain)}
+                encoding = found.staircase.encoding
+                levels |= {found.staircase.scale * code for code in range(encoding.low, 2, encoding.gain)}
             elif node is None or (added := _added_levels(node)) is None:
                 return None
             else:

@@ -11,9 +11,9 @@ from bnnrt.converters.evaluate import evaluate
 from bnnrt.converters.graphs import Builder, attribute, constant, op_of, reads
 from bnnrt.converters.write import stamp_versions
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import TensorInfo
 from bnnrt.layers import Array
-from bnnrt.runtimes.model import TensorInfo
-from bnnrt.runtimes.ort import open_session, run_session
+from bnnrt.sessions import open_session, run_session
 
 _LARGE = 1 << 16  # bytes from which a constant is fed to the session, which then makes no copy of it
 _UNCHECKED = " (if an op needs a library of its own, use `bnnrt convert --no-verify`)"

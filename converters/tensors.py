@@ -38,6 +38,10 @@ class Tensor:
         return node
 
     @property
+    def name(self) -> str:
+        return self.node.name or str(self.value.name)
+
+    @property
     def dtype(self) -> np.dtype[np.generic]:
         assert self.value.dtype is not None
         return self.value.dtype.numpy()

@@ -1,18 +1,34 @@
-"""Asks of a function, by evaluating it, whether it is a step, and finds exactly where it steps.
+"""Asks of a function, by evaluating it, whether it is a staircase, and finds its thresholds exactly.
 
-Let the function's values be `scale` times a code of −1, 0 or 1, monotone in v for each channel. Then a plane of bits is
-`code >= level`, which is `(v >= t) ^ falling`, where t is the first v at which it changes. Bisection over the inputs
-that can occur finds t by the source's own arithmetic, so no formula's rounding can move it.
+The threshold. Take one channel, and let f be all the nodes from a value v to the activation: say a batch norm and a
+sign, f(v) = sign(γ·(v − μ)/σ + β). On paper f turns at v = μ − β·σ/γ, upwards if γ > 0 and downwards if γ < 0. But the
+source rounds after each node, and a whole sum that lands near that point falls on the side that this rounding gives. So
+no formula is used. All that is asked is that f(v) = scale · code(v), with a code of −1, 0 or 1 that is monotone in v.
+Then for each level, 0 and 1, the test `code(v) >= level` changes at most once as v rises. With t the first v at which
+it has changed, and `falling` true if the code falls,
 
-A max-pool on the way picks the largest v if what precedes the pool rises with v, and the smallest if that falls:
-  rising   (max v >= t)  =  any(v >= t)
-  falling  (min v >= t)  =  not any(v < t)
+    plane(v) = (code(v) >= level) = (v >= t) ^ falling.
 
-A notch could lie between two points of the grid, but its edges are where some inner value, or the difference of two
-that are compared, changes its sign. Those places are bisected too, and the staircase must hold on both sides of each.
+Bisection finds t among the values that v can take, by running the source's own nodes. A plane that is always set has t
+= −inf, and one that is never set has t = NaN. If the two planes are equal the activation is ±1, if one of them is
+constant it is {0, 1}, and otherwise it is ternary.
 
-NaN fails `v >= t`, so it acts as the lowest v. Where the source takes it as the highest, as `where(v < 0, -1, 1)` does,
-the channel is mirrored:  (v >= t)  =  not (−v >= the float after −t),  which holds for NaN.
+A max-pool on the way. The kernels pool bits, with an OR. Let g be the nodes before the pool. The pool picks the largest
+v of its window if g rises, and the smallest if g falls:
+
+    g rises   (max v >= t) = any(v >= t)
+    g falls   (min v >= t) = not any(v < t)
+
+With `below` true if g falls, both are any((v >= t) ^ below) ^ below. So the plane that the SIGN step emits is
+
+    any((v >= t) ^ below) ^ invert,   where invert = below ^ falling.
+
+NaN fails `v >= t`, and so acts as the lowest v. Where the source takes it as the highest, as `where(v < 0, -1, 1)`
+does, the channel is mirrored: (v >= t) = not (−v >= the float after −t), and the right side holds for NaN.
+
+Notches. One could lie between two points of the grid. But its edges are where some inner value, or the difference of
+two that are compared, changes its sign. Those places are bisected too, and the staircase must hold on both sides of
+each.
 """
 
 import functools
@@ -58,7 +74,7 @@ class Staircase(NamedTuple):
         return self
 
     def mirrored(self, channels: Array) -> "Staircase":
-        """The same steps of −v in those channels."""
+        """The same staircase of −v in those channels."""
         t = self.thresholds
         opposite = np.where(t == -np.inf, np.nan, np.where(np.isnan(t), -np.inf, np.nextafter(-t, np.float32(np.inf))))
         return self._replace(thresholds=np.where(channels, opposite, t), below=self.below ^ channels)
@@ -79,15 +95,15 @@ class Probe:
             level = (v[1:] == v[:-1]) | (np.abs(v[1:] - v[:-1]) < tolerance(tensor.dtype) * size)
         return bool((((v[1:] > v[:-1]) | level).all(0) | ((v[1:] < v[:-1]) | level).all(0)).all())
 
-    def step_size(self) -> float:
+    def unit(self) -> float:
         """What a code of 1 would stand for."""
         sizes = np.abs(self.results)
         sizes = sizes[sizes > sizes.max() / 2]
         return float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) if sizes.size else 0
 
     def staircase(self, size: float = 0) -> Staircase | None:
-        """Given the size of a step, it keeps both planes."""
-        scale = size or self.step_size()
+        """Given what a code of 1 stands for, it keeps both planes."""
+        scale = size or self.unit()
         codes = self._codes(self.results, scale) if scale and np.isfinite(self.results).all() else None
         if codes is None:
             return None
@@ -100,8 +116,8 @@ class Probe:
         below = np.zeros_like(falling)
         for pool in (tensor for tensor in self._function.tensors if isinstance(tensor, Pool)):
             below = self.values[pool][-1] < self.values[pool][0]
-        steps = Staircase(Encoding.TERNARY, scale, thresholds, below, falling ^ below)
-        return steps if size else steps.narrowed()
+        found = Staircase(Encoding.TERNARY, scale, thresholds, below, falling ^ below)
+        return found if size else found.narrowed()
 
     def _at(self, numbers: Array) -> dict[Tensor, Array]:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -159,7 +175,7 @@ class Survey:
             self.largest = max(self.largest, float(np.abs(probe.results[np.isfinite(probe.results)]).max(initial=0)))
             self.bends.update(tensor for tensor in watched if not probe.is_monotone(tensor))
             self.levels = self.levels or {tensor: np.unique(v[:, 0]) for tensor, v in probe.values.items()}
-            size = size or probe.step_size()
+            size = size or probe.unit()
             parts.append(probe.staircase(size or 1) if all(parts) else None)
         self.staircase: Staircase | None = None
         if size and all(parts):

@@ -22,17 +22,17 @@ from bnnrt import nodes
 from bnnrt.converters import rounding
 from bnnrt.converters.graphs import RANDOM, input_at, op_of
 from bnnrt.converters.inputs import Kind, generated
-from bnnrt.converters.pieces import Jump, Pieces, Result
+from bnnrt.converters.pieces import Jump, Model, Pieces, Result
 from bnnrt.converters.record import Record
 from bnnrt.converters.rounding import FLOAT16_BOUND, FLOAT32_BOUND, Bound
 from bnnrt.converters.source_runner import SourceRunner, has_halves
 from bnnrt.converters.tensors import Extent
 from bnnrt.converters.views import as_image
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import Backend, accept
 from bnnrt.layers import Array, Encoding, Layer, Step, round_up
 from bnnrt.packing import decode
 from bnnrt.progress import track
-from bnnrt.runtimes.model import Backend, Model, accept
 
 _CHUNK_ELEMENTS = 1 << 24  # of the source's tensors at a time
 _TENSOR_ELEMENTS = 1 << 21  # of one of them, which is compared in float64
@@ -158,10 +158,13 @@ class Verifier:
         sizes += [result.port.pixels * result.port.channels for result in results] + [
             2 * j.elements for j in self._jumps
         ]
-        self._step = self._source.fixed_batch or 1
+        self._source_batch = self._source.fixed_batch or 1
         most = _MAX_FIXED_ROWS if self._source.fixed_batch else _MAX_CHUNK_ROWS
         rows = max(2, min(_CHUNK_ELEMENTS // sum(sizes), _TENSOR_ELEMENTS // max(sizes), most))
-        self._inputs, self._rows = self.whole.inputs, self.whole.fixed_batch or round_up(rows, self._step)
+        self._inputs = self.whole.inputs
+        self._independent_rows = converted.metadata_props.get(nodes.INDEPENDENT_ROWS_KEY) == "1"
+        self._fixed_batch = next((info.shape[0] for info in self._inputs if info.shape), None)
+        self._rows = self._fixed_batch or round_up(rows, self._source_batch)
 
     def run(
         self, inputs: Mapping[str, Any] | None, labels: Array | None, deployed: Model | None = None
@@ -191,7 +194,7 @@ class Verifier:
         return verification
 
     def _generated(self) -> list[_Chunk]:
-        repeats = range(-(-16 // self._rows) if self.whole.fixed_batch else 1)
+        repeats = range(-(-16 // self._rows) if self._fixed_batch else 1)
         return [
             _Chunk(generated(self._inputs, self._rows, kind, seed), self._rows, self._rows)
             for kind in get_args(Kind)
@@ -207,12 +210,12 @@ class Verifier:
         if labels is not None and (labels.dtype.kind not in "buif" or labels.shape[:1] != (total,)):
             raise BnnrtError(f"the labels are {labels.dtype}{list(labels.shape)}, not numbers for {total} rows")
         if not even:  # they have several batch axes, or else running them says what is wrong
-            self.whole.signature.common_rows(counts)
+            self.whole.run(arrays)
             return [_Chunk(arrays, total, total)]
         chunks = []
         for first in range(0, total, self._rows):
             real = min(self._rows, total - first)
-            rows = round_up(real, self._step)
+            rows = round_up(real, self._source_batch)
             taken = slice(first, first + rows) if rows == real else np.arange(first, first + rows) % total
             chunks.append(_Chunk({name: x[taken] if x.ndim else x for name, x in arrays.items()}, rows, real))
         return chunks
@@ -298,7 +301,7 @@ class Verifier:
 
     def _reach(self, rows: Array) -> Array:
         """The rows that a change to these can reach."""
-        return rows if self.whole.signature.independent_rows else np.full(rows.shape, rows.any())
+        return rows if self._independent_rows else np.full(rows.shape, rows.any())
 
     def _range(self, result: Result, source: Tensors, like: Array | None = None) -> list[Array]:
         """The source's activations when the value that they are taken from is a rounding error lower, and higher.

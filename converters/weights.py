@@ -7,6 +7,7 @@ import numpy as np
 from bnnrt.layers import Array, ceil_div
 from bnnrt.packing import pack
 
+NOT_BINARY = "its weights are not binary"
 _BLOCK_ELEMENTS = 1 << 22  # looked at together, which bounds the temporary memory
 
 
@@ -39,7 +40,7 @@ def recognise(weights: Array, negate: bool = False) -> BinaryWeights | FloatWeig
         signs.append(pack(block < 0 if negate else block > 0))
         scales.append(scale.ravel())
     if strays > weights.size // 10:
-        return FloatWeights("its weights are not binary", nearly_binary=False)
+        return FloatWeights(NOT_BINARY, nearly_binary=False)
     if strays:
         return FloatWeights(
             f"its weights are nearly binary, but {strays} of {weights.size} are not ±α", nearly_binary=True

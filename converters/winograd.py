@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bnnrt.converters.tensors import Linear
-from bnnrt.layers import Form, Op, Port, Window
+from bnnrt.layers import Form, Layer, Op, Port, Window
 
 
 class Rule(enum.StrEnum):
@@ -32,6 +32,10 @@ class Candidate(NamedTuple):
     window: Window
     in_tower: bool  # it feeds another, or is fed by one
     op: Op | None = None  # if it is a layer of ours already
+
+    @classmethod
+    def of(cls, name: str, layer: Layer, in_tower: bool, op: Op | None = None) -> "Candidate":
+        return cls(name, layer.inputs[0], layer.channels, layer.window, in_tower, op)
 
 
 class Decision(NamedTuple):

@@ -72,7 +72,7 @@ def _often_zero(values: Array) -> bool:
 
 
 class _Lattice:
-    """For each element, a value that it has taken, and the largest step that leads from there to all the others."""
+    """For each element, a value that it has taken, and the largest spacing that leads from there to all the others."""
 
     first: Array | None = None
 
@@ -80,12 +80,12 @@ class _Lattice:
         rows = np.nan_to_num(rows.reshape(len(rows), -1)[:, :: 1 + rows[0].size // _WHOLE_ELEMENTS])
         counts = (rows.astype(np.float64).clip(-(2**30), 2**30) / _UNIT).astype(np.int64)
         if self.first is None:
-            self.first, self.step, self.grain = counts[0], np.zeros_like(counts[0]), np.ones(len(counts[0]))
-        self.step = np.gcd(self.step, np.gcd.reduce(counts - self.first))
+            self.first, self.spacing, self.grain = counts[0], np.zeros_like(counts[0]), np.ones(len(counts[0]))
+        self.spacing = np.gcd(self.spacing, np.gcd.reduce(counts - self.first))
         self.grain = np.maximum(self.grain, np.spacing(np.abs(rows).max(0)).astype(np.float64) / _UNIT)
 
     def holds_zero(self) -> bool:
-        """The closer a step is to the type's own, the more elements must have it."""
+        """The closer a spacing is to the type's own, the more elements must have it."""
         assert self.first is not None
-        coarseness = self.step / self.grain * (self.first % np.maximum(self.step, 1) == 0)
+        coarseness = self.spacing / self.grain * (self.first % np.maximum(self.spacing, 1) == 0)
         return bool((coarseness >= 16).mean() > 0.01 or (coarseness >= 2).mean() > 0.5)

@@ -247,3 +247,21 @@ def test_deploy_does_not_write_through_a_link_to_its_input(cli, converted):
     cli.refuses(
         "refusing to overwrite the input", "deploy", converted, "--triton", "repository", "--name", "m", "--cpu"
     )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert source.onnx -o out.onnx",
+        "compile source.onnx -o out.onnx --arch sm_89",
+        "run source.onnx --input x.npy -o y.npz --backend cpu",
+        "deploy source.onnx --triton repository --cpu",
+    ],
+)
+def test_a_command_parses_its_source_once(cli, monkeypatch, command):
+    net, parsed, parse = Net(8), [], onnx.load_model_from_string
+    onnx.save(net.model(net.MatMul(net.sign(net.x), net.signs(8, 3))), "source.onnx")
+    np.save("x.npy", np.ones(8))
+    monkeypatch.setattr(onnx, "load_model_from_string", lambda content: parsed.append(content) or parse(content))
+    cli(*command.split())
+    assert parsed == [Path("source.onnx").read_bytes()]

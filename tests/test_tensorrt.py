@@ -16,12 +16,12 @@ import bnnrt
 from bnnrt import nodes, stages
 from bnnrt.converters.convert import Options
 from bnnrt.converters.read import read
+from bnnrt.interface import Backend
 from bnnrt.layers import Op
 from bnnrt.models import EXAMPLE
 from bnnrt.plugins.specialiser import tiles
 from bnnrt.runtimes import cuda, trial
 from bnnrt.runtimes.engine import ShapeOfValuesError
-from bnnrt.runtimes.model import Backend
 from bnnrt.runtimes.ort import CpuModel
 from bnnrt.runtimes.tensorrt import engine_dtype, numpy_dtype, tensorrt
 

@@ -6,6 +6,8 @@ from networks import Net, assert_matches, convert_and_compare, ops
 
 import bnnrt
 from bnnrt import winograd
+from bnnrt.converters.classify import Classifier
+from bnnrt.converters.fold import Folder
 from bnnrt.converters.read import read
 from bnnrt.converters.record import Record
 from bnnrt.layers import Form
@@ -100,6 +102,18 @@ def test_a_converted_model_takes_it_later():
     assert ops(later) == ["WinogradConv", "BinaryConv", "WinogradConv", "PackBits", "BinaryConv"]
     assert [layer.op for layer in later.report.layers] == ["WinogradConv", "BinaryConv"] * 2
     assert bnnrt.verify(source, later.model, inputs=net.inputs(2), backend="cpu").failures == []
+
+
+def test_forms_are_chosen_without_folding_or_classifying_again(monkeypatch):
+    net, y = tower()
+    source = net.model(net.Conv(y, net.rng.normal(size=(5, 24, 1, 1))))
+    converted, at_once = bnnrt.convert(source, verify=False).model, bnnrt.convert(source, winograd="f4").model
+    monkeypatch.delattr(Folder, "run")
+    monkeypatch.delattr(Classifier, "__init__")
+    later = bnnrt.convert(converted, winograd="f4")
+    assert ops(later) == ["WinogradConv"] * 3 + ["DirectConv"]
+    assert (later.model.graph.node, later.model.graph.initializer) == (at_once.graph.node, at_once.graph.initializer)
+    assert decisions(later.model) == decisions(at_once)
 
 
 def test_filters_too_deep_for_f4x4_get_another_form():

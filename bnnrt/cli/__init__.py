@@ -10,7 +10,7 @@ from rich.console import Console
 from bnnrt import progress
 from bnnrt.cli.commands import app
 from bnnrt.errors import BnnrtError, VerificationError, one_line
-from bnnrt.runtimes.ort import onnxruntime
+from bnnrt.sessions import onnxruntime
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from bnnrt import api, arrays, diagnosis, inspection
 from bnnrt.cli import options as o
 from bnnrt.cli import show
 from bnnrt.converters.convert import Zero
-from bnnrt.converters.read import files_of
+from bnnrt.converters.read import files_of, read
 from bnnrt.converters.winograd import Rule
 from bnnrt.converters.write import serialise, write
 from bnnrt.errors import BnnrtError, VerificationError
@@ -50,8 +50,8 @@ def convert(
     as_json: o.Json = False,
 ) -> None:
     """Rewrite a trained network to portable custom ops, and verify the result."""
-    check_model_output(output, *files_of(model))
-    conversion = api.convert(model, **o.conversion(shape, zero, keep_float, winograd), strict=strict, verify=verify)
+    check_model_output(output, *files_of(source := read(model)))
+    conversion = api.convert(source, **o.conversion(shape, zero, keep_float, winograd), strict=strict, verify=verify)
     conversion.save(output)
     checked = conversion.verification
     if as_json:
@@ -116,9 +116,9 @@ def compile(
     """Add GPU code, for onnxruntime-gpu from any language and for trtexec."""
     if batch and not tune:
         raise BnnrtError("--batch only guides --tune: a compiled model takes any batch")
-    check_model_output(output, *files_of(model))
+    check_model_output(output, *files_of(source := read(model)))
     compiled = api.compile(
-        model,
+        source,
         arch=arch or (),
         precision=precision,
         merge=merge,
@@ -198,11 +198,12 @@ def run(
     winograd: o.Winograd = Rule.AUTO,
 ) -> None:
     """Run a model, and write its outputs by name to a .npz file."""
-    check_output(output, inputs, *([model, manifest_path(model)] if is_engine(model) else files_of(model)))
+    source = None if is_engine(model) else read(model)
+    check_output(output, inputs, *(files_of(source) if source else [model, manifest_path(model)]))
     if output.suffix not in (".npz", ".npy", ""):
         raise BnnrtError(f"the outputs are NumPy arrays, so the name {output} must end in .npz or .npy")
     feeds = arrays.read_arrays(inputs)
-    loaded = api.load(model, backend, precision=precision, **o.conversion(shape, zero, keep_float, winograd))
+    loaded = api.load(source or model, backend, precision=precision, **o.conversion(shape, zero, keep_float, winograd))
     if output.suffix == ".npy" and len(loaded.outputs) > 1:
         raise BnnrtError(f"the model has {len(loaded.outputs)} outputs, and a .npy file holds one: write a .npz file")
     results = loaded.run(feeds)

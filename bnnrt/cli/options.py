@@ -10,9 +10,9 @@ from typer import Argument, Option
 from bnnrt.converters.convert import Zero
 from bnnrt.converters.winograd import Rule
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import Backend
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes.manifest import Batches
-from bnnrt.runtimes.model import Backend
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model at any earlier stage.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]

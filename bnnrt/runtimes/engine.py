@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import Backend
 from bnnrt.layers import Array
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile
-from bnnrt.runtimes.model import Backend, Model, Signature, Timer
+from bnnrt.runtimes.model import Model, Signature, Timer
 from bnnrt.runtimes.tensorrt import TensorRT, numpy_dtype, tensorrt
 
 Shapes = dict[str, tuple[int, ...]]

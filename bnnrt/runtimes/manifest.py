@@ -12,7 +12,8 @@ import numpy as np
 
 from bnnrt.errors import BnnrtError
 from bnnrt.files import check_output
-from bnnrt.runtimes.model import Backend, Signature, TensorInfo
+from bnnrt.interface import Backend, TensorInfo
+from bnnrt.runtimes.model import Signature
 
 VERSION = 1
 _SUFFIXES = (".plan", ".engine", ".trt")

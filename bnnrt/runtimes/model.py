@@ -1,7 +1,6 @@
 """What a loaded model is, whichever backend runs it."""
 
 import abc
-import enum
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -9,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import Backend, TensorInfo, accept, by_name
 from bnnrt.layers import Array
 from bnnrt.nodes import INDEPENDENT_ROWS_KEY, squeezed_outputs
 from bnnrt.runtimes import cuda, device_arrays
@@ -25,66 +24,6 @@ HOST_BYTES = 16 << 20
 DEVICE_BYTES = 1 << 30
 
 Timer = Callable[[], float]
-
-
-class Backend(enum.StrEnum):
-    CPU = "cpu"
-    CUDA = "cuda"
-    TENSORRT = "tensorrt"
-    NATIVE = "native"
-
-
-class TensorInfo(NamedTuple):
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]  # None where it varies
-
-    @classmethod
-    def of(cls, value: ir.Value) -> "TensorInfo":
-        if value.dtype is None:
-            raise BnnrtError(f"the model does not say what type {value.name!r} has")
-        return cls(
-            str(value.name), value.dtype.numpy(), tuple(d if isinstance(d, int) else None for d in value.shape or ())
-        )
-
-    def describe(self) -> str:
-        return f"{self.dtype}[{', '.join('N' if size is None else str(size) for size in self.shape)}]"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "dtype": self.dtype.name,
-            "shape": [-1 if size is None else size for size in self.shape],
-        }
-
-    def batched(self, given: tuple[int, ...]) -> tuple[int, ...]:
-        """The given shape, with a batch axis if it is one bare sample's."""
-        shape = (1, *given) if len(given) == len(self.shape) - 1 else given
-        sizes = zip(self.shape[1:], shape[1:], strict=False)
-        if len(shape) != len(self.shape) or any(wanted not in (None, size) for wanted, size in sizes):
-            raise BnnrtError(f"input {self.name!r} has the shape {list(given)}, and the model takes {self.describe()}")
-        return shape
-
-    def shaped(self, given: ArrayLike) -> Array:
-        """The array in this tensor's rank."""
-        try:
-            array = np.asarray(given)
-        except ValueError as error:
-            raise BnnrtError(f"input {self.name!r} is not an array: {error}") from error
-        if array.dtype.kind not in "buif":
-            raise BnnrtError(f"input {self.name!r} holds {array.dtype}, not numbers")
-        return array.reshape(self.batched(array.shape))
-
-    def accept(self, given: ArrayLike) -> Array:
-        """The array in this tensor's type and rank."""
-        array = self.shaped(given)
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = array.astype(self.dtype, order="C", copy=False)
-        if cast.dtype != array.dtype and (
-            (np.isinf(cast) != np.isinf(array)).any() if self.dtype.kind == "f" else (cast != array).any()
-        ):
-            raise BnnrtError(f"input {self.name!r} holds {array.dtype} values that the model's {self.dtype} cannot")
-        return cast
 
 
 class Signature(NamedTuple):
@@ -155,7 +94,7 @@ class Model(abc.ABC):
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         """Runs any number of rows from the host's memory, in slices if the batch is fixed or they are many."""
-        named, on_gpu = _by_name(self.inputs, feeds), any(map(device_arrays.is_on_gpu, feeds.values()))
+        named, on_gpu = by_name(self.inputs, feeds), any(map(device_arrays.is_on_gpu, feeds.values()))
         results = self._run_in_place(named, stream) if on_gpu else self._run_from_host(named)
         return results | {name: results[name][0, ...] for name in self.signature.squeezed if len(results[name]) == 1}
 
@@ -191,12 +130,12 @@ class Model(abc.ABC):
 
     def _run_slices(self, arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
         edge_bytes = sum(i.dtype.itemsize * math.prod(n or 1 for n in i.shape) for i in (*self.inputs, *self.outputs))
-        step = max(1, min(self.max_batch, self._slice_rows, _EDGE_BYTES // edge_bytes))
-        if rows <= step:
+        width = max(1, min(self.max_batch, self._slice_rows, _EDGE_BYTES // edge_bytes))
+        if rows <= width:
             return self._run_slice(arrays, slice(None))
         results: dict[str, Array] = {}
-        for first in range(0, rows, step):
-            for name, part in self._run_slice(arrays, taken := slice(first, first + step)).items():
+        for first in range(0, rows, width):
+            for name, part in self._run_slice(arrays, taken := slice(first, first + width)).items():
                 if not first:
                     results[name] = np.empty((rows, *part.shape[1:]), part.dtype)
                 results[name][taken] = part
@@ -253,18 +192,3 @@ def require_equal(counts: set[int]) -> int:
     if len(counts) > 1:
         raise BnnrtError(f"the inputs differ in their number of rows: {sorted(counts)}")
     return counts.pop()
-
-
-def accept(inputs: list[TensorInfo], feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    named = _by_name(inputs, feeds)
-    return {info.name: info.accept(named[info.name]) for info in inputs}
-
-
-def _by_name(inputs: list[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """A lone array is the lone input, whatever it is called."""
-    names = [info.name for info in inputs]
-    if len(names) == len(feeds) == 1:
-        feeds = dict(zip(names, feeds.values(), strict=True))
-    if missing := [name for name in names if name not in feeds]:
-        raise BnnrtError(f"input {missing[0]!r} is missing: the model takes {names}, and {list(feeds)} were given")
-    return {name: feeds[name] for name in names}

@@ -14,12 +14,13 @@ import onnx_ir as ir
 from bnnrt import nodes
 from bnnrt.compiler import constants_of, program_of
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import Backend
 from bnnrt.layers import Array, round_up
 from bnnrt.library import check, library
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
-from bnnrt.runtimes.model import DEVICE_BYTES, Backend, Model, Signature, Timer, require_equal
+from bnnrt.runtimes.model import DEVICE_BYTES, Model, Signature, Timer, require_equal
 
 _NOISE_BYTES = 1 << 20
 _REPEATS = 10
@@ -120,16 +121,16 @@ class NativeModel(Model):
         self._threads = threading.local()
         self._pool = cuda.Pool()
         self._types: dict[str, TensorType] = {}
-        self._steps: list[tuple[Executor, list[str], list[str]]] = []
+        self._programs: list[tuple[Executor, list[str], list[str]]] = []
         for node in model.graph:
             executor = Executor(program_of(node), constants_of(node), self._stream)
             inputs, outputs = _names(node.inputs[:-1]), _names(node.outputs[:-1])
             self._types |= zip(inputs, executor.program.inputs, strict=True)
-            self._steps.append((executor, inputs, outputs))
-        for executor, _, outputs in self._steps:
+            self._programs.append((executor, inputs, outputs))
+        for executor, _, outputs in self._programs:
             self._types |= zip(outputs, executor.program.outputs, strict=True)
-        self.max_batch = min(executor.program.max_batch for executor, _, _ in self._steps)
-        workspace = max(executor.program.workspace_per_sample for executor, _, _ in self._steps)
+        self.max_batch = min(executor.program.max_batch for executor, _, _ in self._programs)
+        workspace = max(executor.program.workspace_per_sample for executor, _, _ in self._programs)
         self._slice_rows = DEVICE_BYTES // (workspace + sum(tensor.nbytes for tensor in self._types.values()))
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
@@ -181,14 +182,14 @@ class NativeModel(Model):
             if shape[0] > self.max_batch:
                 raise BnnrtError(f"a batch of {shape[0]} is past this model's limit of {self.max_batch}")
             rows[name] = shape[0]
-        for _, inputs, outputs in self._steps:
+        for _, inputs, outputs in self._programs:
             rows |= dict.fromkeys(outputs, require_equal({rows[name] for name in inputs}))
         return rows
 
     def _layout(self, rows: Mapping[str, int], given: Container[str]) -> tuple[dict[str, int], int]:
         """One block holds the workspace and then each tensor that is not given. Returns their places, and its size."""
         places = {}
-        end = max(executor.program.workspace_bytes(rows[inputs[0]]) for executor, inputs, _ in self._steps)
+        end = max(executor.program.workspace_bytes(rows[inputs[0]]) for executor, inputs, _ in self._programs)
         for name, tensor in self._types.items():
             if name not in given:
                 places[name] = round_up(end, 256)
@@ -204,7 +205,7 @@ class NativeModel(Model):
             yield given | {name: block + place for name, place in places.items()}, block
 
     def _launch(self, rows: Mapping[str, int], addresses: Mapping[str, int], workspace: int, stream: int) -> None:
-        for executor, inputs, outputs in self._steps:
+        for executor, inputs, outputs in self._programs:
             reads, writes = ([addresses[name] for name in names] for names in (inputs, outputs))
             executor.enqueue(rows[inputs[0]], reads, writes, workspace, stream)
 

@@ -1,58 +1,26 @@
 """The `cpu` and `cuda` backends: ONNX Runtime's providers, with our library registered."""
 
 import contextlib
-import functools
-import importlib
 import io
 import platform
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from bnnrt import compiler, nodes
-from bnnrt.errors import BnnrtError, one_line
+from bnnrt.errors import BnnrtError
+from bnnrt.interface import Backend
 from bnnrt.layers import Array
-from bnnrt.library import cpu_kernels, library_path
+from bnnrt.library import cpu_kernels
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
-from bnnrt.runtimes.model import DEVICE_BYTES, HOST_BYTES, Backend, Model, Signature, Timer
+from bnnrt.runtimes.model import DEVICE_BYTES, HOST_BYTES, Model, Signature, Timer
 from bnnrt.runtimes.rows import row_bytes
+from bnnrt.sessions import onnxruntime, open_session, reported, run_session
 
 _CUDA = "CUDAExecutionProvider"
-
-
-@functools.cache
-def onnxruntime() -> Any:
-    """Imported on first use, so that `doctor` can tell of a broken installation."""
-    try:
-        module = importlib.import_module("onnxruntime")
-        module.get_device()  # uninstalling one of its two packages leaves the other an empty folder
-    except (ImportError, OSError, AttributeError) as error:
-        raise BnnrtError(f"ONNX Runtime does not load ({one_line(error)}): reinstall onnxruntime-gpu") from error
-    return module
-
-
-@contextlib.contextmanager
-def _reported() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # its exceptions share no other base
-        if isinstance(error, BnnrtError):
-            raise
-        raise BnnrtError(f"ONNX Runtime: {one_line(error)}") from error
-
-
-def open_session(model: bytes, provider: Any = "CPUExecutionProvider", optimise: bool = True) -> Any:
-    options = onnxruntime().SessionOptions()
-    options.log_severity_level = 4  # errors reach us as exceptions
-    if not optimise:
-        options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_cpu_mem_arena = False
-    with _reported():
-        options.register_custom_ops_library(str(library_path()))
-        return onnxruntime().InferenceSession(model, options, [provider], enable_fallback=False)
 
 
 def has_cuda_provider() -> bool:
@@ -109,7 +77,7 @@ class CudaModel(Model):
     def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
         """A session has a stream of its own, so this waits for the caller's, and then for the run."""
         binding = self._session.io_binding()
-        with _reported():
+        with reported():
             for bind, views in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
                 for name, view in views.items():
                     bind(name, "cuda", 0, view.dtype.type, view.shape, view.address)
@@ -144,13 +112,8 @@ class Replay:
             self._binding.bind_ortvalue_output(name, value)
 
     def run(self) -> None:
-        with _reported():
+        with reported():
             self._session.run_with_iobinding(self._binding)
-
-
-def run_session(session: Any, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    with _reported():
-        return dict(zip([output.name for output in session.get_outputs()], session.run(None, dict(feeds)), strict=True))
 
 
 def _wall_clock(action: Any) -> Timer:

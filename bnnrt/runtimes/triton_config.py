@@ -8,8 +8,8 @@ from typing import Any
 from google.protobuf import text_format
 
 from bnnrt.errors import BnnrtError
+from bnnrt.interface import TensorInfo
 from bnnrt.library import library_path
-from bnnrt.runtimes.model import TensorInfo
 
 NAME = "config.pbtxt"
 

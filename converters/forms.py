@@ -1,0 +1,85 @@
+"""Gives a converted model's float 3×3 layers their Winograd forms, once the GPU and the precision are known.
+
+Nothing is folded or classified again: the model holds its shapes, and its record tells which layers are float.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from bnnrt import nodes
+from bnnrt.converters import prepare, weights
+from bnnrt.converters.classify import FLOAT_INPUT
+from bnnrt.converters.fuse import Plan
+from bnnrt.converters.products import Product, Regions, direct, suits_direct
+from bnnrt.converters.record import Record
+from bnnrt.converters.tensors import Linear, Tensor
+from bnnrt.converters.trace import Trace
+from bnnrt.converters.winograd import Candidate, Picker, obstacle
+from bnnrt.converters.write import stamp_versions
+from bnnrt.layers import Form, Op
+
+
+class _Floats(NamedTuple):
+    products: Mapping[Tensor, Product]
+    recogniser: None = None
+
+
+def choose_forms(model: ir.Model, pick: Picker) -> ir.Model:
+    """Decides anew for the layers that are ours, in place, and then for the host's."""
+    if (record := Record.of(model)) is None:
+        return model
+    reports = {report.name: report for report in record.layers if report.winograd}
+    layers = {node: nodes.to_layer(node) for node in model.graph if nodes.is_portable(node) and node.name in reports}
+    layers = {node: layer for node, layer in layers.items() if layer.window.suits_winograd}
+    for node, layer in layers.items():
+        name, in_tower = str(node.name), any(other in layers for other in (*node.successors(), *node.predecessors()))
+        form, why = pick(Candidate.of(name, layer, in_tower, layer.op))
+        if form:
+            node.op_type, node.attributes["form"] = Op.WINOGRAD_CONV.value, ir.AttrString("form", form.value)
+        reports[name] = replace(reports[name], op=node.op_type, form=form and form.value, winograd=why)
+    replace(record, layers=[reports.get(own.name, own) if own.winograd else own for own in record.layers]).store(model)
+    return add_winograd(model, pick)
+
+
+def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
+    """A copy in which those of the host's layers that get a form are ours, with the small layers beside them."""
+    record = Record.of(model)
+    if record is None or not any(report.winograd and report.op == "Conv" for report in record.layers):
+        return model
+    model, squeezed = nodes.unsqueezed(model).clone(), nodes.squeezed_outputs(model.graph)
+    declared, reports = prepare.declared_shapes(model.graph), {report.name: report for report in record.layers}
+    prepare.number_shapes(model.graph)
+    trace = Trace(model.graph)
+    trace = Trace(model.graph, trace.misplaced) if trace.misplaced else trace
+
+    reasons = {own: str(reports[own.name].reason) for own in trace.linears if own.name in reports}
+    signs = {own: weights.recognise(own.weights) for own, why in reasons.items() if why.startswith(FLOAT_INPUT)}
+    floats = [own for own, why in reasons.items() if why == weights.NOT_BINARY or own in signs]
+    able = [own for own in floats if reports[own.name].winograd and not obstacle(own)]
+    small, regions = {own for own in floats if suits_direct(own, own in signs)}, Regions(trace)
+    products = {own: direct(own, signs.get(own)) for own in floats if own in small or own in able}
+
+    def planned(forms: Mapping[Linear, Form | None]) -> Plan:
+        taken = [replace(p, form=forms.get(own)) for own, p in products.items() if forms.get(own) or own in small]
+        apart = regions.apart(taken)
+        return Plan(trace, _Floats({p.linear: p for p in taken if p.linear not in apart}))
+
+    candidates, towers = planned(dict.fromkeys(able, Form.F2X2)).layers, regions.towers(able)
+    decisions = {own: pick(Candidate.of(own.name, candidates[own], own in towers)) for own in able}
+    plan = planned({own: decision.form for own, decision in decisions.items()})
+    for own, (form, why) in decisions.items():
+        reports[own.name] = replace(reports[own.name], form=form and form.value, winograd=why)
+    for own in filter(plan.layers.__contains__, products):
+        reports[own.name] = replace(reports[own.name], op=plan.layers[own].op.value, fused=plan.fused[own])
+
+    plan.write()
+    prepare.restore_shapes(model.graph, declared)
+    nodes.add_squeezes(model.graph, squeezed)
+    model.graph.opset_imports[nodes.DOMAIN] = nodes.VERSION
+    layers = [reports[report.name] for report in record.layers]
+    replace(record, origins=record.origins | plan.origins, layers=layers).store(model)
+    stamp_versions(model)
+    return model
