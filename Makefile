@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-CXX_SOURCES := $(wildcard plugins/native/*.cpp plugins/native/*.h plugins/cuda/*.cuh tests/native/*.cpp)
+CXX_SOURCES := $(wildcard plugins/native/*.cpp plugins/native/*.h plugins/cuda/*.cuh plugins/cuda/*/*.cuh tests/native/*.cpp)
 
 .PHONY: demo test test-gpu lint typecheck format
 

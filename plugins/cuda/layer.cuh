@@ -4,7 +4,7 @@
 // with -default-device, so nothing here is marked __device__.
 #pragma once
 
-#include "ptx.cuh"
+#include "ptx/instructions.cuh"
 
 namespace bnnrt {
 

@@ -58,7 +58,7 @@ def _cached(entry: str) -> bytes:
 
 @functools.cache
 def _headers() -> dict[bytes, bytes]:
-    return {path.name.encode(): path.read_bytes() for path in sorted(_HEADERS.glob("*.cuh"))}
+    return {bytes(path.relative_to(_HEADERS)): path.read_bytes() for path in sorted(_HEADERS.rglob("*.cuh"))}
 
 
 @functools.cache

@@ -19,7 +19,7 @@ def instantiate(
     """`bounds` are the threads of a block and the blocks that must fit on a multiprocessor."""
     return "\n".join(
         [
-            f'#include "{header}"',
+            f'#include "kernels/{header}"',
             "using namespace bnnrt;",
             *(_struct(name, constants) for name, constants in structs.items()),
             f'extern "C" __global__ __launch_bounds__({bounds[0]}, {bounds[1]})',

@@ -7,7 +7,7 @@
 // Filters lie as [block of 8 columns][chunk][column][16 bytes].
 #pragma once
 
-#include "mma_sync.cuh"
+#include "ptx/mma_sync.cuh"
 
 namespace bnnrt {
 

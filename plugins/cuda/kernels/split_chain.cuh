@@ -5,9 +5,9 @@
 // filters while it waits there.
 #pragma once
 
-#include "copy.cuh"
-#include "pointwise.cuh"
-#include "split_conv.cuh"
+#include "kernels/pointwise.cuh"
+#include "kernels/split_conv.cuh"
+#include "ptx/copy.cuh"
 
 namespace bnnrt {
 

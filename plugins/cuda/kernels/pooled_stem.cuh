@@ -4,7 +4,7 @@
 // line, and the third is its neighbour's first, so the eighth quad only lends. A band is T::lines pooled lines.
 #pragma once
 
-#include "stem_conv.cuh"
+#include "kernels/stem_conv.cuh"
 
 namespace bnnrt {
 

@@ -5,8 +5,8 @@
 // convolution on it. V describes that one (plugins/specialiser/stem.py), and a load is then a whole fragment register.
 #pragma once
 
-#include "copy.cuh"
-#include "epilogue.cuh"
+#include "epilogue/epilogue.cuh"
+#include "ptx/copy.cuh"
 
 namespace bnnrt {
 

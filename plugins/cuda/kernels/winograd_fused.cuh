@@ -6,7 +6,7 @@
 // line, and of a block, are then only read.
 #pragma once
 
-#include "winograd.cuh"
+#include "mainloop/winograd.cuh"
 
 namespace bnnrt {
 

@@ -1,7 +1,7 @@
 // Layers without weights: a thread pools and concatenates one octet, and takes it through the epilogue.
 #pragma once
 
-#include "steps.cuh"
+#include "epilogue/steps.cuh"
 
 namespace bnnrt {
 

@@ -1,7 +1,7 @@
 // The sign step's pool, where the layer's own kernel cannot do it: a thread ORs one word over the window.
 #pragma once
 
-#include "octets.cuh"
+#include "epilogue/channels.cuh"
 
 namespace bnnrt {
 

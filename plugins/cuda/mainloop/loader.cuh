@@ -2,8 +2,8 @@
 // each of the lane's two rows, the address of its image in the first tile, and each advance() those of the next tile.
 #pragma once
 
-#include "copy.cuh"
-#include "rows.cuh"
+#include "mainloop/rows.cuh"
+#include "ptx/copy.cuh"
 
 namespace bnnrt {
 

@@ -2,7 +2,7 @@
 // T::warps share K between them, and each filter goes from global memory straight into a fragment.
 #pragma once
 
-#include "epilogue.cuh"
+#include "epilogue/epilogue.cuh"
 
 namespace bnnrt {
 

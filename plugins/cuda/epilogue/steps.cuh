@@ -1,7 +1,7 @@
 // The epilogue's float steps. Each rounds once, as the CPU kernels and the reference do.
 #pragma once
 
-#include "octets.cuh"
+#include "epilogue/channels.cuh"
 
 namespace bnnrt {
 

@@ -8,9 +8,9 @@
 // takes away the threshold, and the answer is the top bit of each half: two instructions a sum, all told.
 #pragma once
 
-#include "operand.cuh"
-#include "rows.cuh"
-#include "steps.cuh"
+#include "epilogue/steps.cuh"
+#include "mainloop/operand.cuh"
+#include "mainloop/rows.cuh"
 
 namespace bnnrt {
 

@@ -1,7 +1,7 @@
 // Nothing but matrix products, to measure the rate that a layer's arithmetic floor is reckoned from.
 #pragma once
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 namespace bnnrt {
 

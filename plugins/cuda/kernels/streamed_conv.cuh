@@ -2,8 +2,8 @@
 // T::columns channels, and the filters stream through a ring, T::stage_steps at a time.
 #pragma once
 
-#include "epilogue.cuh"
-#include "filter_ring.cuh"
+#include "epilogue/epilogue.cuh"
+#include "mainloop/filter_ring.cuh"
 
 namespace bnnrt {
 

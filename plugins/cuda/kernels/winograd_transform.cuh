@@ -7,7 +7,7 @@
 // the epilogue.
 #pragma once
 
-#include "winograd.cuh"
+#include "mainloop/winograd.cuh"
 
 namespace bnnrt {
 

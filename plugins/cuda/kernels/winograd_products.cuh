@@ -5,8 +5,8 @@
 // of the other columns read the same rows at the same time, and meet in the L2 cache.
 #pragma once
 
-#include "copy.cuh"
-#include "winograd.cuh"
+#include "mainloop/winograd.cuh"
+#include "ptx/copy.cuh"
 
 namespace bnnrt {
 

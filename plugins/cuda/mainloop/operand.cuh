@@ -9,8 +9,8 @@
 //                      and the products below 2^-24 of the whole are left out
 #pragma once
 
-#include "gather.cuh"
-#include "mma.cuh"
+#include "mainloop/gather.cuh"
+#include "ptx/mma.cuh"
 
 namespace bnnrt {
 

@@ -2,7 +2,7 @@
 // to the same floats whatever their exp and their order of addition.
 #pragma once
 
-#include "octets.cuh"
+#include "epilogue/channels.cuh"
 
 namespace bnnrt {
 

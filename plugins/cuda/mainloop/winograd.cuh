@@ -6,8 +6,8 @@
 // therefore be larger than the largest input, and half precision cannot overflow there.
 #pragma once
 
-#include "operand.cuh"
-#include "steps.cuh"
+#include "epilogue/steps.cuh"
+#include "mainloop/operand.cuh"
 
 namespace bnnrt {
 

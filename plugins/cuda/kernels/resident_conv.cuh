@@ -8,9 +8,9 @@
 // finishes.
 #pragma once
 
-#include "epilogue.cuh"
-#include "feed.cuh"
-#include "schedule.cuh"
+#include "epilogue/epilogue.cuh"
+#include "mainloop/loader.cuh"
+#include "mainloop/tile_scheduler.cuh"
 
 namespace bnnrt {
 

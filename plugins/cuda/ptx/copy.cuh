@@ -2,7 +2,7 @@
 // the barriers that they complete.
 #pragma once
 
-#include "ptx.cuh"
+#include "ptx/instructions.cuh"
 
 namespace bnnrt {
 

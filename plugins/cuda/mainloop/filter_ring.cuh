@@ -2,8 +2,8 @@
 // acquire(), refill() once its products are issued, and release() once they are done.
 #pragma once
 
-#include "copy.cuh"
 #include "layer.cuh"
+#include "ptx/copy.cuh"
 
 namespace bnnrt {
 
