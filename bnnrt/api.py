@@ -3,7 +3,7 @@
 import enum
 import logging
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -145,9 +145,13 @@ def compile(
     zero: str = "keep",
     keep_float: Names = (),
     winograd: str = "auto",
+    explain: Callable[[str], object] | None = None,
 ) -> onnx.ModelProto:
-    """Adds GPU code for each `arch`, by default the GPU present. `tune` lists batch sizes to time candidates at."""
-    codegen = Codegen(_architectures(arch), _choice(Precision, precision), merge, wgmma, tune)
+    """Adds GPU code for each `arch`, by default the GPU present. `tune` lists batch sizes to time candidates at.
+
+    `explain`, such as `print`, is handed a text of each launch, what it fused and why, and where each tensor lives.
+    """
+    codegen = Codegen(_architectures(arch), _choice(Precision, precision), merge, wgmma, tune, explain=explain)
     return serialise(stages.compiled(read(model), _options(shapes, zero, keep_float, winograd), codegen))
 
 

@@ -1,6 +1,6 @@
 """From a portable model to one with GPU code: each run of our layers becomes a node that carries a program."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -9,10 +9,11 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from bnnrt import nodes
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Array, Encoding, Port
-from bnnrt.plugins.specialiser import nvrtc, tiles
-from bnnrt.plugins.specialiser.assemble import Assembly, Chooser, assemble
-from bnnrt.plugins.specialiser.calls import Call
+from bnnrt.plugins.specialiser import nvrtc
+from bnnrt.plugins.specialiser.assemble import Assembly, assemble
+from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.program import Program, TensorType
+from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 PRECISION_KEY = "bnnrt.precision"
@@ -24,12 +25,15 @@ def add_gpu_code(
     targets: Sequence[Target],
     precision: Precision = Precision.EXACT,
     merge: bool = True,
-    choose: Chooser = tiles.choose,
+    choose: tiles.Chooser = tiles.choose,
+    explain: Callable[[str], object] | None = None,
 ) -> None:
     graph = model.graph
     if precision is Precision.FP16:
         narrow_inner_floats(graph)
-    runs = [_Run(run, targets, precision, choose) for run in _runs(graph, merge)]
+    runs = [_Run(run, targets, precision, choose, merge) for run in _runs(graph, merge)]
+    if explain:
+        explain("\n\n".join(str(run.assembly.schedule) for run in runs))
     cubins = {
         target: nvrtc.cubins((source for run in runs for source in run.assembly.sources(target)), target)
         for target in targets
@@ -119,7 +123,12 @@ def _runs(graph: ir.Graph, merge: bool) -> Iterator[list[ir.Node]]:
 
 class _Run:
     def __init__(
-        self, members: list[ir.Node], targets: Sequence[Target], precision: Precision, choose: Chooser
+        self,
+        members: list[ir.Node],
+        targets: Sequence[Target],
+        precision: Precision,
+        choose: tiles.Chooser,
+        merge: bool,
     ) -> None:
         self._members, inside = members, set(members)
         calls: list[Call] = []
@@ -135,7 +144,7 @@ class _Run:
             for value, port, shape in zip(node.outputs, layer.results, layer.result_shapes, strict=True):
                 if value.is_graph_output() or any(use.node not in inside for use in value.uses()):
                     outputs[value] = TensorType.of(port, shape)
-        self.assembly: Assembly = assemble(calls, inputs, outputs, targets, precision, choose)
+        self.assembly: Assembly = assemble(calls, inputs, outputs, targets, precision, choose, merge)
         self._outputs = [value for node in members for value in node.outputs if value in outputs]
         # Where each input is read, since replacing an earlier run changes the values themselves.
         reads_at = {value: (node, index) for node in members for index, value in enumerate(node.inputs)}

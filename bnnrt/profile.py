@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from bnnrt import compiler, nodes
-from bnnrt.plugins.specialiser.problem import Math, Problem
+from bnnrt.plugins.specialiser.problems.product import Math, Problem
 from bnnrt.runtimes import rates
 from bnnrt.runtimes.native import time_program
 

@@ -1,7 +1,7 @@
 """A model's stages are source, converted, compiled and loaded. Each function here does whatever steps are missing."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from bnnrt.converters.winograd import Rule
 from bnnrt.errors import BnnrtError, VerificationError
 from bnnrt.interface import Backend
 from bnnrt.layers import Array
-from bnnrt.plugins.specialiser import tiles
+from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, native, ort
 from bnnrt.runtimes.engine import EngineModel, FittedEngines
@@ -43,6 +43,7 @@ class Codegen:
     wgmma: bool = True
     tune: Sequence[int] = ()  # the batch sizes at which candidates are timed
     batch: int | None = None  # the largest, where an engine is built only to be run at once
+    explain: Callable[[str], object] | None = None  # is handed the schedules, as text
 
     def targets(self) -> list[Target]:
         try:
@@ -108,7 +109,7 @@ def with_code(model: ir.Model, codegen: Codegen) -> ir.Model:
     """Compiles a converted model's layers as they stand."""
     targets = codegen.targets()
     choose = Tuner(codegen.tune, targets) if codegen.tune else tiles.choose
-    compiler.add_gpu_code(model, targets, codegen.precision or Precision.EXACT, codegen.merge, choose)
+    compiler.add_gpu_code(model, targets, codegen.precision or Precision.EXACT, codegen.merge, choose, codegen.explain)
     return model
 
 
@@ -277,6 +278,7 @@ def _require_code(model: ir.Model, targets: Sequence[Target], codegen: Codegen) 
         raise BnnrtError(f"the model was compiled with --precision {own}: start again from the converted model")
     unmet = {
         "--tune": codegen.tune,
+        "--explain": codegen.explain,
         "--no-merge": not codegen.merge and any(node.op_type == nodes.FUSED_LAYERS for node in model.graph),
         "--no-wgmma": not codegen.wgmma and "sm_90" in held and compiler.allows_wgmma(model),
     }

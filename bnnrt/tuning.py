@@ -19,13 +19,14 @@ from bnnrt.errors import BnnrtError
 from bnnrt.files import recall, remember
 from bnnrt.layers import Array, Encoding, Form, Layer, Op, Port
 from bnnrt.packing import encode
-from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
+from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import assemble, assemble_alone
-from bnnrt.plugins.specialiser.calls import Call
-from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.kernels.winograd import fits
+from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.program import Program, TensorType
+from bnnrt.plugins.specialiser.schedule import Call, Choices, Tile
 from bnnrt.plugins.specialiser.target import Precision, Target
-from bnnrt.plugins.specialiser.winograd import fits
 from bnnrt.progress import track
 from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.native import run_program, time_program
@@ -49,19 +50,19 @@ class Tuner:
             raise BnnrtError(f"--tune times kernels on the GPU present, so --arch must include {self._gpu.arch}")
         self._target = present
 
-    def __call__(self, problem: Problem, target: Target) -> tiles.Choices:
+    def __call__(self, problem: Problem, target: Target) -> Choices:
         defaults = tiles.choose(problem, target)
         if target != self._target:
             return defaults
         winners = {batch: self._best(problem, batch, tiles.at(defaults, batch)) for batch in self._batches}
 
-        def tile_at(batch: int) -> tiles.Tile:
+        def tile_at(batch: int) -> Tile:
             nearest = min(winners, key=lambda tuned: abs(math.log(tuned / batch)))
             return winners[nearest] if nearest // 2 < batch <= 2 * nearest else tiles.at(defaults, batch)
 
         between = (math.isqrt(low * high) + 1 for low, high in zip(self._batches, self._batches[1:], strict=False))
         edges = (edge for batch in winners for edge in (batch // 2 + 1, 2 * batch + 1))
-        choices: tiles.Choices = []
+        choices: Choices = []
         for start in sorted({*(start for start, _ in defaults), *between, *edges}):
             if not choices or choices[-1][1] != tile_at(start):
                 choices.append((start, tile_at(start)))
@@ -78,10 +79,10 @@ class Tuner:
             },
         )
 
-    def _best(self, problem: Problem, batch: int, default: tiles.Tile) -> tiles.Tile:
+    def _best(self, problem: Problem, batch: int, default: Tile) -> Tile:
         layer = problem.layer
         candidates = list(dict.fromkeys([default, *tiles.candidates(problem, self._target, batch)]))
-        sources = [kernels.product(problem, self._target, tile).source for tile in candidates]
+        sources = [tile.kernel(problem, self._target).source for tile in candidates]
 
         def measure() -> list[float | None]:
             """None for a candidate whose output is not the default's."""
@@ -89,7 +90,7 @@ class Tuner:
             rng, times = np.random.default_rng(0), []
             samples, expected = [_samples(port, rng) for port in layer.operands], None
             for tile in track(candidates, f"Tuning a {layer.op} for batch {batch}", len(candidates)):
-                program, constants = assemble_alone(layer, self._target, problem.precision, tile)
+                program, constants = assemble_alone(layer, self._target, problem.precision, tile, problem.pooled)
                 rows = min(batch, program.max_batch)
                 found = run_program(program, constants, rows, samples)
                 expected = expected or found

@@ -12,7 +12,7 @@ import numpy as np
 
 from bnnrt.converters.winograd import Candidate, Decision, Picker, Rule
 from bnnrt.layers import Encoding, Form, Layer, Op, Port
-from bnnrt.plugins.specialiser import winograd
+from bnnrt.plugins.specialiser.kernels import winograd
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 TABLE = Path(__file__).with_name("winograd_times.json")  # scripts/benchmark_float.py writes it

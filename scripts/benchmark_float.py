@@ -27,9 +27,9 @@ from bnnrt.converters.write import serialise
 from bnnrt.layers import Encoding, Form, Layer, Op, Port, Slide, Window
 from bnnrt.models import zoo
 from bnnrt.plugins import reference
-from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.assemble import assemble_alone
-from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.native import NativeModel, time_program

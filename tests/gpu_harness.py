@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bnnrt.plugins.specialiser import tiles
 from bnnrt.plugins.specialiser.assemble import assemble
-from bnnrt.plugins.specialiser.calls import Call
+from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.program import TensorType
+from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
@@ -23,13 +23,22 @@ def here(unit=None):
     return replace(best, unit=unit or best.unit)
 
 
+def tuners_tiles(problem, target):
+    """The defaults and the candidates, at every batch."""
+    defaults = tiles.choose(problem, target)
+    return list(
+        dict.fromkeys(own for start, tile in defaults for own in (tile, *tiles.candidates(problem, target, start)))
+    )
+
+
 def launcher(layer, target, precision=Precision.EXACT, tile=None):
     reads, writes = range(len(layer.operands)), range(-len(layer.results), 0)
-    return run_launcher([Call(layer, reads, writes)], target, precision, tile)
+    choose = (lambda *_: [(1, tile)]) if tile else tiles.choose
+    return run_launcher([Call(layer, reads, writes)], target, precision, choose)
 
 
-def run_launcher(calls, target, precision=Precision.EXACT, tile=None):
-    return _launcher(assembled(calls, target, precision, (lambda *_: [(1, tile)]) if tile else tiles.choose))
+def run_launcher(calls, target, precision=Precision.EXACT, choose=tiles.choose):
+    return _launcher(assembled(calls, target, precision, choose))
 
 
 def in_a_row(layers):

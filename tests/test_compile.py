@@ -16,11 +16,13 @@ from bnnrt import compiler
 from bnnrt.converters.read import read
 from bnnrt.layers import Form, Port
 from bnnrt.models import EXAMPLE
-from bnnrt.plugins.specialiser import kernels, nvrtc, tiles
+from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import assemble
-from bnnrt.plugins.specialiser.calls import Call
-from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.kernels.resident_conv import resident, widths
+from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.program import Program, TensorType
+from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 INSTRUCTIONS = {
@@ -32,6 +34,7 @@ INSTRUCTIONS = {
     "sm_100": "IMMA",
     "sm_120": "IMMA",
 }
+EVICT_FIRST = "0x12f00000"  # the upper word of that policy of the L2 cache
 
 
 def disassemble(cubin, folder):
@@ -74,13 +77,21 @@ def test_the_kernels_of_merged_runs_compile(arch):
 
 
 @pytest.mark.parametrize("readers", [1, 2])
-def test_only_an_input_with_one_reader_leaves_the_cache_early(readers):
+def test_only_an_input_with_one_reader_leaves_the_cache_early(readers, tmp_path):
     layer, target = CASES["pack"], Target(89)
     calls = [Call(layer, ["x"], [index]) for index in range(readers)]
     inputs, outputs = {"x": TensorType.of(layer.inputs[0])}, dict.fromkeys(range(readers), TensorType.of(layer.bits))
-    (source,) = assemble(calls, inputs, outputs, [target], Precision.EXACT).sources(target)
-    assert (source == kernels.weightless(layer, sole_reader=True).source) == (readers == 1)
-    assert (source == kernels.weightless(layer).source) == (readers == 2)
+    (cubin,) = assemble(calls, inputs, outputs, [target], Precision.EXACT).compiled()[0].targets[0].cubins
+    assert (EVICT_FIRST in disassemble(cubin, tmp_path)) == (readers == 1)
+
+
+def test_explain_prints_the_schedule_that_is_compiled(cli):
+    output = cli("compile", EXAMPLE, "-o", "compiled.onnx", "--arch", "sm_89", "--explain")
+    assert re.search(r"^product: DirectConv -> .*\n  sm_89, from batch 1: ResidentTile", output, re.MULTILINE)
+    assert "\ntensor image: float32 1x28x28 planar, input 0\n" in output
+    cli.refuses(
+        "--explain comes too late", "compile", "compiled.onnx", "-o", "again.onnx", "--arch", "sm_89", "--explain"
+    )
 
 
 def test_one_model_holds_several_architectures_and_a_second_compile_is_cached(monkeypatch):
@@ -123,9 +134,9 @@ def early_overwrites(listing):
 def test_overlapped_stages_leave_the_products_registers_alone(name, tmp_path):
     """Nothing in the source can promise this, and a breach shows on the GPU only now and then."""
     target, problem = Target.parse("sm_90"), Problem(CASES[name], Precision.EXACT)
-    for columns in tiles.widths(problem, target)[:2]:
-        tile = replace(tiles.resident(problem, target, columns), overlap=True)
-        (cubin,) = nvrtc.cubins([kernels.product(problem, target, tile).source], target).values()
+    for columns in widths(problem, target)[:2]:
+        tile = replace(resident(problem, target, columns), overlap=True)
+        (cubin,) = nvrtc.cubins([tile.kernel(problem, target).source], target).values()
         listing = disassemble(cubin, tmp_path)
         assert list(early_overwrites(listing)) == []
         assert list(early_overwrites(listing.replace("WARPGROUP.DEPBAR", "NOP"))) != []

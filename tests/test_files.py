@@ -15,7 +15,8 @@ from networks import Net
 
 import bnnrt
 from bnnrt.files import replacing
-from bnnrt.plugins.specialiser import kernels, nvrtc
+from bnnrt.plugins.specialiser import nvrtc
+from bnnrt.plugins.specialiser.kernels.pointwise import weightless
 from bnnrt.plugins.specialiser.target import Target
 
 COMMANDS = {"convert": ["convert", "model.onnx"], "run": ["run", "model.onnx", "--input", "x.npy", "--backend", "cpu"]}
@@ -170,7 +171,7 @@ def test_another_build_of_nvrtc_has_entries_of_its_own(tmp_path, monkeypatch):
         cubin, log = real(*arguments)
         return cubin.replace(b", V13.", b", V13_"), log
 
-    real, sources = nvrtc.compile_source, [kernels.weightless(CASES["pack"]).source]
+    real, sources = nvrtc.compile_source, [weightless(CASES["pack"]).source]
     monkeypatch.setenv("BNNRT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(nvrtc, "toolchain", nvrtc.toolchain.__wrapped__)
     first = nvrtc.cubins(sources, Target(89))

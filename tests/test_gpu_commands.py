@@ -11,8 +11,8 @@ from layer_cases import CASES
 import bnnrt
 from bnnrt import tuning
 from bnnrt.models import EXAMPLE
-from bnnrt.plugins.specialiser import tiles
-from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes import ort
 
@@ -52,11 +52,11 @@ def test_the_fastest_candidate_is_left_out_if_its_output_differs(monkeypatch, tm
     default = tiles.at(tiles.choose(problem, here()), 300)
     wrong, right = [tile for tile in tiles.candidates(problem, here(), 300) if tile != default][:2]
 
-    def assemble_alone(layer, target, precision, tile, assemble=tuning.assemble_alone):
+    def assemble_alone(layer, target, precision, tile, pooled, assemble=tuning.assemble_alone):
         weights = layer.weights.copy()
         weights[:, 0, 0, 0] ^= tile == wrong
         clock["now"] = {wrong: 1.0, right: 2.0}.get(tile, 3.0)
-        return assemble(replace(layer, weights=weights), target, precision, tile)
+        return assemble(replace(layer, weights=weights), target, precision, tile, pooled)
 
     monkeypatch.setenv("BNNRT_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "assemble_alone", assemble_alone)

@@ -5,29 +5,36 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_harness import here, launcher
+from gpu_harness import here, launcher, tuners_tiles
 from layer_cases import CASES, F32, SAME, assert_same, direct, operands_of, planar
 
 from bnnrt.plugins import reference
-from bnnrt.plugins.specialiser import stem, tiles
-from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.kernels import stem_conv
+from bnnrt.plugins.specialiser.kernels.resident_conv import can_stage, resident, widths
+from bnnrt.plugins.specialiser.kernels.split_conv import split
+from bnnrt.plugins.specialiser.kernels.streamed_conv import streamed
+from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
 
 pytestmark = pytest.mark.gpu
 
+PRODUCTS = [name for name, layer in CASES.items() if layer.op.has_weights and not layer.form]
+FLOAT_PRODUCTS = [name for name in PRODUCTS if not CASES[name].op.is_binary]
+
 
 def every_kind_of_tile(problem, target):
-    if stem.applies(problem):
+    if stem_conv.applies(problem):
         yield from tiles.candidates(problem, target, 1)
         return
-    yield tiles.split(problem)
-    yield from (tile for large in (False, True) if (tile := tiles.streamed(problem, target, large)))
-    for index, columns in enumerate(tiles.widths(problem, target)):
-        tile = tiles.resident(problem, target, columns)
-        deep = problem.steps > tile.stage_steps
+    yield split(problem)
+    yield from (tile for large in (False, True) if (tile := streamed(problem, target, large)))
+    for index, columns in enumerate(widths(problem, target)):
+        tile = resident(problem, target, columns)
+        deep = problem.slices > tile.stage_slices
         tile = replace(tile, slots=0, overlap=deep and index == 1, lookahead=2 * index, stagger=index == 0)
         staged = replace(tile, slots=2 + index, overlap=deep and index == 0)
-        fits = tiles.can_stage(problem, target) and staged.shared_bytes(problem) <= target.shared_bytes
+        fits = can_stage(problem, target) and staged.shared_bytes(problem) <= target.shared_bytes
         yield from [tile, staged] if fits and target.wgmma else [tile]
 
 
@@ -44,11 +51,22 @@ def test_default_configuration(name):
 
 
 @pytest.mark.parametrize("unit", Unit)
-@pytest.mark.parametrize("name", [name for name, layer in CASES.items() if layer.op.has_weights and not layer.form])
-def test_every_tile(name, unit):
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_every_kind_of_tile(name, unit):
     layer, target = CASES[name], here(unit)
     kinds = every_kind_of_tile(Problem(layer, Precision.EXACT), target)
     check(layer, [launcher(layer, target, tile=tile) for tile in kinds], (1, 131))
+
+
+@pytest.mark.parametrize("unit", Unit)
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [*itertools.product(PRODUCTS, [Precision.EXACT]), *itertools.product(FLOAT_PRODUCTS, [Precision.FP16])],
+)
+def test_every_tile_that_the_tuner_may_choose(name, precision, unit):
+    layer, target = CASES[name], here(unit)
+    choices = tuners_tiles(Problem(layer, precision), target)
+    check(layer, [launcher(layer, target, precision, tile) for tile in choices], (1, 131))
 
 
 @pytest.mark.parametrize("unit", Unit)
@@ -60,7 +78,7 @@ def test_teams_that_walk_many_tiles(name, unit):
 
 
 @pytest.mark.parametrize("unit", Unit)
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("direct")])
+@pytest.mark.parametrize("name", FLOAT_PRODUCTS)
 def test_half_precision_is_exact_on_what_half_holds(name, unit):
     check(CASES[name], [launcher(CASES[name], here(unit), Precision.FP16)], (2, 300))
 

@@ -15,7 +15,7 @@ from test_winograd_kernels import winograd
 
 from bnnrt.layers import Form, Port, Step
 from bnnrt.plugins.specialiser.assemble import assemble_alone
-from bnnrt.plugins.specialiser.problem import Problem
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor

@@ -19,7 +19,7 @@ from bnnrt.converters.read import read
 from bnnrt.interface import Backend
 from bnnrt.layers import Op
 from bnnrt.models import EXAMPLE
-from bnnrt.plugins.specialiser import tiles
+from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.runtimes import cuda, trial
 from bnnrt.runtimes.engine import ShapeOfValuesError
 from bnnrt.runtimes.ort import CpuModel

@@ -9,7 +9,8 @@ from layer_cases import CASES, model_of, operands_of
 from bnnrt.errors import BnnrtError
 from bnnrt.layers import Step
 from bnnrt.plugins import reference
-from bnnrt.plugins.specialiser import kernels, nvrtc
+from bnnrt.plugins.specialiser import nvrtc
+from bnnrt.plugins.specialiser.kernels.pointwise import weightless
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes.ort import CpuModel
 
@@ -30,6 +31,6 @@ def test_the_cpu_kernels():
 
 
 def test_the_gpu_kernels():
-    source = kernels.weightless(LAYER, False).source.replace("Step::kEnd", "Step(99), Step::kEnd")
+    source = weightless(LAYER, False).source.replace("Step::kEnd", "Step(99), Step::kEnd")
     with pytest.raises(RuntimeError, match="does not know this step"):
         nvrtc.compile_source(source, Target.parse("sm_89"))

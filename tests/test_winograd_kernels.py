@@ -10,8 +10,8 @@ from layer_cases import AFFINE, EVERY_STEP, F16, F32, SAME, TERNARY, assert_same
 from bnnrt.layers import Form, Op, Port, Shortcut, Slide, Step, Window
 from bnnrt.packing import decode, encode
 from bnnrt.plugins import reference
-from bnnrt.plugins.specialiser import cook_toom
-from bnnrt.plugins.specialiser.calls import Call
+from bnnrt.plugins.specialiser.problems import cook_toom
+from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Unit
 
 SHAPES = {

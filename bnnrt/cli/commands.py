@@ -112,6 +112,7 @@ def compile(
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
     winograd: o.Winograd = Rule.AUTO,
+    explain: Annotated[bool, Option("--explain", help="Print each launch, and what it fused and why.")] = False,
 ) -> None:
     """Add GPU code, for onnxruntime-gpu from any language and for trtexec."""
     if batch and not tune:
@@ -124,6 +125,7 @@ def compile(
         merge=merge,
         wgmma=wgmma,
         tune=(batch or (8, 512)) if tune else (),
+        explain=print if explain else None,
         **o.conversion(shape, zero, keep_float, winograd),
     )
     write(compiled, output)

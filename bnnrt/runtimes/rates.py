@@ -6,7 +6,8 @@ import numpy as np
 
 from bnnrt.layers import Encoding, Port
 from bnnrt.plugins.specialiser import kernels, nvrtc
-from bnnrt.plugins.specialiser.problem import Math
+from bnnrt.plugins.specialiser.kernels.peak_rate import peak
+from bnnrt.plugins.specialiser.problems.product import Math
 from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
 from bnnrt.plugins.specialiser.target import Target, Unit
 from bnnrt.runtimes import cuda
@@ -29,9 +30,7 @@ def bytes_per_microsecond() -> float:
 def operations_per_microsecond(math: Math) -> float:
     """Of the tensor cores, doing nothing but products."""
     target = Target.parse(cuda.gpu().arch)
-    kernel, operations = kernels.peak(
-        Math.XOR_BITS if math is Math.BITS and target.unit is Unit.TURING else math, target
-    )
+    kernel, operations = peak(Math.XOR_BITS if math is Math.BITS and target.unit is Unit.TURING else math, target)
     word = TensorType.of(Port(Encoding.SIGNS, 32 * kernel.threads))
     launch = kernel.launch(0, kernels.Buffers(bits=Pointer(Space.OUTPUT), inputs=(Pointer(Space.INPUT),)).pointers())
     code = Code(target.sm, tuple(nvrtc.cubins([kernel.source], target).values()), (launch,))

@@ -1,12 +1,10 @@
 // The vocabulary in which the specialiser describes a layer (see bnnrt/layers.py), and what every kernel is passed.
 //
-// Kernels are templates over a struct L of constants, which plugins/specialiser/source.py emits. NVRTC compiles them
-// with -default-device, so nothing here is marked __device__.
+// Kernels are templates over structs of constants, which plugins/specialiser/source.py emits. NVRTC compiles each
+// kernel alone and with -default-device, so nothing here needs a namespace or __device__.
 #pragma once
 
 #include "ptx/instructions.cuh"
-
-namespace bnnrt {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
@@ -41,6 +39,19 @@ struct Choice<false, Then, Else> {
 template <bool Condition, class Then, class Else>
 using Choose = typename Choice<Condition, Then, Else>::Type;
 
+// The members of a struct of constants, as its namesake in plugins/specialiser/kernels declares them. A concept that
+// fails does not say which member is missing, so a variable reads them first. The concepts that it extends may follow.
+constexpr bool declared(const auto&...) { return true; }
+#define BNNRT_CONCEPT(Name, ...)                  \
+  template <class Its>                            \
+  constexpr bool k##Name = declared(__VA_ARGS__); \
+  template <class Its>                            \
+  concept Name = k##Name<Its> && requires { declared(__VA_ARGS__); }
+
+enum class Unit { kWarpgroup, kWarp, kTuring };  // sm_90a; sm_80 and later; sm_75
+
+BNNRT_CONCEPT(BlockShape, Its::threads, Its::unit, Its::shared_bytes, Its::blocks_per_sm, Its::cluster);
+
 enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kAbsent };
 enum class Reduce { kMax, kMean, kMeanInside };
 enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kEnd };
@@ -68,17 +79,22 @@ struct Port {
   }
 };
 
+// One output pixel.
+struct Site {
+  int image, y, x;
+};
+
 struct Slide {
   int size = 1, stride = 1, dilation = 1, before = 0, after = 0;
 
-  constexpr int input(int output, int tap) const { return output * stride + tap * dilation - before; }
+  constexpr int input(int output, int place) const { return output * stride + place * dilation - before; }
   constexpr bool padded() const { return before || after; }
 };
 
 struct Window {
   Slide y, x;
 
-  constexpr int taps() const { return y.size * x.size; }
+  constexpr int area() const { return y.size * x.size; }
   constexpr bool padded() const { return y.padded() || x.padded(); }
 };
 
@@ -91,17 +107,12 @@ struct Source {
   bool read_once = false;  // by this layer, and by no other
 };
 
-// One output pixel.
-struct Site {
-  int image, y, x;
-};
-
 template <int Inputs>
 struct Buffers {
   const char* filters;
-  const int* offsets;  // [border class][L::columns]
-  const float* table;  // [row][L::columns]
-  const u32* masks;    // [below, invert][L::columns / 32]
+  const int* offsets;  // [border class][Layer::columns]
+  const float* table;  // [row][Layer::columns]
+  const u32* masks;    // [below, invert][Layer::columns / 32]
   char* values;
   u32* bits;
   char* transformed;  // a result in Winograd's domain
@@ -119,8 +130,6 @@ struct Arguments : Batch, Buffers<Inputs> {};
 
 // For a kernel that does several layers.
 template <int Layers>
-struct JointArguments : Batch {
+struct FusedArguments : Batch {
   Buffers<1> layers[Layers];
 };
-
-}  // namespace bnnrt

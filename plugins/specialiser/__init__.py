@@ -1,1 +1,1 @@
-"""Turns layers into GPU programs: problem (operands), configuration (tiles), source, cubin (nvrtc), launches."""
+"""Turns layers into GPU programs: a schedule, passes over it, kernels' sources, cubins (nvrtc), launches."""

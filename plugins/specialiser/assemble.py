@@ -1,23 +1,27 @@
-"""Assembles a run of layers into one program: constants, workspace, and launches for each target."""
+"""Assembles a run of layers into one program: a schedule, the passes over it, and the launches for each target."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from bnnrt.errors import BnnrtError
-from bnnrt.layers import MAX_INPUTS, Array, Form, Layer
-from bnnrt.plugins.specialiser import joints, kernels, nvrtc, operands, stem, tiles, winograd
-from bnnrt.plugins.specialiser.calls import Call
-from bnnrt.plugins.specialiser.compaction import compacted
-from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel
-from bnnrt.plugins.specialiser.memory import Constants, Workspace
-from bnnrt.plugins.specialiser.problem import Problem
-from bnnrt.plugins.specialiser.program import NULL, Code, Pointer, Program, Space, TensorType
+from bnnrt.layers import Array, Layer
+from bnnrt.plugins.specialiser import nvrtc
+from bnnrt.plugins.specialiser.kernels import MAX_INDEX
+from bnnrt.plugins.specialiser.passes import chains, emit, forms, memory, pools, shortcuts, tiles, towers
+from bnnrt.plugins.specialiser.problems.product import Pooled
+from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
+from bnnrt.plugins.specialiser.schedule import Call, Schedule, Tensor, Tile
 from bnnrt.plugins.specialiser.target import Precision, Target
-from bnnrt.plugins.specialiser.winograd import Winograd
 
-Chooser = Callable[[Problem, Target], tiles.Choices]
-Planned = tuple[Kernel, tuple[Pointer, ...]]
+Pass = Callable[[Schedule], Schedule]
+Types = Mapping[Hashable, TensorType]
+
+
+def passes(choose: tiles.Chooser = tiles.choose, merge: bool = True) -> list[Pass]:
+    """Shortcuts come first, since dropping a pool makes neighbours of the layers on either side."""
+    fusing = [pools.fuse_pools, towers.fuse_transforms, chains.chain_small_layers]
+    grouping = [shortcuts.store_shortcuts_pooled, forms.choose_forms, *fusing] if merge else [forms.choose_forms]
+    return [*grouping, partial(tiles.choose_tiles, choose=choose), memory.place_memory]
 
 
 @dataclass
@@ -28,7 +32,8 @@ class Assembly:
     outputs: tuple[TensorType, ...]
     constants: Array
     workspace_per_sample: int
-    launches: dict[Target, list[Planned]]
+    launches: dict[Target, list[emit.Planned]]
+    schedule: Schedule | None = None  # that they were emitted from
 
     def sources(self, target: Target) -> list[str]:
         return list(dict.fromkeys(kernel.source for kernel, _ in self.launches[target]))
@@ -52,160 +57,32 @@ class Assembly:
 
 def assemble(
     calls: Sequence[Call],
-    inputs: Mapping[Hashable, TensorType],
-    outputs: Mapping[Hashable, TensorType],
+    inputs: Types,
+    outputs: Types,
     targets: Sequence[Target],
     precision: Precision,
-    choose: Chooser = tiles.choose,
+    choose: tiles.Chooser = tiles.choose,
+    merge: bool = True,
 ) -> Assembly:
-    plan = _Plan(compacted(calls, outputs), inputs, outputs, targets, precision, choose)
-    return Assembly(
-        tuple(inputs.values()), tuple(outputs.values()), plan.constants.words(), plan.workspace.peak, plan.launches
-    )
+    return _assembled(Schedule.of(calls, inputs, outputs, targets, precision), inputs, outputs, passes(choose, merge))
 
 
 def assemble_alone(
-    layer: Layer, target: Target, precision: Precision, tile: tiles.Tile | None = None
+    layer: Layer, target: Target, precision: Precision, tile: Tile | None = None, pooled: Pooled | None = None
 ) -> tuple[Program, Array]:
     """A program of one layer, with one tile or with its defaults, and its constants."""
     inputs: dict[Hashable, TensorType] = dict(enumerate(map(TensorType.of, layer.operands)))
     outputs: dict[Hashable, TensorType] = dict(enumerate(map(TensorType.of, layer.results), len(inputs)))
-    call = Call(layer, list(inputs), list(outputs))
-    return assemble(
-        [call], inputs, outputs, [target], precision, (lambda *_: [(1, tile)]) if tile else tiles.choose
-    ).compiled()
+    schedule = Schedule.of([Call(layer, list(inputs), list(outputs))], inputs, outputs, [target], precision)
+    if pooled:
+        outputs[len(inputs)] = TensorType.of(pooled.port)
+        schedule = schedule.storing(len(inputs), Tensor(pooled.port, Pointer(Space.OUTPUT), pooled.reduce))
+    return _assembled(schedule, inputs, outputs, passes((lambda *_: [(1, tile)]) if tile else tiles.choose)).compiled()
 
 
-class _Plan:
-    def __init__(
-        self,
-        calls: Sequence[Call],
-        inputs: Iterable[Hashable],
-        outputs: Iterable[Hashable],
-        targets: Sequence[Target],
-        precision: Precision,
-        choose: Chooser,
-    ) -> None:
-        self.constants, self.workspace = Constants(), Workspace()
-        self.launches: dict[Target, list[Planned]] = {target: [] for target in targets}
-        self._calls, self._precision, self._choose = calls, precision, choose
-        self._places = {key: Pointer(Space.INPUT, index) for index, key in enumerate(inputs)}
-        self._places |= {key: Pointer(Space.OUTPUT, index) for index, key in enumerate(outputs)}
-        self._reads = Counter(key for call in calls for key in call.operands)
-        self._last_use = {key: index for index, call in enumerate(calls) for key in (*call.results, *call.operands)}
-        self._transformed: Pointer | None = None  # the next layer's input, if it is already in Winograd's domain
-        for run in joints.runs(calls, precision, self._is_private):
-            self._add(run)
-
-    def _is_private(self, key: Hashable) -> bool:
-        return self._reads[key] == 1 and key not in self._places
-
-    def _add(self, run: range) -> None:
-        """A joint kernel's blocks pass through its layers out of step, so nothing is freed on the way."""
-        calls = self._calls[run.start : run.stop]
-        layers = [call.layer for call in calls]
-        if joints.is_whole(layers):
-            self._places[calls[0].results[0]] = NULL
-        steps = [self._layer(index) for index in run]
-        for target, planned in self.launches.items():
-            if joint := joints.joined(layers, target, self._precision):
-                planned.append((joint, tuple(pointer for step in steps for pointer in step[target][0][1])))
-            own = (launch for step in steps for launch in step[target])
-            planned += [(piece, pointers) for kernel, pointers in own for piece in joints.outside(kernel, joint)]
-        for key in {key for call in calls for key in (*call.operands, *call.results) if self._last_use[key] in run}:
-            self.workspace.release(self._places[key])
-
-    def _layer(self, index: int) -> dict[Target, list[Planned]]:
-        layer, reads, writes = self._calls[index]
-        _check_limits(layer)
-        following = self._following(index)
-        if following and self._is_private(writes[0]):
-            self._places[writes[0]] = NULL  # it goes from domain to domain
-        for key, port in zip(writes, layer.results, strict=True):
-            if key not in self._places:
-                self._places[key] = self.workspace.take(port.nbytes)
-        problem = Problem(layer, self._precision) if layer.op.has_weights and not layer.form else None
-        unpooled = kernels.unpooled_bits(layer, problem)
-        scratch = self.workspace.take(unpooled.nbytes) if unpooled else None
-        buffers = Buffers(
-            masks=self.constants.add(operands.masks(layer)) if layer.bits else NULL,
-            values=self._places[writes[0]] if layer.values else NULL,
-            bits=scratch or (self._places[writes[-1]] if layer.bits else NULL),
-            shortcut=self._places[reads[-1]] if layer.shortcut else NULL,
-            inputs=tuple(self._places[key] for key in reads[: len(layer.inputs)]),
-        )
-        if layer.form:
-            launches = self._winograd(Winograd(layer, self._precision), following, buffers)
-        elif problem:
-            launches = self._product(problem, buffers)
-        else:
-            pointers = buffers._replace(table=self.constants.add(operands.table(layer))).pointers()
-            sole_reader = all(self._places[key].space is Space.INPUT and self._reads[key] == 1 for key in reads)
-            launches = {target: [(kernels.weightless(layer, sole_reader), pointers)] for target in self.launches}
-        if unpooled and scratch:
-            pointers = Buffers(masks=buffers.masks, bits=self._places[writes[-1]], inputs=(scratch,)).pointers()
-            for planned in launches.values():
-                planned.append((kernels.pool_bits(layer, unpooled), pointers))
-            self.workspace.release(scratch)
-        return launches
-
-    def _product(self, problem: Problem, buffers: Buffers) -> dict[Target, list[Planned]]:
-        buffers = buffers._replace(
-            filters=self.constants.add(
-                operands.arranged_filters(stem.paired(problem) if stem.applies(problem) else problem)
-            ),
-            table=NULL if problem.integer_sign else self.constants.add(operands.table(problem.layer)),
-        )
-        maths = dict.fromkeys(map(problem.math_on, self.launches)) if problem.layer.op.is_binary else {}
-        offsets = {math: self.constants.add(operands.offsets(problem, math)) for math in maths}
-        return {
-            target: [
-                (kernel, buffers._replace(offsets=offsets.get(problem.math_on(target), NULL)).pointers())
-                for kernel in kernels.products(problem, target, self._choose(problem, target))
-            ]
-            for target in self.launches
-        }
-
-    def _following(self, index: int) -> Winograd | None:
-        """The next layer, if this one's output transform can be its input transform too."""
-        call, after = self._calls[index], self._calls[index + 1 : index + 2]
-        if after and after[0].operands[0] == call.results[0] and winograd.stays_in_domain(call.layer, after[0].layer):
-            return Winograd(after[0].layer, self._precision)
-        return None
-
-    def _winograd(self, problem: Winograd, following: Winograd | None, buffers: Buffers) -> dict[Target, list[Planned]]:
-        filters = self.constants.add(problem.arranged_filters())
-        buffers = buffers._replace(table=self.constants.add(operands.table(problem.rescaled)))
-        if problem.layer.form is not Form.F4X4:
-            pointers = buffers._replace(filters=filters).pointers()
-            return {target: [(winograd.fused(problem, target), pointers)] for target in self.launches}
-
-        entered = self._transformed is not None
-        tiled = self._transformed or self.workspace.take(problem.input_bytes)
-        # Working in place halves the memory that a tower goes round, so that more of it stays in the L2 cache.
-        in_place = all(winograd.multiplies_in_place(problem, target) for target in self.launches)
-        products = tiled if in_place else self.workspace.exchange(tiled, problem.product_bytes)
-        if following:
-            in_place = all(winograd.transforms_in_place(problem, following, target) for target in self.launches)
-            self._transformed = products if in_place else self.workspace.exchange(products, following.input_bytes)
-        else:
-            self._transformed = None
-            self.workspace.release(products)
-        entry = Buffers(transformed=tiled, inputs=buffers.inputs).pointers()
-        middle = Buffers(filters, transformed=products, inputs=(tiled,)).pointers()
-        leaving = buffers._replace(transformed=self._transformed or NULL, inputs=(products,)).pointers()
-        return {
-            target: [
-                *([] if entered else [(winograd.transform(None, problem, target), entry)]),
-                (winograd.products(problem, target), middle),
-                (winograd.transform(problem, following, target, stores=buffers.values != NULL), leaving),
-            ]
-            for target in self.launches
-        }
-
-
-def _check_limits(layer: Layer) -> None:
-    if len(layer.inputs) > MAX_INPUTS:
-        raise BnnrtError(f"a {layer.op} has {len(layer.inputs)} inputs, and the GPU kernels take at most {MAX_INPUTS}")
-    if max(port.nbytes for port in layer.operands + layer.results) > 1 << 30:
-        raise BnnrtError(f"a {layer.op} has a tensor of over 1 GiB a sample, which is past the GPU kernels' limit")
+def _assembled(schedule: Schedule, inputs: Types, outputs: Types, rewrites: Sequence[Pass]) -> Assembly:
+    for rewrite in rewrites:
+        schedule = rewrite(schedule)
+    constants, launches = emit.emit(schedule)
+    workspace = schedule.workspace_per_sample
+    return Assembly(tuple(inputs.values()), tuple(outputs.values()), constants, workspace, launches, schedule)

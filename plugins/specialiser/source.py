@@ -20,7 +20,6 @@ def instantiate(
     return "\n".join(
         [
             f'#include "kernels/{header}"',
-            "using namespace bnnrt;",
             *(_struct(name, constants) for name, constants in structs.items()),
             f'extern "C" __global__ __launch_bounds__({bounds[0]}, {bounds[1]})',
             *([f"__cluster_dims__(1, {cluster}, 1)"] if cluster > 1 else []),

@@ -1,38 +1,36 @@
-// Float work is done on octets: eight consecutive channels of one pixel, which are one byte of a packed tensor.
+// Float work is done on eight consecutive channels of one pixel at a time, which are one byte of a packed tensor.
 #pragma once
 
 #include "layer.cuh"
 
-namespace bnnrt {
+using EightChannels = float[8];
 
-using Octet = float[8];
-
-inline void write_octet(float* to, const Octet& v) {
+inline void write_eight(float* to, const EightChannels& v) {
   reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
   reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
 }
 
-inline void write_halves(void* to, const Octet& v) {
+inline void write_halves(void* to, const EightChannels& v) {
   *static_cast<uint4*>(to) = {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]),
                               to_halves(v[6], v[7])};
 }
 
-inline void read_octet(Octet& v, const float* from) {
+inline void read_eight(EightChannels& v, const float* from) {
   const float4 low = reinterpret_cast<const float4*>(from)[0], high = reinterpret_cast<const float4*>(from)[1];
   v[0] = low.x, v[1] = low.y, v[2] = low.z, v[3] = low.w, v[4] = high.x, v[5] = high.y, v[6] = high.z, v[7] = high.w;
 }
 
 template <Port kPort>
-constexpr bool kWholeOctets = kPort.channels_last && kPort.channels % 8 == 0;
+constexpr bool kWholeEights = kPort.channels_last && kPort.channels % 8 == 0;
 
 template <Port kPort>
 __forceinline__ i64 offset_of(Site site, int element) {
   return site.image * kPort.bytes() + kPort.offset(site.y, site.x, element);
 }
 
-// An octet as it is stored, so that its load can be issued long before it is used.
+// Eight channels as they are stored, so that their load can be issued long before they are used.
 template <Port kPort>
-struct StoredOctet {
+struct StoredEight {
   uint4 parts[kPort.half() ? 1 : 2];
 
   // Zeros, unless it is `present`.
@@ -45,10 +43,10 @@ struct StoredOctet {
   __forceinline__ void load_once(const char* tensor, Site site, int channel) {
     const char* from = tensor + offset_of<kPort>(site, channel);
 #pragma unroll
-    for (uint4& part : parts) part = bnnrt::load_once(from), from += 16;
+    for (uint4& part : parts) part = ::load_once(from), from += 16;
   }
 
-  __forceinline__ void widen(Octet& v) const {
+  __forceinline__ void widen(EightChannels& v) const {
     const u32* words = &parts[0].x;
 #pragma unroll
     for (int i = 0; i < 8; ++i) v[i] = kPort.half() ? from_half(words[i / 2] >> i % 2 * 16) : __uint_as_float(words[i]);
@@ -70,10 +68,10 @@ __forceinline__ float read_value(const char* tensor, Site site, int channel) {
 
 // Sets those of output channels [channel, channel + 8) that the source covers, and leaves the others.
 template <Source kSource>
-__forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int channel) {
+__forceinline__ void read_pooled(EightChannels& v, const char* tensor, Site site, int channel) {
   constexpr Port kPort = kSource.port;
   constexpr Window kWindow = kSource.window;
-  constexpr bool kVectors = !kPort.packed() && kWholeOctets<kPort> && kSource.first % 8 == 0 && kSource.span % 8 == 0;
+  constexpr bool kVectors = !kPort.packed() && kWholeEights<kPort> && kSource.first % 8 == 0 && kSource.span % 8 == 0;
   const int first = channel - kSource.first;
   if (first <= -8 || first >= kSource.span) return;
   const auto covers = [&](int i) { return kVectors || u32(first + i) < kSource.span; };
@@ -81,18 +79,18 @@ __forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int ch
     return kSource.span > kPort.channels ? (first + i) % kPort.channels : first + i;
   };
 
-  Octet pooled;
+  EightChannels pooled;
   for (float& value : pooled) value = kSource.reduce == Reduce::kMax ? __uint_as_float(0xFF800000) : 0;
   int inside = 0;
 #pragma unroll 9
-  for (int tap = 0; tap < kWindow.taps(); ++tap) {
-    const Site from{site.image, kWindow.y.input(site.y, tap / kWindow.x.size),
-                    kWindow.x.input(site.x, tap % kWindow.x.size)};
+  for (int place = 0; place < kWindow.area(); ++place) {
+    const Site from{site.image, kWindow.y.input(site.y, place / kWindow.x.size),
+                    kWindow.x.input(site.x, place % kWindow.x.size)};
     if (kWindow.padded() && !kPort.contains(from.y, from.x)) continue;
     ++inside;
-    Octet seen = {};
+    EightChannels seen = {};
     if constexpr (kVectors) {
-      StoredOctet<kPort> stored;
+      StoredEight<kPort> stored;
       if constexpr (kSource.read_once)
         stored.load_once(tensor, from, source_channel(0));
       else
@@ -108,9 +106,9 @@ __forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int ch
       if (kSource.reduce != Reduce::kMax)
         pooled[i] += seen[i];
       else
-        pooled[i] = kWindow.taps() == 1 ? seen[i] : larger(pooled[i], seen[i]);
+        pooled[i] = kWindow.area() == 1 ? seen[i] : larger(pooled[i], seen[i]);
   }
-  const float divisor = kSource.reduce == Reduce::kMean ? kWindow.taps() : inside;
+  const float divisor = kSource.reduce == Reduce::kMean ? kWindow.area() : inside;
 #pragma unroll
   for (int i = 0; i < 8; ++i)
     if (covers(i)) v[i] = kSource.reduce == Reduce::kMax ? pooled[i] : pooled[i] / divisor;
@@ -118,13 +116,14 @@ __forceinline__ void read_pooled(Octet& v, const char* tensor, Site site, int ch
 
 // The same for several pixels. Where nothing is pooled, all their loads are issued before the first is used.
 template <Source kSource, int Pixels>
-__forceinline__ void read_pooled(Octet (&v)[Pixels], const char* tensor, const Site (&sites)[Pixels], int channel) {
+__forceinline__ void read_pooled(EightChannels (&v)[Pixels], const char* tensor, const Site (&sites)[Pixels],
+                                 int channel) {
   constexpr Port kPort = kSource.port;
   constexpr Window kWindow = kSource.window;
-  if constexpr (!kPort.packed() && kWholeOctets<kPort> && kSource.first == 0 && kSource.span == kPort.channels &&
-                kWindow.taps() * kWindow.y.stride * kWindow.x.stride == 1 && !kWindow.padded()) {
+  if constexpr (!kPort.packed() && kWholeEights<kPort> && kSource.first == 0 && kSource.span == kPort.channels &&
+                kWindow.area() * kWindow.y.stride * kWindow.x.stride == 1 && !kWindow.padded()) {
     if (channel >= kPort.channels) return;
-    StoredOctet<kPort> stored[Pixels];
+    StoredEight<kPort> stored[Pixels];
     for (int i = 0; i < Pixels; ++i) stored[i].load(tensor, sites[i], channel);
     for (int i = 0; i < Pixels; ++i) stored[i].widen(v[i]);
   } else {
@@ -144,16 +143,14 @@ __forceinline__ void write_value(char* tensor, Site site, int channel, float val
 
 // Channels beyond the tensor's are dropped.
 template <Port kPort>
-__forceinline__ void write_octet(char* tensor, Site site, int channel, const Octet& v) {
-  if constexpr (kWholeOctets<kPort>) {
+__forceinline__ void write_eight(char* tensor, Site site, int channel, const EightChannels& v) {
+  if constexpr (kWholeEights<kPort>) {
     if (channel >= kPort.channels) return;
     char* to = tensor + offset_of<kPort>(site, channel);
-    kPort.half() ? write_halves(to, v) : write_octet(reinterpret_cast<float*>(to), v);
+    kPort.half() ? write_halves(to, v) : write_eight(reinterpret_cast<float*>(to), v);
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       if (channel + i < kPort.channels) write_value<kPort>(tensor, site, channel + i, v[i]);
   }
 }
-
-}  // namespace bnnrt

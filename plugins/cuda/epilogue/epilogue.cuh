@@ -3,33 +3,37 @@
 // With activation bits p and weight bits q, a packed value is low + gain * p, so a binary layer's sum is
 //   gain * (2 pop(p & q) - pop(p)) + offset,   offset = low * sum(w inside the image) + pad_value * sum(w outside it),
 // and the offset depends only on the channel and the pixel's border class. With XOR the bracket is pop(q) - pop(p ^ q),
-// and the offset takes in its first term. Where sums fit in 16 bits (L::narrow), a
-// lane's two rows share a register, biased by 2^15. Where the layer only thresholds (L::integer_sign), the offset also
-// takes away the threshold, and the answer is the top bit of each half: two instructions a sum, all told.
+// and the offset takes in its first term.
+//
+// Where sums fit in 16 bits (Layer::narrow), a lane's two rows share a register, biased by 2^15. Where the layer only
+// thresholds (Layer::integer_sign), the offset also takes away the threshold, and the answer is the top bit of each
+// half: two instructions a sum, all told.
 #pragma once
 
 #include "epilogue/steps.cuh"
 #include "mainloop/operand.cuh"
 #include "mainloop/rows.cuh"
 
-namespace bnnrt {
+BNNRT_CONCEPT(ProductLayer, Its::fused_pool, Its::window_rows, Its::pooled_values, Its::pooled_by, Its::narrow,
+              Its::integer_sign, Its::interior_y, Its::interior_x, Its::slot_bytes) and
+    (EpilogueLayer<Its> and GatheredLayer<Its>);
 
-template <class L, int Columns, int TableStride>
+template <ProductLayer Layer, int Columns, int TableStride>
 class Epilogue {
-  static constexpr int kGroups = Columns / 32, kPairs = ceil_div(kGroups, 2), kPlanes = L::bits.planes();
-  static constexpr bool kBinary = Operand<L>::kBits;
-  static constexpr u32 kGain = L::input.gain(), kMatchGain = L::math == Math::kXorBits ? -kGain
-                                                             : Operand<L>::kGrouped    ? kGain
-                                                                                       : 2 * kGain;
+  static constexpr int kGroups = Columns / 32, kPairs = ceil_div(kGroups, 2), kPlanes = Layer::bits.planes();
+  static constexpr bool kBinary = Operand<Layer>::kBits;
+  static constexpr u32 kGain = Layer::input.gain(), kMatchGain = Layer::math == Math::kXorBits ? -kGain
+                                                                 : Operand<Layer>::kGrouped    ? kGain
+                                                                                               : 2 * kGain;
   // A first layer that only thresholds has registers to spare for the thresholds, and no time to reload them.
   static constexpr bool kFloatSign =
-      !kBinary && kStepCount<L> == 1 && L::bits.present() && kPlanes == 1 && !L::values.present();
-  static constexpr Source kShortcut = L::shortcut;
-  static constexpr bool kEarlyShortcut = kShortcut.port.present() && kWholeOctets<kShortcut.port> &&
-                                         kShortcut.window.taps() == 1 && kShortcut.port.height == L::height &&
-                                         kShortcut.port.width == L::width && !kShortcut.window.padded() &&
+      !kBinary && kStepCount<Layer> == 1 && Layer::bits.present() && kPlanes == 1 && !Layer::values.present();
+  static constexpr Source kShortcut = Layer::shortcut;
+  static constexpr bool kEarlyShortcut = kShortcut.port.present() && kWholeEights<kShortcut.port> &&
+                                         kShortcut.window.area() == 1 && kShortcut.port.height == Layer::height &&
+                                         kShortcut.port.width == Layer::width && !kShortcut.window.padded() &&
                                          kShortcut.first % 8 == 0 && kShortcut.span % 8 == 0;
-  static_assert(!L::integer_sign || L::narrow);
+  static_assert(!Layer::integer_sign || Layer::narrow);
 
  public:
   using Sums = u32[Columns / 2];
@@ -39,39 +43,39 @@ class Epilogue {
   __forceinline__ Epilogue(const Arguments<1>& arguments, const float* table, int first_column, const Site (&sites)[2])
       : arguments_(arguments), table_(table + threadIdx.x % 4 * 8), channel_(first_column + threadIdx.x % 4 * 8) {
     if constexpr (kBinary) {
-      const int* offsets[] = {arguments.offsets + border_class<L>(sites[0]) * L::columns + channel_,
-                              arguments.offsets + border_class<L>(sites[1]) * L::columns + channel_};
+      const int* offsets[] = {arguments.offsets + border_class<Layer>(sites[0]) * Layer::columns + channel_,
+                              arguments.offsets + border_class<Layer>(sites[1]) * Layer::columns + channel_};
 #pragma unroll
       for (int i = 0; i < 8 * kGroups; i += 4) {
         u32 rows[2][4];
         load<16>(rows[0], offsets[0] + i / 8 * 32 + i % 8);
-        if constexpr (L::interior_y.classes * L::interior_x.classes > 1)
+        if constexpr (Layer::interior_y.classes * Layer::interior_x.classes > 1)
           load<16>(rows[1], offsets[1] + i / 8 * 32 + i % 8);
         else
           for (int j = 0; j < 4; ++j) rows[1][j] = rows[0][j];
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          if constexpr (L::narrow)
+          if constexpr (Layer::narrow)
             offsets_[0][i + j] = rows[0][j] + (rows[1][j] << 16) + 0x80008000;
           else
             offsets_[0][i + j] = rows[0][j], offsets_[1][i + j] = rows[1][j];
       }
     }
     if constexpr (kFloatSign)
-      for (int group = 0; group < kGroups; ++group) read_octet(thresholds_[group], table_ + 32 * group);
-    if constexpr (L::bits.present()) {
+      for (int group = 0; group < kGroups; ++group) read_eight(thresholds_[group], table_ + 32 * group);
+    if constexpr (Layer::bits.present()) {
       // After the quad's transposition, lane t has row t % 2 of group t / 2 in each pair of groups.
       const int t = threadIdx.x % 4;
       const Site site = t % 2 ? sites[1] : sites[0];
       word_ = first_column / 32 + (kGroups > 1 ? t / 2 : 0);
-      bits_ = arguments.bits + L::bits.offset(site.y >> L::fused_pool, site.x >> L::fused_pool, word_) / 4;
+      bits_ = arguments.bits + Layer::bits.offset(site.y >> Layer::fused_pool, site.x >> Layer::fused_pool, word_) / 4;
       selectors_[0] = t % 2 ? 0x3715 : 0x6240, selectors_[1] = t / 2 ? 0x3276 : 0x5410;
       pin(bits_), pin(selectors_[0]), pin(selectors_[1]);
-      stores_ = (kGroups > 1 || t < 2) && (!L::fused_pool || (threadIdx.x & 5) == 0);
+      stores_ = (kGroups > 1 || t < 2) && (!Layer::fused_pool || (threadIdx.x & 5) == 0);
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair) {
         below_[pair] = arguments.masks[word_ + 2 * pair];
-        if constexpr (L::fused_pool) invert_[pair] = arguments.masks[L::columns / 32 + word_ + 2 * pair];
+        if constexpr (Layer::fused_pool) invert_[pair] = arguments.masks[Layer::columns / 32 + word_ + 2 * pair];
       }
     }
   }
@@ -89,7 +93,7 @@ class Epilogue {
           shortcuts_[group][half].load(
               arguments_.shortcut, sites[half],
               kShortcut.span > kShortcut.port.channels ? channel % kShortcut.port.channels : channel,
-              kShortcut.span == L::columns || channel < kShortcut.span);
+              kShortcut.span == Layer::columns || channel < kShortcut.span);
         }
     }
   }
@@ -97,9 +101,9 @@ class Epilogue {
   // `ones` is this lane's share of pop(a). Only rows that are `live` are stored.
   __forceinline__ void finish(const Sums& sums, const int (&ones)[2], const Site (&sites)[2],
                               const bool (&live)[2]) const {
-    u32 row_terms[2] = {L::narrow ? u32(ones[0]) + (u32(ones[1]) << 16) : u32(ones[0]), u32(ones[1])};
-    if constexpr (L::math == Math::kBits && !Operand<L>::kGrouped) {
-      for (int i = 0; i < (L::narrow ? 1 : 2); ++i) {
+    u32 row_terms[2] = {Layer::narrow ? u32(ones[0]) + (u32(ones[1]) << 16) : u32(ones[0]), u32(ones[1])};
+    if constexpr (Layer::math == Math::kBits && !Operand<Layer>::kGrouped) {
+      for (int i = 0; i < (Layer::narrow ? 1 : 2); ++i) {
         row_terms[i] += __shfl_xor_sync(kWholeWarp, row_terms[i], 1);
         row_terms[i] += __shfl_xor_sync(kWholeWarp, row_terms[i], 2);
         row_terms[i] *= -kGain;
@@ -110,7 +114,7 @@ class Epilogue {
     for (int pair = 0; pair < kPairs; ++pair) {
       const int first = 2 * pair, last = least(first + 1, kGroups - 1);
       u32 signs[kPlanes] = {};  // a byte for each row of the first group, then of the last
-      if constexpr (L::integer_sign) {
+      if constexpr (Layer::integer_sign) {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           signs[0] |= top_bits_as_bytes(both_rows(sums, row_terms, first, i), both_rows(sums, row_terms, last, i)) &
@@ -119,12 +123,12 @@ class Epilogue {
 #pragma unroll
         for (int group = last; group >= first; --group) float_group(signs, sums, row_terms, group, sites, live);
       }
-      if constexpr (L::bits.present()) store_bits(signs, pair, sites, live);
+      if constexpr (Layer::bits.present()) store_bits(signs, pair, sites, live);
     }
   }
 
  private:
-  // Asks the L2 cache for this tile's columns of a later image. A quad's lanes share the lines, or the pool's taps.
+  // Asks the L2 cache for this tile's columns of a later image. A quad's lanes share the lines, or the pool's window.
   __forceinline__ void request_shortcut(const Site (&sites)[2], int images_ahead) const {
     constexpr Port kPort = kShortcut.port;
     constexpr Window kPool = kShortcut.window;
@@ -132,12 +136,12 @@ class Epilogue {
       constexpr int kLine = 128 / kPort.element_bytes(), kLines = ceil_div(least(Columns, kShortcut.span), kLine);
       const int t = threadIdx.x % 4;
 #pragma unroll
-      for (int first = 0; first < 2 * kLines * kPool.taps(); first += 4) {
-        const int i = min(first + t, 2 * kLines * kPool.taps() - 1);
+      for (int first = 0; first < 2 * kLines * kPool.area(); first += 4) {
+        const int i = min(first + t, 2 * kLines * kPool.area() - 1);
         const Site site = i % 2 ? sites[1] : sites[0];
-        const int tap = i / 2 / kLines, channel = channel_ - 8 * t + i / 2 % kLines * kLine - kShortcut.first;
-        const Site from{min(site.image + images_ahead, arguments_.batch - 1), kPool.y.input(site.y, tap / kPool.x.size),
-                        kPool.x.input(site.x, tap % kPool.x.size)};
+        const int place = i / 2 / kLines, channel = channel_ - 8 * t + i / 2 % kLines * kLine - kShortcut.first;
+        const Site from{min(site.image + images_ahead, arguments_.batch - 1),
+                        kPool.y.input(site.y, place / kPool.x.size), kPool.x.input(site.x, place % kPool.x.size)};
         if (u32(channel) < kShortcut.span)
           prefetch_to_l2(arguments_.shortcut + offset_of<kPort>(from, u32(channel) % kPort.channels));
       }
@@ -152,7 +156,7 @@ class Epilogue {
   __forceinline__ float value(const Sums& sums, const u32 (&row_terms)[2], int group, int half, int i) const {
     if constexpr (!kBinary)
       return __uint_as_float(sum_at(sums, group, half, i));
-    else if constexpr (L::narrow)  // sixteen bits set into the significand of 2^23
+    else if constexpr (Layer::narrow)  // sixteen bits set into the significand of 2^23
       return __uint_as_float(__byte_perm(both_rows(sums, row_terms, group, i), 0x4B000000, half ? 0x7632 : 0x7610)) -
              float((1 << 23) + (1 << 15));
     else
@@ -162,13 +166,13 @@ class Epilogue {
   __forceinline__ void float_group(u32 (&signs)[kPlanes], const Sums& sums, const u32 (&row_terms)[2], int group,
                                    const Site (&sites)[2], const bool (&live)[2]) const {
     const int channel = channel_ + 32 * group;
-    Octet v[2];
+    EightChannels v[2];
 #pragma unroll
     for (int i = 0; i < 16; ++i) v[i / 8][i % 8] = value(sums, row_terms, group, i / 8, i % 8);
     if constexpr (kFloatSign) {
       signs[0] = shift_in_signs(shift_in_signs(signs[0], v[1], thresholds_[group]), v[0], thresholds_[group]);
     } else {
-      apply_steps<L, TableStride>(v, signs, table_ + 32 * group, [&](int half, Octet& added) {
+      apply_steps<Layer, TableStride>(v, signs, table_ + 32 * group, [&](int half, EightChannels& added) {
         if constexpr (kEarlyShortcut) {
           shortcuts_[group][half].widen(added);
         } else if constexpr (kShortcut.port.present()) {
@@ -177,64 +181,62 @@ class Epilogue {
         }
       });
     }
-    if constexpr (L::compact.present()) {
-      store_compact(v, sites[0], channel, live[0]);
-    } else if constexpr (L::values.present()) {
+    if constexpr (Layer::pooled_values.present()) {
+      store_pooled(v, sites[0], channel, live[0]);
+    } else if constexpr (Layer::values.present()) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        if (live[half]) write_octet<L::values>(arguments_.values, sites[half], channel, v[half]);
+        if (live[half]) write_eight<Layer::values>(arguments_.values, sites[half], channel, v[half]);
     }
   }
 
   // Stores the 2x2 pool of the values, just as a reader would have made it from the stored ones.
-  __forceinline__ void store_compact(const Octet (&v)[2], Site corner, int channel, bool live) const {
+  __forceinline__ void store_pooled(const EightChannels (&v)[2], Site corner, int channel, bool live) const {
     const auto beside = [](float value) { return __shfl_xor_sync(kWholeWarp, value, 4); };
-    Octet pooled;
+    EightChannels pooled;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if constexpr (L::compact_reduce == Reduce::kMax) {
+      if constexpr (Layer::pooled_by == Reduce::kMax) {
         pooled[i] = larger(v[0][i], v[1][i]);
         pooled[i] = larger(pooled[i], beside(pooled[i]));
       } else {
-        const float upper = L::values.half() ? rounded_to_half(v[0][i]) : v[0][i];
-        const float lower = L::values.half() ? rounded_to_half(v[1][i]) : v[1][i];
+        const float upper = Layer::values.half() ? rounded_to_half(v[0][i]) : v[0][i];
+        const float lower = Layer::values.half() ? rounded_to_half(v[1][i]) : v[1][i];
         pooled[i] = (upper + beside(upper) + lower + beside(lower)) / 4;
       }
     }
     if (live && corner.x % 2 == 0)
-      write_octet<L::compact>(arguments_.values, {corner.image, corner.y / 2, corner.x / 2}, channel, pooled);
+      write_eight<Layer::pooled_values>(arguments_.values, {corner.image, corner.y / 2, corner.x / 2}, channel, pooled);
   }
 
   __forceinline__ void store_bits(const u32 (&signs)[kPlanes], int pair, const Site (&sites)[2],
                                   const bool (&live)[2]) const {
     const int t = threadIdx.x % 4;
-    u32* to = bits_ + (t % 2 ? sites[1].image : sites[0].image) * (L::bits.bytes() / 4) + 2 * pair;
-    const bool real = L::bits.words() % kGroups == 0 || word_ + 2 * pair < L::bits.words();
+    u32* to = bits_ + (t % 2 ? sites[1].image : sites[0].image) * (Layer::bits.bytes() / 4) + 2 * pair;
+    const bool real = Layer::bits.words() % kGroups == 0 || word_ + 2 * pair < Layer::bits.words();
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
       u32 word = signs[plane];  // the quad transposes its 4x4 bytes
       word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 1), selectors_[0]);
       word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), selectors_[1]);
       word ^= below_[pair];
-      if constexpr (L::fused_pool) {
+      if constexpr (Layer::fused_pool) {
         word |= __shfl_xor_sync(kWholeWarp, word, 1);
         word |= __shfl_xor_sync(kWholeWarp, word, 4);
         word ^= invert_[pair];
       }
-      store_if(to + plane * L::bits.words(), word, stores_ && real && (t % 2 ? live[1] : live[0]));
+      store_if(to + plane * Layer::bits.words(), word, stores_ && real && (t % 2 ? live[1] : live[0]));
     }
   }
 
   const Arguments<1>& arguments_;
   const float* table_;
-  int channel_;  // the first of this lane's first octet
+  int channel_;  // this lane's first
   u32 offsets_[2][8 * kGroups];
-  Octet thresholds_[kGroups];
-  StoredOctet<kShortcut.port> shortcuts_[kGroups][2];
+  EightChannels thresholds_[kGroups];
+  StoredEight<kShortcut.port> shortcuts_[kGroups][2];
   u32* bits_;
   int word_;
   bool stores_;
   u32 selectors_[2], below_[kPairs], invert_[kPairs];
 };
-
-}  // namespace bnnrt

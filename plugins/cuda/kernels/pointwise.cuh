@@ -1,34 +1,35 @@
-// Layers without weights: a thread pools and concatenates one octet, and takes it through the epilogue.
+// Layers without weights.
+//
+// Mapping: a thread pools and concatenates eight channels of one output pixel, and takes them through the epilogue.
+// Bound: memory.
 #pragma once
 
 #include "epilogue/steps.cuh"
 
-namespace bnnrt {
+BNNRT_CONCEPT(PointwiseLayer, Its::sources) and EpilogueLayer<Its>;
 
-template <class L, class T>
+template <BlockShape Block, PointwiseLayer Layer>
 struct Pointwise {
-  static constexpr int kInputs = sizeof(L::sources) / sizeof(Source), kPixels = L::height * L::width;
-  static constexpr int kPerImage = kOctets<L> * kPixels;
+  static constexpr int kInputs = sizeof(Layer::sources) / sizeof(Source), kPixels = Layer::height * Layer::width;
+  static constexpr int kPerImage = kEights<Layer> * kPixels;
 
   static __forceinline__ void run(const Arguments<kInputs>& arguments) {
     release_next_kernel();
     await_previous_kernel();
-    item(arguments, blockIdx.x * T::threads + threadIdx.x);
+    item(arguments, blockIdx.x * Block::threads + threadIdx.x);
   }
 
   static __forceinline__ void item(const Arguments<kInputs>& arguments, u32 index) {
     // Neighbouring threads read neighbouring memory.
     const u32 rest = index % kPerImage;
-    const int octet = L::sources[0].port.channels_last ? rest % kOctets<L> : rest / kPixels;
-    const int pixel = L::sources[0].port.channels_last ? rest / kOctets<L> : rest % kPixels;
-    const Site site{int(index / kPerImage), pixel / L::width, pixel % L::width};
+    const int eight = Layer::sources[0].port.channels_last ? rest % kEights<Layer> : rest / kPixels;
+    const int pixel = Layer::sources[0].port.channels_last ? rest / kEights<Layer> : rest % kPixels;
+    const Site site{int(index / kPerImage), pixel / Layer::width, pixel % Layer::width};
     if (site.image >= arguments.batch) return;
 
-    Octet v[1] = {};
+    EightChannels v[1] = {};
     unrolled<kInputs>([&](auto i)
-                          BNNRT_INLINE { read_pooled<L::sources[i]>(v[0], arguments.inputs[i], site, 8 * octet); });
-    finish_octets<L>(arguments, v, {site}, {true}, octet);
+                          BNNRT_INLINE { read_pooled<Layer::sources[i]>(v[0], arguments.inputs[i], site, 8 * eight); });
+    finish_eight<Layer>(arguments, v, {site}, {true}, eight);
   }
 };
-
-}  // namespace bnnrt

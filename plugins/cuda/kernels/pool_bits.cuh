@@ -1,16 +1,19 @@
-// The sign step's pool, where the layer's own kernel cannot do it: a thread ORs one word over the window.
+// The sign step's pool, where the layer's own kernel cannot do it.
+//
+// Mapping: a thread ORs one word over the window.
+// Bound: the launch, and then memory.
 #pragma once
 
 #include "epilogue/channels.cuh"
 
-namespace bnnrt {
+BNNRT_CONCEPT(PoolBitsLayer, Its::input, Its::window, Its::bits, Its::columns);
 
-template <class L, class T>
+template <BlockShape Block, PoolBitsLayer Layer>
 struct PoolBits {
   static __forceinline__ void run(const Arguments<1>& arguments) {
-    constexpr Port kBits = L::bits;
+    constexpr Port kBits = Layer::bits;
     release_next_kernel();
-    const u32 index = blockIdx.x * T::threads + threadIdx.x, word = index % kBits.depth(),
+    const u32 index = blockIdx.x * Block::threads + threadIdx.x, word = index % kBits.depth(),
               pixel = index / kBits.depth();
     const int image = pixel / (kBits.height * kBits.width), y = pixel / kBits.width % kBits.height,
               x = pixel % kBits.width;
@@ -19,14 +22,12 @@ struct PoolBits {
 
     u32 any = 0;
 #pragma unroll 9
-    for (int tap = 0; tap < L::window.taps(); ++tap) {
-      const Site from{image, L::window.y.input(y, tap / L::window.x.size),
-                      L::window.x.input(x, tap % L::window.x.size)};
-      if (L::input.contains(from.y, from.x))
-        any |= *reinterpret_cast<const u32*>(arguments.inputs[0] + offset_of<L::input>(from, word));
+    for (int place = 0; place < Layer::window.area(); ++place) {
+      const Site from{image, Layer::window.y.input(y, place / Layer::window.x.size),
+                      Layer::window.x.input(x, place % Layer::window.x.size)};
+      if (Layer::input.contains(from.y, from.x))
+        any |= *reinterpret_cast<const u32*>(arguments.inputs[0] + offset_of<Layer::input>(from, word));
     }
-    arguments.bits[index] = any ^ arguments.masks[L::columns / 32 + word % kBits.words()];
+    arguments.bits[index] = any ^ arguments.masks[Layer::columns / 32 + word % kBits.words()];
   }
 };
-
-}  // namespace bnnrt

@@ -1,50 +1,54 @@
 // A whole Winograd layer in one kernel: F(2×2, 3×3), and the forms that transform down the height alone.
 //
-// A block takes some tiles by 32 * T::groups channels. For each slab, every thread transforms two channels of one tile
-// into shared memory, and every warp multiplies one point by its own filters, which no other warp needs. Where the
-// width stays direct, tiles run along whole padded lines, so that a tap is a shift by one row; the last two tiles of a
-// line, and of a block, are then only read.
+// Mapping: a block takes a tile for every eight threads, by kColumns channels. For each slab, every thread transforms
+// two channels of one tile into shared memory, and every warp multiplies one point by 32 filters that no other warp
+// needs.
+// Bound: the input transform and its two barriers a slab, which every block of columns repeats.
+//
+// Where the width stays direct, tiles run along whole padded lines, so that a tap is a shift by one row; the last two
+// tiles of a line, and of a block, are then only read.
 #pragma once
 
 #include "mainloop/winograd.cuh"
 
-namespace bnnrt {
+BNNRT_CONCEPT(WinogradLayer, Its::input, Its::window, Its::y, Its::x, Its::math, Its::filter_columns) and
+    EpilogueLayer<Its>;
 
-template <class L, class T>
+template <BlockShape Block, WinogradLayer Layer>
 class WinogradFused {
-  using D = Domain<L::math>;
-  using A = Fragments<D>;
-  static constexpr Port kInput = L::input;
-  static constexpr int kHigh = L::y.points, kWide = L::x.points, kPoints = kHigh * kWide, kTaps = L::x.taps;
-  static constexpr int kThreads = 32 * kPoints * T::groups, kRows = kThreads / 8, kColumns = 32 * T::groups;
-  static constexpr int kSlabs = ceil_div(kInput.channels, 16), kChunks = 2 * kTaps * kSlabs * D::filter_parts;
-  static constexpr int kLine = ceil_div(L::width, L::x.outputs) + kTaps - 1;
-  static constexpr int kPerImage = ceil_div(L::height, L::y.outputs) * kLine, kYield = kRows - (kTaps - 1);
+  using Stored = Domain<Layer::math>;
+  using A = Fragments<Stored>;
+  static constexpr Port kInput = Layer::input;
+  static constexpr int kHigh = Layer::y.points, kWide = Layer::x.points, kPoints = kHigh * kWide, kTaps = Layer::x.taps;
+  static constexpr int kRows = Block::threads / 8, kColumns = Block::threads / kPoints;
+  static constexpr int kSlabs = ceil_div(kInput.channels, 16), kChunks = 2 * kTaps * kSlabs * Stored::filter_parts;
+  static constexpr int kLine = ceil_div(Layer::width, Layer::x.outputs) + kTaps - 1;
+  static constexpr int kPerImage = ceil_div(Layer::height, Layer::y.outputs) * kLine, kYield = kRows - (kTaps - 1);
   static_assert(kRows % 16 == 0);
 
-  using Tile = Pair<kInput.half()>[kHigh][kWide];
+  using InputTile = Pair<kInput.half()>[kHigh][kWide];
   using Sums = u32[kRows / 16][16];
-  static constexpr bool kFetchEarly = sizeof(Tile) <= 64;  // more would not fit beside the sums
+  static constexpr bool kFetchEarly = sizeof(InputTile) <= 64;  // more would not fit beside the sums
 
   union Shared {
-    char slab[kPoints][kRows + kTaps - 1][D::kSlabBytes];
+    char slab[kPoints][kRows + kTaps - 1][Stored::kSlabBytes];
     float products[kPoints][16][kColumns + 4];
   };
-  static_assert(sizeof(Shared) <= T::shared_bytes);
+  static_assert(sizeof(Shared) <= Block::shared_bytes);
 
  public:
   static __forceinline__ void run(const Arguments<1>& arguments) {
     extern __shared__ __align__(128) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), point = warp % kPoints, group = warp / kPoints;
-    const i64 column = i64(point) * L::filter_columns + blockIdx.y * kColumns + 32 * group;
+    const i64 column = i64(point) * Layer::filter_columns + blockIdx.y * kColumns + 32 * group;
     const char* filters = arguments.filters + column * kChunks * 16 + threadIdx.x % 32 * 4;
     release_next_kernel();
     const Reader reader(arguments);
     await_previous_kernel();
 
     Sums sums = {};
-    Tile tile;
+    InputTile tile;
     if constexpr (kFetchEarly) reader.fetch(tile, 0);
 #pragma unroll 1
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -62,9 +66,9 @@ class WinogradFused {
     }
     unrolled<kRows / 16>([&](auto block) BNNRT_INLINE {
       for (int half = 0; half < 2; ++half) {
-        Octet v;
+        EightChannels v;
         for (int i = 0; i < 8; ++i) v[i] = __uint_as_float(sum_at(sums[block], 0, half, i));
-        write_octet(&shared.products[point][threadIdx.x % 32 / 4 + 8 * half][32 * group + threadIdx.x % 4 * 8], v);
+        write_eight(&shared.products[point][threadIdx.x % 32 / 4 + 8 * half][32 * group + threadIdx.x % 4 * 8], v);
       }
       __syncthreads();
       finish(arguments, shared, 16 * block);
@@ -76,7 +80,8 @@ class WinogradFused {
   // The first output pixel of one of this block's rows.
   static Site site_of(int row) {
     const u32 index = blockIdx.x * kYield + row;
-    return {int(index / kPerImage), int(index % kPerImage / kLine * L::y.outputs), int(index % kLine * L::x.outputs)};
+    return {int(index / kPerImage), int(index % kPerImage / kLine * Layer::y.outputs),
+            int(index % kLine * Layer::x.outputs)};
   }
 
   // This thread's tile of the input. Whatever lies past the image, its channels or the batch is zero.
@@ -84,7 +89,7 @@ class WinogradFused {
    public:
     __forceinline__ explicit Reader(const Arguments<1>& arguments) {
       const Site site = site_of(threadIdx.x / 8);
-      const Site corner{site.image, site.y - L::window.y.before, site.x - L::window.x.before};
+      const Site corner{site.image, site.y - Layer::window.y.before, site.x - Layer::window.x.before};
       corner_ = arguments.inputs[0] + offset_of<kInput>(corner, threadIdx.x % 8 * 2);
 #pragma unroll
       for (int i = 0; i < kPoints; ++i)
@@ -92,7 +97,7 @@ class WinogradFused {
                    << i;
     }
 
-    __forceinline__ void fetch(Tile& tile, int slab) const {
+    __forceinline__ void fetch(InputTile& tile, int slab) const {
       const int channel = 16 * slab + threadIdx.x % 8 * 2;
       const u32 inside[] = {channel < kInput.channels ? inside_ : 0, channel + 1 < kInput.channels ? inside_ : 0};
 #pragma unroll
@@ -118,8 +123,8 @@ class WinogradFused {
     u32 inside_ = 0;
   };
 
-  static __forceinline__ void spread(Shared& shared, const Tile& tile) {
-    constexpr Axis kY = L::y, kX = L::x;
+  static __forceinline__ void spread(Shared& shared, const InputTile& tile) {
+    constexpr Axis kY = Layer::y, kX = Layer::x;
     float d[2][kHigh][kWide], v[2][kHigh][kWide];
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
@@ -128,50 +133,49 @@ class WinogradFused {
     }
 #pragma unroll
     for (int i = 0; i < kPoints; ++i)
-      D::write_pair(shared.slab[i][0] + threadIdx.x * 2 * D::kBytes, v[0][i / kWide][i % kWide],
-                    v[1][i / kWide][i % kWide]);
+      Stored::write_pair(shared.slab[i][0] + threadIdx.x * 2 * Stored::kBytes, v[0][i / kWide][i % kWide],
+                         v[1][i / kWide][i % kWide]);
   }
 
   static __forceinline__ void multiply(Sums& sums, u32 rows, const typename A::Filters& b) {
 #pragma unroll
     for (int block = 0; block < kRows / 16; ++block) {
-      u32 loaded[2][D::kRegisters], a[A::kParts][4];
+      u32 loaded[2][Stored::kRegisters], a[A::kParts][4];
       int unused[2];
       for (int half = 0; half < 2; ++half)
-        load<4 * D::kBytes>(loaded[half],
-                            rows + (16 * block + 8 * half) * D::kSlabBytes + threadIdx.x % 32 * 4 * D::kBytes);
+        load<4 * Stored::kBytes>(
+            loaded[half], rows + (16 * block + 8 * half) * Stored::kSlabBytes + threadIdx.x % 32 * 4 * Stored::kBytes);
       A::split(a, loaded, 0, unused);
-      A::template multiply_alone<T::unit>(sums[block], a, b);
+      A::template multiply_alone<Block::unit>(sums[block], a, b);
     }
   }
 
-  // For sixteen rows. A thread takes one octet of one output pixel, and a warp the same pixel of its tiles.
+  // For sixteen rows. A thread takes eight channels of one output pixel, and a warp the same pixel of its tiles.
   static __forceinline__ void finish(const Arguments<1>& arguments, const Shared& shared, int first_row) {
-    constexpr int kOutputs = L::y.outputs * L::x.outputs, kAcross = kColumns / 8;
+    constexpr int kOutputs = Layer::y.outputs * Layer::x.outputs, kAcross = kColumns / 8;
 #pragma unroll 1
-    for (int item = threadIdx.x; item < kOutputs * 16 * kAcross; item += kThreads) {
-      const int output = item / kAcross / 16, row = item / kAcross % 16, octet = blockIdx.y * kAcross + item % kAcross;
+    for (int item = threadIdx.x; item < kOutputs * 16 * kAcross; item += Block::threads) {
+      const int output = item / kAcross / 16, row = item / kAcross % 16, eight = blockIdx.y * kAcross + item % kAcross;
       Site site = site_of(first_row + row);
-      site.y += output / L::x.outputs, site.x += output % L::x.outputs;
-      if (first_row + row >= kYield || site.image >= arguments.batch || site.y >= L::height || site.x >= L::width ||
-          octet >= kOctets<L>)
+      site.y += output / Layer::x.outputs, site.x += output % Layer::x.outputs;
+      if (first_row + row >= kYield || site.image >= arguments.batch || site.y >= Layer::height ||
+          site.x >= Layer::width || eight >= kEights<Layer>)
         continue;
-      Octet v[1] = {};
+      EightChannels v[1] = {};
       unrolled<kOutputs>([&](auto which) BNNRT_INLINE {
-        constexpr int kDown = which / L::x.outputs, kAlong = which % L::x.outputs;
+        constexpr int kDown = which / Layer::x.outputs, kAlong = which % Layer::x.outputs;
         if (which != output) return;
         unrolled<kPoints>([&](auto point) BNNRT_INLINE {
-          constexpr float kWeight = L::y.backward.at[kDown][point / kWide] * L::x.backward.at[kAlong][point % kWide];
+          constexpr float kWeight =
+              Layer::y.backward.at[kDown][point / kWide] * Layer::x.backward.at[kAlong][point % kWide];
           if constexpr (kWeight != 0) {
-            Octet m;
-            read_octet(m, &shared.products[point][row][item % kAcross * 8]);
+            EightChannels m;
+            read_eight(m, &shared.products[point][row][item % kAcross * 8]);
             for (int i = 0; i < 8; ++i) v[0][i] = fmaf(kWeight, m[i], v[0][i]);
           }
         });
       });
-      finish_octets<L>(arguments, v, {site}, {true}, octet);
+      finish_eight<Layer>(arguments, v, {site}, {true}, eight);
     }
   }
 };
-
-}  // namespace bnnrt

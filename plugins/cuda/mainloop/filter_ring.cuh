@@ -5,37 +5,35 @@
 #include "layer.cuh"
 #include "ptx/copy.cuh"
 
-namespace bnnrt {
-
 // `Stages` stages of `Chunks` chunks. A piece is one block of eight columns, and is contiguous in global memory.
-template <class T, int Stages, int Chunks>
+template <class Tile, int Stages, int Chunks>
 struct RingSlots {
-  static constexpr int kPieces = T::columns / 8, kPieceBytes = 128 * Chunks;
+  static constexpr int kPieces = Tile::columns / 8, kPieceBytes = 128 * Chunks;
 
   static const char* piece(const char* filters, int index, int stage) {
     return filters + (i64(index) * Stages + stage) * kPieceBytes;
   }
 
-  uint4 slots[T::slots][kPieces][kPieceBytes / 16];
+  uint4 slots[Tile::slots][kPieces][kPieceBytes / 16];
 };
 
-// Filled by the copy engine of sm_90, so that teams need not keep in step. With T::paired, two blocks of a cluster take
-// the same columns, and each fetches half of every stage for both.
-template <class T, int Stages, int Chunks>
-class BulkRing : RingSlots<T, Stages, Chunks> {
-  using Slots = RingSlots<T, Stages, Chunks>;
-  static constexpr int kBlocks = T::paired ? 2 : 1;
+// Filled by the copy engine of sm_90, so that teams need not wait for each other. With Tile::paired, two blocks of a
+// cluster take the same columns, and each fetches half of every stage for both.
+template <class Tile, int Stages, int Chunks>
+class BulkRing : RingSlots<Tile, Stages, Chunks> {
+  using Slots = RingSlots<Tile, Stages, Chunks>;
+  static constexpr int kBlocks = Tile::paired ? 2 : 1;
   // Stages that are requested ahead. The two slots to spare mean that a request seldom waits for the slowest team.
-  static constexpr int kLead = least(T::slots - 2, Stages);
-  static_assert(Slots::kPieces <= 32 && kLead <= 4 * T::teams);
+  static constexpr int kLead = least(Tile::slots - 2, Stages);
+  static_assert(Slots::kPieces <= 32 && kLead <= 4 * Tile::teams);
 
  public:
   __forceinline__ void start(const char* filters, int warp) {
-    if (threadIdx.x < T::slots) {
+    if (threadIdx.x < Tile::slots) {
       arrived_[threadIdx.x].initialise(1);
-      consumed_[threadIdx.x].initialise(4 * T::teams * kBlocks);
+      consumed_[threadIdx.x].initialise(4 * Tile::teams * kBlocks);
     }
-    if constexpr (T::paired)
+    if constexpr (Tile::paired)
       sync_cluster();
     else
       __syncthreads();
@@ -43,32 +41,32 @@ class BulkRing : RingSlots<T, Stages, Chunks> {
   }
 
   __forceinline__ const void* acquire(int stage) const {
-    arrived_[stage % T::slots].wait(stage / T::slots);
-    return this->slots[stage % T::slots];
+    arrived_[stage % Tile::slots].wait(stage / Tile::slots);
+    return this->slots[stage % Tile::slots];
   }
 
   __forceinline__ void refill(const char* filters, int warp, int stage) {
-    if (stage + kLead < Stages && stage % (4 * T::teams) == warp) request(filters, stage + kLead);
+    if (stage + kLead < Stages && stage % (4 * Tile::teams) == warp) request(filters, stage + kLead);
   }
 
   __forceinline__ void release(int stage) {
     const int lane = threadIdx.x % 32;
-    if constexpr (T::paired) {
-      if (lane < 2) consumed_[stage % T::slots].arrive_in(lane);
+    if constexpr (Tile::paired) {
+      if (lane < 2) consumed_[stage % Tile::slots].arrive_in(lane);
     } else if (lane == 0) {
-      consumed_[stage % T::slots].arrive();
+      consumed_[stage % Tile::slots].arrive();
     }
   }
 
  private:
   // The warps take turns at this, a lane for each piece.
   __forceinline__ void request(const char* filters, int stage) {
-    const int piece = threadIdx.x % 32, slot = stage % T::slots;
-    if (stage >= T::slots) consumed_[slot].wait(stage / T::slots - 1);
+    const int piece = threadIdx.x % 32, slot = stage % Tile::slots;
+    if (stage >= Tile::slots) consumed_[slot].wait(stage / Tile::slots - 1);
     if (piece == 0) arrived_[slot].arrive_expecting(sizeof this->slots[0]);
     if (piece < Slots::kPieces && piece % kBlocks == blockIdx.y % kBlocks) {
       const char* from = Slots::piece(filters, piece, stage);
-      if constexpr (T::paired)
+      if constexpr (Tile::paired)
         arrived_[slot].copy_to_pair(this->slots[slot][piece], from, Slots::kPieceBytes);
       else
         arrived_[slot].copy(this->slots[slot][piece], from, Slots::kPieceBytes);
@@ -76,15 +74,15 @@ class BulkRing : RingSlots<T, Stages, Chunks> {
     __syncwarp();
   }
 
-  Barrier arrived_[T::slots], consumed_[T::slots];
+  Barrier arrived_[Tile::slots], consumed_[Tile::slots];
 };
 
 // Filled by all threads, on sm_80 and later. One barrier a stage says both that it has arrived and that the one before
 // it is free.
-template <class T, int Stages, int Chunks>
-class ThreadRing : RingSlots<T, Stages, Chunks> {
-  using Slots = RingSlots<T, Stages, Chunks>;
-  static constexpr int kLead = T::slots - 1;
+template <class Tile, int Stages, int Chunks>
+class ThreadRing : RingSlots<Tile, Stages, Chunks> {
+  using Slots = RingSlots<Tile, Stages, Chunks>;
+  static constexpr int kLead = Tile::slots - 1;
 
  public:
   __forceinline__ void start(const char* filters, int) {
@@ -95,7 +93,7 @@ class ThreadRing : RingSlots<T, Stages, Chunks> {
   __forceinline__ const void* acquire(int stage) const {
     await_copies<kLead - 1>();
     __syncthreads();
-    return this->slots[stage % T::slots];
+    return this->slots[stage % Tile::slots];
   }
 
   __forceinline__ void refill(const char* filters, int, int stage) { request(filters, stage + kLead); }
@@ -103,16 +101,14 @@ class ThreadRing : RingSlots<T, Stages, Chunks> {
 
  private:
   __forceinline__ void request(const char* filters, int stage) {
-    constexpr int kPerPiece = Slots::kPieceBytes / 16, kThreads = 128 * T::teams;
-    static_assert(!T::paired && Slots::kPieces * kPerPiece % kThreads == 0);
+    constexpr int kPerPiece = Slots::kPieceBytes / 16, kThreads = 128 * Tile::teams;
+    static_assert(!Tile::paired && Slots::kPieces * kPerPiece % kThreads == 0);
 #pragma unroll
     for (int first = 0; first < Slots::kPieces * kPerPiece; first += kThreads) {
       const u32 piece = (first + threadIdx.x) / kPerPiece, at = (first + threadIdx.x) % kPerPiece;
       if (stage < Stages)
-        copy_16(&this->slots[stage % T::slots][piece][at], Slots::piece(filters, piece, stage) + 16 * at);
+        copy_16(&this->slots[stage % Tile::slots][piece][at], Slots::piece(filters, piece, stage) + 16 * at);
     }
     commit_copies();
   }
 };
-
-}  // namespace bnnrt

@@ -1,37 +1,38 @@
 // The left operand of the implicit matrix product, read from the image straight into fragment registers.
 //
-// The order of K is ours to choose, so long as the filters follow it (plugins/specialiser/operands.py). K is a list of
-// cells, each L::vector adjacent elements of one pixel, and lane t of a quad loads cells t, t + 4, t + 8 and so on.
-// Cells run over (filter row, filter column, channel), or with L::lanes_along_x over (channel, row, column); the
-// innermost axis is padded to L::run cells. Padding, of the image or of K, reads zeros.
+// The order of K is ours to choose, so long as the filters follow it (plugins/specialiser/problems/operands.py). K is a
+// list of cells, each Layer::vector adjacent elements of one pixel, and lane t of a quad loads cells t, t + 4, t + 8
+// and so on. Cells run over (filter row, filter column, channel), or with Layer::lanes_along_x over (channel, row,
+// column); the innermost axis is padded to Layer::run cells. Padding, of the image or of K, reads zeros.
 #pragma once
 
 #include "layer.cuh"
 
-namespace bnnrt {
+BNNRT_CONCEPT(GatheredLayer, Its::input, Its::window, Its::math, Its::filter_parts, Its::vector, Its::lanes_along_x,
+              Its::run);
 
-template <class L>
+template <GatheredLayer Layer>
 class Gather {
-  static constexpr Port kPort = L::input;
-  static constexpr Window kWindow = L::window;
-  static constexpr int kChannelCells = kPort.depth() / L::vector;
-  static constexpr int kCells = L::run * kWindow.y.size * (L::lanes_along_x ? kChannelCells : kWindow.x.size);
+  static constexpr Port kPort = Layer::input;
+  static constexpr Window kWindow = Layer::window;
+  static constexpr int kChannelCells = kPort.depth() / Layer::vector;
+  static constexpr int kCells = Layer::run * kWindow.y.size * (Layer::lanes_along_x ? kChannelCells : kWindow.x.size);
   // Then a lane's cells lie a constant distance from its quad's, and every load's offset is an immediate.
-  static constexpr bool kRegular = L::run % 4 == 0;
-  static_assert(kPort.depth() % L::vector == 0 && (L::vector == 1 || kPort.channels_last));
+  static constexpr bool kRegular = Layer::run % 4 == 0;
+  static_assert(kPort.depth() % Layer::vector == 0 && (Layer::vector == 1 || kPort.channels_last));
 
   struct Cell {
     int row, column, channel;
 
     static constexpr Cell at(u32 index) {
-      const int inner = index % L::run, outer = index / L::run;
-      if (kWindow.taps() == 1 && !L::lanes_along_x) return {0, 0, int(index)};
-      if (L::lanes_along_x) return {outer % kWindow.y.size, inner, outer / kWindow.y.size};
+      const int inner = index % Layer::run, outer = index / Layer::run;
+      if (kWindow.area() == 1 && !Layer::lanes_along_x) return {0, 0, int(index)};
+      if (Layer::lanes_along_x) return {outer % kWindow.y.size, inner, outer / kWindow.y.size};
       return {outer / kWindow.x.size, outer % kWindow.x.size, inner};
     }
     constexpr bool real() const { return row < kWindow.y.size && column < kWindow.x.size && channel < kChannelCells; }
     constexpr int offset() const {
-      return kPort.offset(row * kWindow.y.dilation, column * kWindow.x.dilation, channel * L::vector);
+      return kPort.offset(row * kWindow.y.dilation, column * kWindow.x.dilation, channel * Layer::vector);
     }
     constexpr bool readable(Site site) const {
       return real() &&
@@ -41,7 +42,7 @@ class Gather {
 
  public:
   static constexpr int kLoads = ceil_div(kCells, 4);
-  static constexpr int kLoadBytes = L::vector * kPort.element_bytes();
+  static constexpr int kLoadBytes = Layer::vector * kPort.element_bytes();
   static constexpr int kLoadRegisters = ceil_div(kLoadBytes, 4);
 
   // Everything that depends on the two rows' places in their images, but not on which images those are.
@@ -75,7 +76,7 @@ class Gather {
         if (load >= kLoads) continue;
         const Address from = corner + (kRegular ? Cell::at(4 * load).offset() : offsets_[load]);
         if (always_readable(load))
-          bnnrt::load<kLoadBytes>(registers, from);
+          ::load<kLoadBytes>(registers, from);
         else
           load_over<kLoadBytes>(registers, from, readable_[half][flag_of(load) / 32], 1u << flag_of(load) % 32);
       }
@@ -101,14 +102,14 @@ class Gather {
   static constexpr Cell cell_of(int load, int t) {
     if (!kRegular) return Cell::at(4 * load + t);
     Cell cell = Cell::at(4 * load);
-    (L::lanes_along_x ? cell.column : cell.channel) += t;
+    (Layer::lanes_along_x ? cell.column : cell.channel) += t;
     return cell;
   }
 
   // Loads of the same taps share a flag.
   static constexpr int flag_of(int load) {
-    if (kRegular && L::lanes_along_x) return load % (kWindow.y.size * L::run / 4);
-    return kRegular && kChannelCells == L::run ? load / (L::run / 4) : load;
+    if (kRegular && Layer::lanes_along_x) return load % (kWindow.y.size * Layer::run / 4);
+    return kRegular && kChannelCells == Layer::run ? load / (Layer::run / 4) : load;
   }
 
   static constexpr bool always_readable(int load) {
@@ -121,5 +122,3 @@ class Gather {
   u32 readable_[2][ceil_div(kLoads, 32)] = {};
   int offsets_[kRegular ? 1 : kLoads];
 };
-
-}  // namespace bnnrt

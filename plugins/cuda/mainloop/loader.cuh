@@ -1,17 +1,16 @@
-// Where a team's tiles of input are read from. A feed follows one run of tiles (see schedule.cuh): start() yields, for
-// each of the lane's two rows, the address of its image in the first tile, and each advance() those of the next tile.
+// Where a team's tiles of input are read from. A loader follows one run of tiles (see tile_scheduler.cuh): start()
+// yields, for each of the lane's two rows, the address of its image in the first tile, and each advance() those of the
+// next tile.
 #pragma once
 
 #include "mainloop/rows.cuh"
 #include "ptx/copy.cuh"
 
-namespace bnnrt {
-
 // Asks the L2 cache, some tiles ahead, for the lines under the middle column of each row's window.
 template <Port kPort, Window kWindow>
 class Lookahead {
   static constexpr int kPerLine = kPort.channels_last ? least(4, ceil_div(kPort.offset(0, 1, 0), 128)) : kPort.depth();
-  // Lines that the stride does not step over are also those of the rows above and below, in other teams.
+  // Lines that the stride does not skip are also those of the rows above and below, in other teams.
   static constexpr int kLines = least(kWindow.y.size, kWindow.y.stride),
                        kCount = least(3, ceil_div(kLines* kPerLine, 4));
 
@@ -38,57 +37,57 @@ class Lookahead {
 };
 
 // Straight from global memory. Rows past the batch read its last image.
-template <class L, class T, int ImageStep>
-class DirectFeed {
+template <class Layer, class Tile, int ImageStride>
+class DirectLoader {
  public:
   using Address = const char*;
   struct Ring {
     void initialise() {}
   };
 
-  DirectFeed(const Arguments<1>& arguments, Ring&, u32&, u32, const Site (&sites)[2], int)
+  DirectLoader(const Arguments<1>& arguments, Ring&, u32&, u32, const Site (&sites)[2], int)
       : arguments_(arguments), images_{sites[0].image, sites[1].image}, lookahead_(sites) {}
 
   __forceinline__ void start(Address (&images)[2]) {
 #pragma unroll
-    for (int ahead = 1; ahead < T::lookahead; ++ahead) request(ahead);
+    for (int ahead = 1; ahead < Tile::lookahead; ++ahead) request(ahead);
     locate(images);
   }
 
   __forceinline__ void advance(Address (&images)[2]) {
-    for (int& image : images_) image += ImageStep;
+    for (int& image : images_) image += ImageStride;
     locate(images);
   }
 
   void release() const {}
 
  private:
-  int image(int half, int ahead) const { return min(images_[half] + ahead * ImageStep, arguments_.batch - 1); }
+  int image(int half, int ahead) const { return min(images_[half] + ahead * ImageStride, arguments_.batch - 1); }
   void request(int ahead) const { lookahead_.request(arguments_.inputs[0], image(0, ahead), image(1, ahead)); }
 
   __forceinline__ void locate(Address (&images)[2]) const {
-    for (int half = 0; half < 2; ++half) images[half] = arguments_.inputs[0] + image(half, 0) * L::input.bytes();
-    if constexpr (T::lookahead > 0) request(T::lookahead);
+    for (int half = 0; half < 2; ++half) images[half] = arguments_.inputs[0] + image(half, 0) * Layer::input.bytes();
+    if constexpr (Tile::lookahead > 0) request(Tile::lookahead);
   }
 
   const Arguments<1>& arguments_;
   int images_[2];
-  Lookahead<L::input, L::window> lookahead_;
+  Lookahead<Layer::input, Layer::window> lookahead_;
 };
 
 // Through a ring in shared memory. In a channels-last tensor, the lines that a tile's windows touch are one range of
 // bytes, even across images, so one bulk copy brings them. Rows past the batch read what the slot held before.
-template <class L, class T, int ImageStep>
-class StagedFeed {
-  static constexpr Port kPort = L::input;
+template <class Layer, class Tile, int ImageStride>
+class StagedLoader {
+  static constexpr Port kPort = Layer::input;
   static constexpr int kLineBytes = kPort.offset(1, 0, 0);
-  static_assert(kPort.channels_last && kPort.bytes() % 16 == 0 && T::slot_bytes % 16 == 0);
+  static_assert(kPort.channels_last && kPort.bytes() % 16 == 0 && Layer::slot_bytes % 16 == 0);
 
  public:
   using Address = u32;
   struct Ring {
-    alignas(16) char slots[T::slots][T::slot_bytes];
-    Barrier arrived[T::slots];
+    alignas(16) char slots[Tile::slots][Layer::slot_bytes];
+    Barrier arrived[Tile::slots];
 
     void initialise() {
       for (Barrier& barrier : arrived) barrier.initialise(1);
@@ -96,11 +95,11 @@ class StagedFeed {
   };
 
   // `turn` counts the tiles that have passed through the ring, over all runs.
-  StagedFeed(const Arguments<1>& arguments, Ring& ring, u32& turn, u32 first_row, const Site (&sites)[2], int tiles)
+  StagedLoader(const Arguments<1>& arguments, Ring& ring, u32& turn, u32 first_row, const Site (&sites)[2], int tiles)
       : arguments_(arguments), ring_(ring), turn_(turn), left_(tiles) {
-    const Site first = Rows<L>::site_of(first_row), last = Rows<L>::site_of(first_row + 63);
-    const int top = max(0, min(L::window.y.input(first.y, 0), kPort.height));
-    const int bottom = max(0, min(L::window.y.input(last.y, L::window.y.size - 1) + 1, kPort.height));
+    const Site first = Rows<Layer>::site_of(first_row), last = Rows<Layer>::site_of(first_row + 63);
+    const int top = max(0, min(Layer::window.y.input(first.y, 0), kPort.height));
+    const int bottom = max(0, min(Layer::window.y.input(last.y, Layer::window.y.size - 1) + 1, kPort.height));
     const int begin = top * kLineBytes / 16 * 16;
     next_ = first.image * kPort.bytes() + begin;
     bytes_ = max(16, ceil_div((last.image - first.image) * int(kPort.bytes()) + bottom * kLineBytes - begin, 16) * 16);
@@ -110,7 +109,7 @@ class StagedFeed {
 
   __forceinline__ void start(Address (&images)[2]) {
 #pragma unroll
-    for (int ahead = 0; ahead < T::slots; ++ahead) request(ahead);
+    for (int ahead = 0; ahead < Tile::slots; ++ahead) request(ahead);
     locate(images);
   }
 
@@ -122,22 +121,23 @@ class StagedFeed {
   // After advance(), once this warp's loads from the tile before have arrived.
   __forceinline__ void release() {
     sync_team(threadIdx.x / 128);
-    request(T::slots - 1);
+    request(Tile::slots - 1);
   }
 
  private:
   __forceinline__ void request(int ahead) {
     if (threadIdx.x % 128 == 0 && ahead < left_) {
-      const u32 slot = (turn_ + ahead) % T::slots, bytes = min(i64(bytes_), arguments_.batch * kPort.bytes() - next_);
+      const u32 slot = (turn_ + ahead) % Tile::slots,
+                bytes = min(i64(bytes_), arguments_.batch * kPort.bytes() - next_);
       ring_.arrived[slot].arrive_expecting(bytes);
       if (bytes) ring_.arrived[slot].copy(ring_.slots[slot], arguments_.inputs[0] + next_, bytes);
     }
-    next_ += ImageStep * kPort.bytes();
+    next_ += ImageStride * kPort.bytes();
   }
 
   __forceinline__ void locate(Address (&images)[2]) const {
-    if (left_ > 0) ring_.arrived[turn_ % T::slots].wait(turn_ / T::slots);
-    for (int half = 0; half < 2; ++half) images[half] = images_[half] + turn_ % T::slots * T::slot_bytes;
+    if (left_ > 0) ring_.arrived[turn_ % Tile::slots].wait(turn_ / Tile::slots);
+    for (int half = 0; half < 2; ++half) images[half] = images_[half] + turn_ % Tile::slots * Layer::slot_bytes;
   }
 
   const Arguments<1>& arguments_;
@@ -147,5 +147,3 @@ class StagedFeed {
   i64 next_;
   Address images_[2];
 };
-
-}  // namespace bnnrt

@@ -1,4 +1,4 @@
-// From loaded registers to the fragments of a step, and which products a step takes.
+// From loaded registers to the fragments of a slice, and which products a slice takes.
 //
 // An operand may come in parts, as may the filters:
 //   bits, one group    one product, pop(a & w); the epilogue also needs pop(a), counted here
@@ -12,16 +12,14 @@
 #include "mainloop/gather.cuh"
 #include "ptx/mma.cuh"
 
-namespace bnnrt {
-
-template <class L>
+template <class Layer>
 struct Fragments {
-  static constexpr bool kBits = L::math == Math::kBits || L::math == Math::kXorBits;
-  static constexpr bool kGrouped = kBits && L::filter_parts == 2;
-  static constexpr int kParts = L::math == Math::kBfloat ? 3 : kGrouped ? 2 : 1;
-  static constexpr int kElements = kBits ? 2 : 4;  // that a lane holds of one row in one step
+  static constexpr bool kBits = Layer::math == Math::kBits || Layer::math == Math::kXorBits;
+  static constexpr bool kGrouped = kBits && Layer::filter_parts == 2;
+  static constexpr int kParts = Layer::math == Math::kBfloat ? 3 : kGrouped ? 2 : 1;
+  static constexpr int kElements = kBits ? 2 : 4;  // that a lane holds of one row in one slice
 
-  using Filters = u32[L::filter_parts][4][2];  // one step of 32 columns, for a warp that works alone
+  using Filters = u32[Layer::filter_parts][4][2];  // one slice of 32 columns, for a warp that works alone
 
   static constexpr bool multiplies(int part, int filter_part) {
     return kGrouped ? part == filter_part : part + filter_part < 3;
@@ -29,21 +27,21 @@ struct Fragments {
 
   // `ones` gathers pop(a) of this lane's words, for each row.
   template <int Registers>
-  static __forceinline__ void split(u32 (&a)[kParts][4], const u32 (&loaded)[2][Registers], int step, int (&ones)[2]) {
+  static __forceinline__ void split(u32 (&a)[kParts][4], const u32 (&loaded)[2][Registers], int slice, int (&ones)[2]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int half = i % 2, word = 2 * step + i / 2;
+      const int half = i % 2, word = 2 * slice + i / 2;
       if constexpr (kBits) {
         a[0][i] = loaded[half][word];
         if constexpr (kGrouped)
           a[1][i] = ~a[0][i];
-        else if constexpr (L::math == Math::kBits)
+        else if constexpr (Layer::math == Math::kBits)
           ones[half] += __popc(a[0][i]);
-      } else if constexpr (L::math == Math::kHalf && L::input.half()) {
-        a[0][i] = L::vector == 1 ? loaded[half][2 * word] | loaded[half][2 * word + 1] << 16 : loaded[half][word];
+      } else if constexpr (Layer::math == Math::kHalf && Layer::input.half()) {
+        a[0][i] = Layer::vector == 1 ? loaded[half][2 * word] | loaded[half][2 * word + 1] << 16 : loaded[half][word];
       } else {
         float low = element(loaded[half], 2 * word), high = element(loaded[half], 2 * word + 1);
-        if constexpr (L::math == Math::kHalf) {
+        if constexpr (Layer::math == Math::kHalf) {
           a[0][i] = to_halves(low, high);
         } else {
 #pragma unroll
@@ -57,45 +55,46 @@ struct Fragments {
     }
   }
 
-  // Issues the products of steps [First, First + Count).
+  // Issues the products of slices [First, First + Count).
   template <int First, bool Accumulate, class Product, int Sums, int Count>
   static __forceinline__ void multiply(const Product& product, u32 (&sums)[Sums], u32 (&a)[Count][kParts][4]) {
 #pragma unroll
     for (int i = 0; i < Count * kParts * 4; ++i)
       pin(a[i / 4 / kParts][i / 4 % kParts][i % 4]);  // ready before the fence
     product.begin();
-    unrolled<Count * kParts * L::filter_parts>([&](auto index) BNNRT_INLINE {
-      constexpr int kStep = index / L::filter_parts / kParts, kPart = index / L::filter_parts % kParts;
-      constexpr int kFilterPart = index % L::filter_parts;
+    unrolled<Count * kParts * Layer::filter_parts>([&](auto index) BNNRT_INLINE {
+      constexpr int kSlice = index / Layer::filter_parts / kParts, kPart = index / Layer::filter_parts % kParts;
+      constexpr int kFilterPart = index % Layer::filter_parts;
       if constexpr (multiplies(kPart, kFilterPart))
-        product.template step<(Accumulate || index > 0)>(sums, a[kStep][kPart],
-                                                         (First + kStep) * L::filter_parts + kFilterPart);
+        product.template multiply<(Accumulate || index > 0)>(sums, a[kSlice][kPart],
+                                                             (First + kSlice) * Layer::filter_parts + kFilterPart);
     });
     product.commit();
   }
 
   // `filters` is this lane's first word in the first of the columns, which have `Chunks` chunks. Past those, zeros.
   template <int Chunks>
-  static __forceinline__ void fetch_filters(Filters& b, const char* filters, int step) {
+  static __forceinline__ void fetch_filters(Filters& b, const char* filters, int slice) {
 #pragma unroll
-    for (int i = 0; i < 8 * L::filter_parts; ++i) {
-      const int part = i / 8, block = i / 2 % 4, chunk = 2 * (step * L::filter_parts + part) + i % 2;
+    for (int i = 0; i < 8 * Layer::filter_parts; ++i) {
+      const int part = i / 8, block = i / 2 % 4, chunk = 2 * (slice * Layer::filter_parts + part) + i % 2;
       load_if<4>(&b[part][block][i % 2], filters + (i64(block) * Chunks + chunk) * 128, chunk < Chunks, 1);
     }
   }
 
-  // Tensor cores truncate as they add, which over a deep sum would cost float32 its last digits. So a step's parts are
+  // Tensor cores truncate as they add, which over a deep sum would cost float32 its last digits. So a slice's parts are
   // summed from the smallest up, and join the total with rounding.
   template <Unit kUnit>
   static __forceinline__ void multiply_alone(u32 (&sums)[16], const u32 (&a)[kParts][4], const Filters& b) {
-    constexpr bool kRounds = L::math == Math::kBfloat;
+    constexpr bool kRounds = Layer::math == Math::kBfloat;
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       u32 own[4] = {}, *total = sums + 4 * block;
 #pragma unroll
-      for (int i = kParts * L::filter_parts - 1; i >= 0; --i)
-        if (const u32(&column)[2] = b[i % L::filter_parts][block]; multiplies(i / L::filter_parts, i % L::filter_parts))
-          mma_sync<kUnit, L::math>(kRounds ? own : total, a[i / L::filter_parts], column[0], column[1]);
+      for (int i = kParts * Layer::filter_parts - 1; i >= 0; --i)
+        if (const u32(&column)[2] = b[i % Layer::filter_parts][block];
+            multiplies(i / Layer::filter_parts, i % Layer::filter_parts))
+          mma_sync<kUnit, Layer::math>(kRounds ? own : total, a[i / Layer::filter_parts], column[0], column[1]);
       if constexpr (kRounds)
         for (int i = 0; i < 4; ++i) total[i] = add(total[i], own[i]);
     }
@@ -105,23 +104,21 @@ struct Fragments {
 
  private:
   static float element(const u32* loaded, int index) {
-    if (!L::input.half()) return __uint_as_float(loaded[index]);
-    return from_half(L::vector == 1 ? loaded[index] : loaded[index / 2] >> index % 2 * 16);
+    if (!Layer::input.half()) return __uint_as_float(loaded[index]);
+    return from_half(Layer::vector == 1 ? loaded[index] : loaded[index / 2] >> index % 2 * 16);
   }
 };
 
 // The fragments of an image's patches.
-template <class L>
-struct Operand : Fragments<L> {
-  static constexpr int kSteps = ceil_div(Gather<L>::kLoads * L::vector, Fragments<L>::kElements);
-  static constexpr int kChunks = 2 * kSteps * L::filter_parts;
+template <class Layer>
+struct Operand : Fragments<Layer> {
+  static constexpr int kSlices = ceil_div(Gather<Layer>::kLoads * Layer::vector, Fragments<Layer>::kElements);
+  static constexpr int kChunks = 2 * kSlices * Layer::filter_parts;
 
-  static constexpr int loads(int steps) { return ceil_div(steps * Fragments<L>::kElements, L::vector); }
+  static constexpr int loads(int slices) { return ceil_div(slices * Fragments<Layer>::kElements, Layer::vector); }
 };
 
-// Filters are ordered so that, in each group of 32 columns, lane t of a quad holds channels 8t to 8t + 7: one octet.
+// Filters are ordered so that, in each group of 32 columns, lane t of a quad holds channels 8t to 8t + 7.
 inline u32 sum_at(const u32* sums, int group, int half, int i) {
   return sums[16 * group + i / 2 * 4 + 2 * half + i % 2];
 }
-
-}  // namespace bnnrt

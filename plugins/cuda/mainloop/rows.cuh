@@ -3,21 +3,19 @@
 
 #include "layer.cuh"
 
-namespace bnnrt {
-
 // Rows run over images, then lines, then pixels. Under a 2x2 pool, of the bits or of the values, they run over its
 // windows instead, so that a window is two neighbouring quads' two rows: row g + 8 * half of sixteen is pixel (half, g
 // % 2) of window g / 2.
-template <class L>
+template <class Layer>
 struct Rows {
-  static constexpr int kLine = L::window_rows ? L::width / 2 : L::width;
-  static constexpr int kPlaces = kLine * (L::window_rows ? L::height / 2 : L::height);
-  static constexpr int kPerImage = L::window_rows ? 4 * kPlaces : kPlaces;
+  static constexpr int kLine = Layer::window_rows ? Layer::width / 2 : Layer::width;
+  static constexpr int kPlaces = kLine * (Layer::window_rows ? Layer::height / 2 : Layer::height);
+  static constexpr int kPerImage = Layer::window_rows ? 4 * kPlaces : kPlaces;
 
   static Site site_of(u32 row) {
-    const u32 index = L::window_rows ? row / 16 * 4 + row % 8 / 2 : row;
+    const u32 index = Layer::window_rows ? row / 16 * 4 + row % 8 / 2 : row;
     const int image = index / kPlaces, y = index % kPlaces / kLine, x = index % kLine;
-    return L::window_rows ? Site{image, 2 * y + int(row / 8 % 2), 2 * x + int(row % 2)} : Site{image, y, x};
+    return Layer::window_rows ? Site{image, 2 * y + int(row / 8 % 2), 2 * x + int(row % 2)} : Site{image, y, x};
   }
 
   // This lane's row `half` among the sixteen that start at `first`.
@@ -45,9 +43,7 @@ struct Interior {
   constexpr int class_of(int position) const { return least(position, first) + most(0, position - last); }
 };
 
-template <class L>
+template <class Layer>
 int border_class(Site site) {
-  return L::interior_y.class_of(site.y) * L::interior_x.classes + L::interior_x.class_of(site.x);
+  return Layer::interior_y.class_of(site.y) * Layer::interior_x.classes + Layer::interior_x.class_of(site.x);
 }
-
-}  // namespace bnnrt

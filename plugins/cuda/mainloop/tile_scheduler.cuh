@@ -1,19 +1,17 @@
 // How the teams of a persistent grid share the tiles of rows.
 //
 // Tiles kPeriod apart cover the same pixels of later images. A team that walks such a run of tiles keeps its addresses,
-// padding flags and border offsets in registers, and does no index arithmetic but to step to the next image. Teams that
+// padding flags and border offsets in registers, and does no index arithmetic but to move to the next image. Teams that
 // work side by side take neighbouring pixels of the same images, so the lines they share meet in the L2 cache.
 #pragma once
 
 #include "layer.cuh"
 
-namespace bnnrt {
-
 template <int TileRows, int RowsPerImage>
-class Schedule {
+class TileScheduler {
  public:
   static constexpr int kPeriod = RowsPerImage / gcd(RowsPerImage, TileRows);
-  static constexpr int kImageStep = TileRows / gcd(RowsPerImage, TileRows);
+  static constexpr int kImageStride = TileRows / gcd(RowsPerImage, TileRows);
 
   struct Run {
     u32 first_row;
@@ -21,7 +19,7 @@ class Schedule {
   };
 
   // Aims at no more than `wanted` runs of even length.
-  Schedule(int batch, u32 wanted) : tiles_((u32(batch) * RowsPerImage + TileRows - 1) / TileRows) {
+  TileScheduler(int batch, u32 wanted) : tiles_((u32(batch) * RowsPerImage + TileRows - 1) / TileRows) {
     const u32 rounds = (tiles_ + kPeriod - 1) / kPeriod, segments = max(1u, wanted / kPeriod);
     length_ = (rounds + segments - 1) / segments;
   }
@@ -35,5 +33,3 @@ class Schedule {
  private:
   u32 tiles_, length_;
 };
-
-}  // namespace bnnrt

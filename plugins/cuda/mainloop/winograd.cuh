@@ -1,6 +1,6 @@
 // What the Winograd kernels share. Along each axis, a tile's results are Aᵀ((G g) · (Bᵀ d)); the matrices come from
-// plugins/specialiser/cook_toom.py, and G has been applied at compile time. Each point of a transformed tile is then an
-// ordinary matrix product over the channels, which go in slabs of 16: one step.
+// plugins/specialiser/problems/cook_toom.py, and G has been applied at compile time. Each point of a transformed tile
+// is then an ordinary matrix product over the channels, which go in slabs of 16: one slice.
 //
 // Every row of Bᵀ has absolute values that sum to 1, and so does every transformed filter. No value in the domain can
 // therefore be larger than the largest input, and half precision cannot overflow there.
@@ -8,8 +8,6 @@
 
 #include "epilogue/steps.cuh"
 #include "mainloop/operand.cuh"
-
-namespace bnnrt {
 
 struct Matrix {
   float at[8][8];
@@ -53,7 +51,7 @@ struct Domain {
   static constexpr Port input{kHalf ? Encoding::kFloat16 : Encoding::kFloat32};
   static constexpr int filter_parts = kHalf ? 1 : 3, vector = 4;
   static constexpr int kBytes = input.element_bytes(), kSlabBytes = 16 * kBytes;
-  static constexpr int kRegisters = kBytes;  // for a lane's four values of a step
+  static constexpr int kRegisters = kBytes;  // for a lane's four values of a slice
 
   // In global memory: [8 tiles][point][slab][tile][16 channels]. A warp's accesses are whole lines, and a thread's
   // offsets from point to point are constants.
@@ -62,7 +60,7 @@ struct Domain {
     return i64(tile / 8) * (Points * Slabs * 8 * kSlabBytes) + ((point * Slabs + slab) * 8 + tile % 8) * kSlabBytes;
   }
 
-  // Where a channel lies in a slab of products. In float32, two lanes' stores of half an octet then fill a sector.
+  // Where a channel lies in a slab of products. In float32, two lanes' stores of four channels then fill a sector.
   static constexpr int product_place(int channel) {
     return kHalf ? channel : channel % 4 + channel / 8 * 4 + channel % 8 / 4 * 8;
   }
@@ -82,5 +80,3 @@ struct Pair {
 
   float operator[](int i) const { return Half ? from_half(words[0] >> 16 * i) : __uint_as_float(words[Half ? 0 : i]); }
 };
-
-}  // namespace bnnrt

@@ -4,8 +4,6 @@
 
 #include "ptx/instructions.cuh"
 
-namespace bnnrt {
-
 inline void copy_16(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
@@ -99,5 +97,3 @@ class BlockCopy {
   void wait(u32 = 0) const {}
 #endif
 };
-
-}  // namespace bnnrt

@@ -1,8 +1,6 @@
 // One function for each PTX instruction that C++ cannot express, but for the matrix products (mma.cuh).
 #pragma once
 
-namespace bnnrt {
-
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -16,15 +14,11 @@ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 // Programmatic dependent launch. A kernel lets the next one start at once; that one may read its constants, but must
 // wait here before it touches an activation.
 inline void release_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 inline void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // Loads Bytes bytes if `flags & bit`, and else leaves `to` alone. A 32-bit address is of shared memory. The test is
@@ -152,5 +146,3 @@ inline u32 larger_halves(u32 a, u32 b) {
 }
 
 inline float rounded_to_half(float value) { return from_half(to_halves(value, 0)); }
-
-}  // namespace bnnrt

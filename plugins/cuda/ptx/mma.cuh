@@ -1,15 +1,13 @@
 // Matrix products: a team of warps multiplies rows held in registers by filters held in shared memory.
 //
-// One step covers 32 bytes of K, whether those are 256 bits or 16 halves. All the instructions lay their operands out
+// One slice covers 32 bytes of K, whether those are 256 bits or 16 halves. All the instructions lay their operands out
 // alike, which is why one kernel serves them. With g = lane / 4 and t = lane % 4, a warp has 16 rows, and a lane holds
-//   a[2 * chunk + half]          word t of the step's 16-byte chunk, in row g + 8 * half
+//   a[2 * chunk + half]          word t of the slice's 16-byte chunk, in row g + 8 * half
 //   d[4 * block + 2 * half + e]  column 8 * block + 2 * t + e of that row.
 // Filters lie as [block of 8 columns][chunk][column][16 bytes].
 #pragma once
 
 #include "ptx/mma_sync.cuh"
-
-namespace bnnrt {
 
 // Each warp reads the filters for itself.
 template <Unit kUnit, Math kMath, int Columns, int Chunks>
@@ -25,11 +23,11 @@ class WarpProduct {
   void finish(u32 (&)[Columns / 2]) const {}
 
   template <bool Accumulate>
-  __forceinline__ void step(u32 (&d)[Columns / 2], const u32 (&a)[4], int step) const {
+  __forceinline__ void multiply(u32 (&d)[Columns / 2], const u32 (&a)[4], int slice) const {
 #pragma unroll
     for (int block = 0; block < Columns / 8; block += 2) {
       u32 b[4];
-      load_matrices(b, row_ + (block * Chunks + 2 * step) * 128);
+      load_matrices(b, row_ + (block * Chunks + 2 * slice) * 128);
       if constexpr (!Accumulate)
         for (int i = 0; i < 8; ++i) d[4 * block + i] = 0;
       mma_sync<kUnit, kMath>(d + 4 * block, a, b[0], b[1]);
@@ -66,8 +64,8 @@ class WarpgroupProduct {
   }
 
   template <bool Accumulate>
-  __forceinline__ void step(u32 (&d)[Columns / 2], const u32 (&a)[4], int step) const {
-    const u64 b = u64(8 * Chunks) << 32 | (low_ + 16 * step);
+  __forceinline__ void multiply(u32 (&d)[Columns / 2], const u32 (&a)[4], int slice) const {
+    const u64 b = u64(8 * Chunks) << 32 | (low_ + 16 * slice);
     // clang-format off
 #define BNNRT_D4(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
 #define BNNRT_D16(i) BNNRT_D4(i), BNNRT_D4(i + 4), BNNRT_D4(i + 8), BNNRT_D4(i + 12)
@@ -110,5 +108,3 @@ class WarpgroupProduct {
 template <Unit kUnit, Math kMath, int Columns, int Chunks>
 using Product = Choose<kUnit == Unit::kWarpgroup, WarpgroupProduct<kMath, Columns, Chunks>,
                        WarpProduct<kUnit, kMath, Columns, Chunks>>;
-
-}  // namespace bnnrt

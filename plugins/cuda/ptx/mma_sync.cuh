@@ -1,11 +1,8 @@
-// One warp's product of 16 rows by 8 columns over one step, in the fragments that mma.cuh describes.
+// One warp's product of 16 rows by 8 columns over one slice, in the fragments that mma.cuh describes.
 #pragma once
 
 #include "layer.cuh"
 
-namespace bnnrt {
-
-enum class Unit { kWarpgroup, kWarp, kTuring };       // sm_90a; sm_80 and later; sm_75
 enum class Math { kBits, kXorBits, kHalf, kBfloat };  // pop(a & b) and pop(a ^ b) sum as int, the others as float
 
 namespace turing {
@@ -80,5 +77,3 @@ __forceinline__ void mma_sync(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
   }
 #undef BNNRT_MMA
 }
-
-}  // namespace bnnrt

@@ -23,7 +23,7 @@ class Math(enum.Enum):
 
 
 class Interior(NamedTuple):
-    """The border classes along one axis: see plugins/cuda/rows.cuh."""
+    """The border classes along one axis: see plugins/cuda/mainloop/rows.cuh."""
 
     first: int
     last: int
@@ -41,16 +41,11 @@ class Interior(NamedTuple):
         return [index if index <= self.first else index - self.first + self.last for index in range(self.classes)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Compacted(Layer):
-    """A layer that stores the 2×2 pool of its values in their place: see compaction.py."""
+class Pooled(NamedTuple):
+    """The 2×2 pool of a layer's values, which it stores in their place."""
 
-    compact: Port
-    compact_reduce: Reduce
-
-    @property
-    def results(self) -> tuple[Port, ...]:
-        return self.compact, *super().results[1:]
+    port: Port
+    reduce: Reduce
 
 
 def padded_columns(channels: int) -> int:
@@ -62,6 +57,7 @@ def padded_columns(channels: int) -> int:
 class Problem:
     layer: Layer
     precision: Precision
+    pooled: Pooled | None = None
 
     @cached_property
     def flat(self) -> bool:
@@ -110,8 +106,8 @@ class Problem:
         return 3 if self.math is Math.BFLOAT else self.filter_parts
 
     @property
-    def step_elements(self) -> int:
-        """Stored elements that a lane holds of one row in one step."""
+    def slice_elements(self) -> int:
+        """Stored elements that a lane holds of one row in one slice."""
         return 2 if self.math is Math.BITS else 4
 
     @cached_property
@@ -139,20 +135,26 @@ class Problem:
         inner = self.window.x.size if self.lanes_along_x else self.input.depth // self.vector
         outer = self.window.taps * self.input.depth // self.vector // inner
         tight, regular = (outer, inner), (outer, round_up(inner, 4))
-        # A tight load costs an address, which is worth one step only where that step is three products.
-        saves_steps = self._steps(*tight) + (self.math is not Math.BFLOAT) < self._steps(*regular)
-        return tight if saves_steps and outer * inner <= 4 * _MAX_IRREGULAR_LOADS else regular
+        # A tight load costs an address, which is worth one slice only where that slice is three products.
+        saves_slices = self._slices(*tight) + (self.math is not Math.BFLOAT) < self._slices(*regular)
+        return tight if saves_slices and outer * inner <= 4 * _MAX_IRREGULAR_LOADS else regular
 
-    def _steps(self, outer: int, run: int) -> int:
-        return ceil_div(ceil_div(outer * run, 4) * self.vector, self.step_elements)
+    def _slices(self, outer: int, run: int) -> int:
+        return ceil_div(ceil_div(outer * run, 4) * self.vector, self.slice_elements)
 
     @property
-    def steps(self) -> int:
-        return self._steps(*self.axes)
+    def slices(self) -> int:
+        """K in the depth of one instruction, which is 32 bytes: 256 bits, or 16 halves."""
+        return self._slices(*self.axes)
+
+    @property
+    def plain_bits(self) -> bool:
+        """Whether a slice is one binary product."""
+        return self.math is Math.BITS and self.parts == 1
 
     @property
     def column_bytes(self) -> int:
-        return 32 * self.steps * self.filter_parts
+        return 32 * self.slices * self.filter_parts
 
     @property
     def columns(self) -> int:
@@ -164,8 +166,8 @@ class Problem:
 
     @property
     def window_rows(self) -> bool:
-        """Whether rows run over the windows of a 2×2 pool: see plugins/cuda/rows.cuh."""
-        return self.fused_pool or isinstance(self.layer, Compacted)
+        """Whether rows run over the windows of a 2×2 pool: see plugins/cuda/mainloop/rows.cuh."""
+        return self.fused_pool or self.pooled is not None
 
     @property
     def rows(self) -> int:
@@ -175,7 +177,7 @@ class Problem:
 
     @cached_property
     def tile_bytes(self) -> int:
-        """The most input that 64 rows span, in whole lines, as `StagedFeed` in plugins/cuda/feed.cuh copies it."""
+        """The most input that 64 rows span, in whole lines, as `StagedLoader` in loader.cuh copies it."""
         image, slide, width = self.input, self.window.y, self.layer.extent[1]
         firsts = np.arange(0, math.lcm(self.rows, 64), 64)
         band, line = (2, width // 2 * 4) if self.window_rows else (1, width)  # output lines that rows take together
@@ -204,3 +206,8 @@ class Problem:
             height, width = self.layer.extent  # padding reads as what it stands for, so every pixel is alike
             return Interior(0, height - 1, 1), Interior(0, width - 1, 1)
         return Interior.of(self.window.y, self.input.height), Interior.of(self.window.x, self.input.width)
+
+
+def whole_loads(problem: Problem, slices: int) -> int:
+    """`slices`, rounded up to a whole number of loads."""
+    return round_up(slices, ceil_div(problem.vector, problem.slice_elements))

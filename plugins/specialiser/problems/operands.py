@@ -4,11 +4,11 @@ import numpy as np
 
 from bnnrt.layers import Array, Layer, Slide, Step
 from bnnrt.packing import filters, pack
-from bnnrt.plugins.specialiser.problem import Interior, Math, Problem, padded_columns
+from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
 
 
 def arranged_filters(problem: Problem) -> Array:
-    """Words [block of 8 columns][step][part][chunk][column][lane]: see mma.cuh and gather.cuh."""
+    """Words [block of 8 columns][slice][part][chunk][column][lane]: see mma.cuh and gather.cuh."""
     if problem.math is Math.BITS:
         parts = _bit_parts(problem.layer)
     else:
@@ -20,8 +20,8 @@ def in_blocks(words: Array, columns: int) -> Array:
     """From the words that each lane of a quad multiplies, [part, channel, lane, word]."""
     parts, channels, _, depth = words.shape
     words = np.pad(words, [(0, 0), (0, columns - channels), (0, 0), (0, 0)])
-    # In a group of 32, channel 8t + 2j + e is column 2t + e of block j, which gives lane t one octet.
-    by_axis = words.reshape(parts, -1, 4, 4, 2, 4, depth // 2, 2)  # part, group, t, j, e, lane, step, chunk
+    # In a group of 32, channel 8t + 2j + e is column 2t + e of block j, which gives lane t eight consecutive channels.
+    by_axis = words.reshape(parts, -1, 4, 4, 2, 4, depth // 2, 2)  # part, group, t, j, e, lane, slice, chunk
     return np.ascontiguousarray(by_axis.transpose(1, 3, 6, 0, 7, 2, 4, 5))
 
 
@@ -58,7 +58,7 @@ def _lane_words(problem: Problem, part: Array) -> Array:
         part = part.transpose(0, 3, 1, 2)
     cells = part.reshape(channels, outer, -1)
     k = np.pad(cells, [(0, 0), (0, 0), (0, run * vector - cells.shape[2])]).reshape(channels, -1)
-    k = np.pad(k, [(0, 0), (0, 4 * problem.steps * problem.step_elements - k.shape[1])])
+    k = np.pad(k, [(0, 0), (0, 4 * problem.slices * problem.slice_elements - k.shape[1])])
     lanes = k.reshape(channels, -1, 4, vector).transpose(0, 2, 1, 3)
     return np.ascontiguousarray(lanes).reshape(channels, 4, -1).view(np.int32)
 

@@ -1,14 +1,18 @@
-"""A strided first layer in half precision, as plugins/cuda/stem_conv.cuh sees it."""
+"""A strided first layer in half precision, alone or with its max-pool: stem_conv.cuh and pooled_stem.cuh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bnnrt.layers import Encoding, Layer, Op, Port, Slide, Window, ceil_div, round_up
 from bnnrt.packing import filters
-from bnnrt.plugins.specialiser.problem import Math, Problem
+from bnnrt.plugins.specialiser import kernels
+from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, specialised
+from bnnrt.plugins.specialiser.kernels.pointwise import pointwise_layer
+from bnnrt.plugins.specialiser.problems.product import Math, Problem
+from bnnrt.plugins.specialiser.target import Target
 
-_DEEP_STEPS = 24  # past these, the products take longer than the staging
+_DEEP_SLICES = 24  # past these, the products take longer than the staging
 _SMALLEST_SHARED = 64 << 10  # the filters' order depends on this kernel, so it must serve every GPU or none
 
 
@@ -22,28 +26,51 @@ class Paired(Problem):
 
 
 @dataclass(frozen=True)
-class Stem:
-    """The configuration of stem_conv.cuh."""
+class StagedLayer(kernels.GatheredLayer):
+    margin: int
+    origin: int
+    stage_slices: int
+    bands: int  # of an image
 
+
+@dataclass(frozen=True)
+class StemTile:
     columns: int
     teams: int
     lines: int  # of the result in a band
     blocks_per_sm: int
 
     def shared_bytes(self, problem: Problem) -> int:
-        band = paired(problem, self.lines)
-        return self.columns * (band.column_bytes + 4 * max(1, len(problem.layer.table))) + round_up(
-            band.input.nbytes + 8, 16
-        )
+        band, table_rows = paired(problem, self.lines), max(1, len(problem.layer.table))
+        return self.columns * (band.column_bytes + 4 * table_rows) + round_up(band.input.nbytes + 8, 16)
+
+    def kernel(self, problem: Problem, target: Target, pool: Layer | None = None) -> Kernel:
+        tile, last = (replace(self, lines=self.lines // 2), pool) if pool else (self, problem.layer)
+        staged = staged_layer(problem, target, self.lines, ceil_div(last.extent[0], tile.lines))
+        block = BlockShape(128 * self.teams, target.unit, self.shared_bytes(problem), self.blocks_per_sm)
+        grid = Grid(staged.bands, 1, ceil_div(last.channels, self.columns), persistent=True)
+        layer = kernels.product_layer(problem, target)
+        if pool is None:
+            return specialised("StemConv", block, grid, Layer=layer, Staged=staged, Tile=tile)
+        structs = {"Layer": layer, "Staged": staged, "Pool": pointwise_layer(pool), "Tile": tile}
+        return specialised("PooledStem", block, grid, "FusedArguments<2>", **structs)
+
+
+def staged_layer(problem: Problem, target: Target, lines: int, bands: int) -> StagedLayer:
+    band = paired(problem, lines)
+    stage_slices = ceil_div(band.slices, ceil_div(band.slices, 11))
+    gathered = vars(kernels.gathered_layer(band, target))
+    return StagedLayer(
+        **gathered, margin=margin(problem), origin=origin(problem), stage_slices=stage_slices, bands=bands
+    )
 
 
 def applies(problem: Problem) -> bool:
     image, (y, x) = problem.input, problem.window
     planes = not image.channels_last and image.channels <= 4 and image.width % 4 == 0
     strided = x.stride % 2 == 0 and x.size > x.stride and y.dilation == x.dilation == 1
-    return (
-        problem.math is Math.HALF and planes and strided and Stem(32, 2, 3, 1).shared_bytes(problem) <= _SMALLEST_SHARED
-    )
+    half = problem.math is Math.HALF
+    return half and planes and strided and StemTile(32, 2, 3, 1).shared_bytes(problem) <= _SMALLEST_SHARED
 
 
 def margin(problem: Problem) -> int:
@@ -68,24 +95,24 @@ def paired(problem: Problem, lines: int = 1) -> Paired:
     return Paired(Layer(Op.DIRECT_CONV, (band,), layer.channels, window, weights=weights), problem.precision)
 
 
-def options(problem: Problem, shared_bytes: int, pooled: bool = False) -> list[Stem]:
+def options(problem: Problem, shared_bytes: int, pooled: bool = False) -> list[StemTile]:
     """Best first: tall bands whose tiles the teams share evenly. A multiprocessor has two blocks, so that one stages
     while the other multiplies, unless the filters are deep enough to be worth sharing among four teams. Under a pool,
     a band of pooled lines has twice as many and one more."""
     height, width = problem.layer.extent
 
-    def busy(tile: Stem) -> float:
+    def busy(tile: StemTile) -> float:
         if pooled:
             return height / (ceil_div(height, tile.lines - 1) * tile.lines)
         rows = ceil_div(height, tile.lines) * round_up(tile.lines * width, 64 * tile.teams)
         return height * width / rows * tile.lines / (tile.lines + 1)
 
     shapes = [(64, 2, 2), (64, 2, 1), (32, 2, 2), (32, 2, 1)]
-    if paired(problem).steps > _DEEP_STEPS and not pooled:
+    if paired(problem).slices > _DEEP_SLICES and not pooled:
         shapes.insert(0, (64, 4, 1))
     for columns, teams, blocks in shapes:
         heights = range(2, 17 if pooled or blocks == 1 else 9, 2)
-        bands = (Stem(min(columns, problem.columns), teams, lines + pooled, blocks) for lines in heights)
+        bands = (StemTile(min(columns, problem.columns), teams, lines + pooled, blocks) for lines in heights)
         if fitting := [tile for tile in bands if blocks * (tile.shared_bytes(problem) + 1024) <= shared_bytes + 1024]:
             return sorted(fitting, key=busy, reverse=True)
     raise AssertionError("`applies` has seen the smallest one fit")

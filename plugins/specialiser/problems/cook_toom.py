@@ -19,7 +19,7 @@ _OUTPUTS = {Form.F2X2: (2, 2), Form.F4X4: (4, 4), Form.F2: (2, 1), Form.F4: (4, 
 
 
 class Axis(NamedTuple):
-    """`Axis` in plugins/cuda/winograd.cuh."""
+    """`Axis` in plugins/cuda/mainloop/winograd.cuh."""
 
     outputs: int
     points: int
@@ -34,7 +34,7 @@ def axes(form: Form) -> tuple[Axis, Axis]:
 
 
 def filter_transform(axis: Axis) -> Array:
-    """G, as [point, tap, filter's own tap]."""
+    """G, as [point, tap left direct, tap of the source's filter]."""
     return np.eye(3)[None] if axis.points == 1 else _powers(axis.outputs, 3)[:, None] / _gains(axis.outputs)[:, None]
 
 

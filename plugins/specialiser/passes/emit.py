@@ -1,0 +1,129 @@
+"""The last pass: a finished schedule's constants, and for each target its kernels with the pointers that they take."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from bnnrt.layers import Array
+from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel, pointwise, split_conv, stem_conv, winograd
+from bnnrt.plugins.specialiser.memory import Constants
+from bnnrt.plugins.specialiser.problems import operands
+from bnnrt.plugins.specialiser.problems.product import Problem
+from bnnrt.plugins.specialiser.problems.winograd import Winograd
+from bnnrt.plugins.specialiser.program import NULL, Pointer, Space
+from bnnrt.plugins.specialiser.schedule import Call, Choices, Group, Schedule, scratch
+from bnnrt.plugins.specialiser.target import Target
+
+Planned = tuple[Kernel, tuple[Pointer, ...]]
+
+
+def emit(schedule: Schedule) -> tuple[Array, dict[Target, list[Planned]]]:
+    constants = Constants()
+    buffers = {call.results[0]: _buffers(schedule, call, constants) for call in schedule.calls}
+
+    def launches(group: Group, target: Target) -> list[Planned]:
+        kernels = _kernels(schedule, group, target)
+        pointers = _pointers(schedule, group, [buffers[call.results[0]][target] for call in group.calls])
+        planned = [(kernel, pointers) for kernel in kernels]
+        for kernel, own in (launch for link in group.fallback for launch in launches(link, target)):
+            planned += [(piece, own) for piece in outside(kernel, kernels[0] if kernels else None)]
+        return planned
+
+    return constants.words(), {
+        target: [launch for group in schedule.groups for launch in launches(group, target)]
+        for target in schedule.targets
+    }
+
+
+def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Target, Buffers]:
+    """All that one layer reads and writes. Its constants join the others."""
+    layer = call.layer
+    reads, writes = ([schedule.tensors[key].home for key in keys] for keys in (call.operands, call.results))
+    unpooled = schedule.tensors.get(scratch(call, "unpooled"))
+    masks = constants.add(operands.masks(layer)) if layer.bits else NULL
+    filters, table, offsets = NULL, NULL, dict.fromkeys(schedule.targets, NULL)
+    if layer.form:
+        transformed = Winograd(layer, schedule.precision)
+        filters, table = map(constants.add, (transformed.arranged_filters(), operands.table(transformed.rescaled)))
+    elif layer.op.has_weights:
+        problem = schedule.problem(call)
+        as_read = stem_conv.paired(problem) if stem_conv.applies(problem) else problem
+        filters = constants.add(operands.arranged_filters(as_read))
+        table = NULL if problem.integer_sign else constants.add(operands.table(layer))
+        for math in dict.fromkeys(map(problem.math_on, offsets)) if layer.op.is_binary else ():
+            pointer = constants.add(operands.offsets(problem, math))
+            offsets |= {target: pointer for target in offsets if problem.math_on(target) is math}
+    else:
+        table = constants.add(operands.table(layer))
+    shared = Buffers(
+        filters,
+        table=table,
+        masks=masks,
+        values=writes[0] if layer.values else NULL,
+        bits=unpooled.home if unpooled else writes[-1] if layer.bits else NULL,
+        shortcut=reads[-1] if layer.shortcut else NULL,
+        inputs=tuple(reads[: len(layer.inputs)]),
+    )
+    return {target: shared._replace(offsets=pointer) for target, pointer in offsets.items()}
+
+
+def _pointers(schedule: Schedule, group: Group, layers: list[Buffers]) -> tuple[Pointer, ...]:
+    """Where a layer has several launches, each takes a part of its buffers."""
+    own, keys = layers[0], (group.domain_in, group.domain_out, group.calls[0].results[-1])
+    domain_in, domain_out, last_result = (NULL if key is None else schedule.tensors[key].home for key in keys)
+    match group.family:
+        case "pool_bits":
+            layers = [Buffers(masks=own.masks, bits=last_result, inputs=(own.bits,))]
+        case "multiply":
+            layers = [Buffers(own.filters, transformed=domain_out, inputs=(domain_in,))]
+        case "transform" if group.domain_in:
+            layers = [own._replace(filters=NULL, transformed=domain_out, inputs=(domain_in,))]
+        case "transform":
+            layers = [Buffers(transformed=domain_out, inputs=own.inputs)]
+    return tuple(pointer for buffers in layers for pointer in buffers.pointers())
+
+
+def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
+    """Each for its own range of batches."""
+    call, layers, tensors = group.calls[0], [call.layer for call in group.calls], schedule.tensors
+    first, last = (Winograd(layers[end], schedule.precision) for end in (0, -1))
+    match group.family:
+        case "product":
+            return products(schedule.problem(call), target, group.tiles[target])
+        case "pooled_stem":
+            ((_, tile),) = group.tiles[target]
+            assert isinstance(tile, stem_conv.StemTile)
+            return [tile.kernel(schedule.problem(call), target, layers[1])]
+        case "chain":
+            return [kernel] if (kernel := split_conv.chain(layers, target, schedule.precision)) else []
+        case "weightless":
+            sole = all(
+                tensors[key].home.space is Space.INPUT and len(schedule.readers(key)) == 1 for key in call.operands
+            )
+            return [pointwise.weightless(call.layer, sole)]
+        case "pool_bits":
+            return [pointwise.pool_bits(call.layer, tensors[scratch(call, "unpooled")].layout)]
+        case "winograd":
+            return [winograd.fused(first, target)]
+        case "multiply":
+            return [winograd.products(first, target)]
+        case "transform":
+            ending, beginning = first if group.domain_in else None, last if group.domain_out else None
+            return [winograd.transform(ending, beginning, target, stores=tensors[call.results[0]].home != NULL)]
+    raise AssertionError(f"no kernel for a group of the family {group.family}")
+
+
+def products(problem: Problem, target: Target, choices: Choices) -> list[Kernel]:
+    ends = [start - 1 for start, _ in choices[1:]] + [MAX_INDEX]
+    return [
+        replace(tile.kernel(problem, target), min_batch=start, max_batch=end)
+        for (start, tile), end in zip(choices, ends, strict=True)
+    ]
+
+
+def outside(kernel: Kernel, fused: Kernel | None) -> list[Kernel]:
+    """The kernel, at those of its batches that the fused one does not take."""
+    if fused is None:
+        return [kernel]
+    below = replace(kernel, max_batch=min(kernel.max_batch, fused.min_batch - 1))
+    above = replace(kernel, min_batch=max(kernel.min_batch, fused.max_batch + 1))
+    return [piece for piece in (below, above) if piece.min_batch <= piece.max_batch]

@@ -1,0 +1,38 @@
+"""Gives each layer the launches that it takes by itself, and the tensors that pass between them."""
+
+from dataclasses import replace
+
+from bnnrt.errors import BnnrtError
+from bnnrt.layers import MAX_INPUTS, Form, Layer
+from bnnrt.plugins.specialiser.kernels import unpooled_bits
+from bnnrt.plugins.specialiser.problems.winograd import Winograd
+from bnnrt.plugins.specialiser.schedule import Group, Schedule, Tensor, scratch
+
+
+def choose_forms(schedule: Schedule) -> Schedule:
+    groups, tensors = [], dict(schedule.tensors)
+    for group in schedule.groups:
+        (call,), layer = group.calls, group.calls[0].layer
+        _check_limits(layer)
+        problem = schedule.problem(call) if layer.op.has_weights and not layer.form else None
+        if layer.form is Form.F4X4:
+            winograd = Winograd(layer, schedule.precision)
+            tiles, products = scratch(call, "tiles"), scratch(call, "products")
+            tensors[tiles] = Tensor(winograd.in_domain(winograd.slabs))
+            tensors[products] = Tensor(winograd.in_domain(winograd.product_slabs))
+            groups.append(Group((call,), "transform", domain_out=tiles))
+            groups.append(Group((call,), "multiply", domain_in=tiles, domain_out=products))
+            groups.append(Group((call,), "transform", domain_in=products))
+        else:
+            groups.append(replace(group, family="winograd" if layer.form else "product" if problem else "weightless"))
+        if unpooled := unpooled_bits(layer, problem):
+            tensors[scratch(call, "unpooled")] = Tensor(unpooled)
+            groups.append(Group((call,), "pool_bits"))
+    return replace(schedule, groups=groups, tensors=tensors)
+
+
+def _check_limits(layer: Layer) -> None:
+    if len(layer.inputs) > MAX_INPUTS:
+        raise BnnrtError(f"a {layer.op} has {len(layer.inputs)} inputs, and the GPU kernels take at most {MAX_INPUTS}")
+    if max(port.nbytes for port in layer.operands + layer.results) > 1 << 30:
+        raise BnnrtError(f"a {layer.op} has a tensor of over 1 GiB a sample, which is past the GPU kernels' limit")

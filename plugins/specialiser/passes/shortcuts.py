@@ -1,0 +1,53 @@
+"""Where an image is only ever read through a 2×2 pool, its producer stores the pooled one.
+
+That is a quarter of the traffic on both sides, and gives the same bits: the producer pools the values as they would
+have been stored, and a mean stays float32.
+"""
+
+from dataclasses import replace
+
+from bnnrt.layers import UNIT_WINDOW, Encoding, Layer, Op, Reduce
+from bnnrt.plugins.specialiser.problems.operands import pools
+from bnnrt.plugins.specialiser.problems.product import POOL_2X2
+from bnnrt.plugins.specialiser.schedule import Group, Schedule, Tensor
+
+
+def store_shortcuts_pooled(schedule: Schedule) -> Schedule:
+    """It takes a group for each layer, so it comes before the other passes."""
+    for key in [call.results[0] for call in schedule.calls if _can_pool(call.layer)]:
+        if schedule.is_private(key):
+            writer, reader = (own for own in schedule.groups if key in (*own.calls[0].operands, *own.calls[0].results))
+            (layer, operands, _), values = reader.calls[0], schedule.tensors[key].layout
+            if layer.shortcut and layer.shortcut.window == POOL_2X2 and operands[-1] == key:
+                schedule = _take_shortcuts_pool(schedule, writer, reader)
+            elif _is_bare_pool(layer) and layer.results[0].encoding is values.encoding:
+                schedule = _take_pool_layer(schedule, writer, reader)
+    return schedule
+
+
+def _take_shortcuts_pool(schedule: Schedule, writer: Group, reader: Group) -> Schedule:
+    (call,) = reader.calls
+    shortcut, values = call.layer.shortcut, schedule.tensors[call.operands[-1]].layout
+    assert shortcut
+    encoding = values.encoding if shortcut.reduce is Reduce.MAX else Encoding.FLOAT32
+    pooled = values._replace(encoding=encoding, height=values.height // 2, width=values.width // 2)
+    layer = replace(call.layer, shortcut=shortcut._replace(port=pooled, window=UNIT_WINDOW, reduce=Reduce.MAX))
+    schedule = schedule.replacing([reader], Group((call._replace(layer=layer),)))
+    schedule = schedule.replacing([writer], replace(writer, why="only a shortcut reads its values, through a 2x2 pool"))
+    return schedule.storing(call.operands[-1], Tensor(pooled, pooled_by=shortcut.reduce))
+
+
+def _take_pool_layer(schedule: Schedule, writer: Group, reader: Group) -> Schedule:
+    (call,), ((pool, (whole,), (pooled,)),) = writer.calls, reader.calls
+    both = Group((call._replace(results=[pooled, *call.results[1:]]),), why="only a 2x2 pool reads its values")
+    schedule = schedule.replacing([writer, reader], both).storing(whole, None)
+    return schedule.storing(pooled, schedule.tensors[pooled]._replace(pooled_by=pool.reduce))
+
+
+def _can_pool(layer: Layer) -> bool:
+    even = all(size % 2 == 0 for size in layer.extent)
+    return layer.op.has_weights and not layer.form and layer.values is not None and even and not pools(layer)
+
+
+def _is_bare_pool(layer: Layer) -> bool:
+    return layer.op is Op.POINTWISE and len(layer.inputs) == 1 and layer.window == POOL_2X2 and not layer.steps

@@ -1,0 +1,124 @@
+"""A schedule: a run's layers in groups, each of which is one launch, and a table of the tensors between them."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from bnnrt.layers import Layer, Port, Reduce
+from bnnrt.plugins.specialiser.kernels import resident_conv, split_conv, stem_conv, streamed_conv
+from bnnrt.plugins.specialiser.problems.product import Pooled, Problem
+from bnnrt.plugins.specialiser.program import Pointer, Space
+from bnnrt.plugins.specialiser.target import Precision, Target
+
+Tile = resident_conv.ResidentTile | streamed_conv.StreamedTile | split_conv.SplitTile | stem_conv.StemTile
+Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in rising order
+# A product's tile says which of the *_conv kernels it is.
+Family = Literal["product", "weightless", "pool_bits", "pooled_stem", "chain", "winograd", "transform", "multiply"]
+
+
+class Call(NamedTuple):
+    """A layer with the tensors that it reads and writes, each known by any key."""
+
+    layer: Layer
+    operands: Sequence[Hashable]
+    results: Sequence[Hashable]
+
+
+def scratch(call: Call, role: str) -> Hashable:
+    """The key of a tensor that passes between the launches of one layer."""
+    return call.results[0], role
+
+
+class Tensor(NamedTuple):
+    layout: Port
+    home: Pointer = Pointer(Space.WORKSPACE)  # NULL if it stays on chip, within one group
+    pooled_by: Reduce | None = None  # if it holds the 2×2 pool of what its layer computes
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    calls: tuple[Call, ...]
+    family: Family | None = None
+    tiles: Mapping[Target, Choices] = field(default_factory=dict)  # none, if the family has one for each shape
+    domain_in: Hashable = None  # the tensors in Winograd's domain that it reads and writes
+    domain_out: Hashable = None
+    fallback: tuple["Group", ...] = ()  # for the GPUs and batches that a fused kernel does not take
+    why: str = ""  # it was fused
+
+
+@dataclass(frozen=True)
+class Schedule:
+    groups: Sequence[Group]
+    tensors: Mapping[Hashable, Tensor]
+    targets: Sequence[Target]
+    precision: Precision
+    workspace_per_sample: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        calls: Sequence[Call],
+        inputs: Iterable[Hashable],
+        outputs: Iterable[Hashable],
+        targets: Sequence[Target],
+        precision: Precision,
+    ) -> "Schedule":
+        """A group for each layer, with nothing chosen yet."""
+        homes = {key: Pointer(Space.INPUT, index) for index, key in enumerate(inputs)}
+        homes |= {key: Pointer(Space.OUTPUT, index) for index, key in enumerate(outputs)}
+        tensors: dict[Hashable, Tensor] = {}
+        for layer, operands, results in calls:
+            for key, port in zip((*operands, *results), layer.operands + layer.results, strict=True):
+                tensors.setdefault(key, Tensor(port, homes.get(key, Pointer(Space.WORKSPACE))))
+        return cls([Group((call,)) for call in calls], tensors, targets, precision)
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        """Each once, in order."""
+        return list({call.results[0]: call for group in self.groups for call in group.calls}.values())
+
+    def readers(self, key: Hashable) -> list[Call]:
+        """A call counts once for each time that it reads the tensor."""
+        return [call for call in self.calls for operand in call.operands if operand == key]
+
+    def is_private(self, key: Hashable) -> bool:
+        """Whether a tensor has one reader, and is not the host's."""
+        return self.tensors[key].home.space is Space.WORKSPACE and len(self.readers(key)) == 1
+
+    def problem(self, call: Call) -> Problem:
+        layout, _, pooled_by = self.tensors[call.results[0]]
+        return Problem(call.layer, self.precision, None if pooled_by is None else Pooled(layout, pooled_by))
+
+    def replacing(self, old: Sequence[Group], new: Group) -> "Schedule":
+        """`new` takes the place of the first of `old`, and the others go."""
+        return replace(self, groups=[new if own is old[0] else own for own in self.groups if own not in old[1:]])
+
+    def storing(self, key: Hashable, tensor: Tensor | None) -> "Schedule":
+        """With one entry of the table changed, or dropped."""
+        return replace(self, tensors={name: own for name, own in {**self.tensors, key: tensor}.items() if own})
+
+    def __str__(self) -> str:
+        groups = (line for group in self.groups for line in _describe(group))
+        return "\n".join([*groups, *(f"tensor {_name(key)}: {_place(own)}" for key, own in self.tensors.items())])
+
+
+def _describe(group: Group) -> Iterator[str]:
+    layers = (f"{call.layer.op} -> {', '.join(map(_name, call.results))}" for call in group.calls)
+    yield f"{group.family}: {'; '.join(layers)}"
+    if group.why:
+        yield f"  fused: {group.why}"
+    for target, choices in group.tiles.items():
+        yield from (f"  {target.arch}, from batch {start}: {tile}" for start, tile in choices)
+    yield from (f"  | {line}" for own in group.fallback for line in _describe(own))
+
+
+def _place(tensor: Tensor) -> str:
+    (encoding, channels, height, width, last), (space, position), pooled_by = tensor
+    layout = f"{encoding.name} {f'{height}x{width}x{channels}' if last else f'{channels}x{height}x{width} planar'}"
+    home = "on chip" if space is Space.NULL else f"{space.name} {position}"
+    return f"{layout}, {home}{'' if pooled_by is None else f', pooled by {pooled_by.name}'}".lower()
+
+
+def _name(key: Hashable) -> str:
+    return ".".join(map(_name, key)) if isinstance(key, tuple) else str(getattr(key, "name", key))
