@@ -30,7 +30,9 @@ def test_matches_the_reference(name, instruction_set):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_node_reads_back_as_its_layer(name):
-    assert nodes.to_layer(model_of(CASES[name]).graph[0]) == CASES[name]
+    layer, read = CASES[name], nodes.to_layer(model_of(CASES[name]).graph[0])
+    assert read == layer
+    assert_same([read.weights, read.table], [layer.weights, layer.table])  # which a layer's equality leaves out
 
 
 def test_an_empty_batch_gives_empty_results():
