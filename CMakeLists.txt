@@ -6,17 +6,18 @@ set(BNNRT_TENSORRT_INCLUDE "" CACHE STRING "Include folders of a TensorRT SDK an
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(native ${PROJECT_SOURCE_DIR}/plugins/native)
+include_directories(${native})
 
 add_library(bnnrt SHARED
-  ${native}/c_api.cpp
-  ${native}/cpu_layer.cpp
-  ${native}/cpu_products.cpp
-  ${native}/driver.cpp
-  ${native}/executor.cpp
-  ${native}/layer.cpp
-  ${native}/onnxruntime_ops.cpp
-  ${native}/program.cpp
-  ${native}/tensorrt_plugins.cpp)
+  ${native}/cpu/cpu_layer.cpp
+  ${native}/cpu/cpu_products.cpp
+  ${native}/cpu/layer.cpp
+  ${native}/executor/driver.cpp
+  ${native}/executor/executor.cpp
+  ${native}/executor/program.cpp
+  ${native}/hosts/c_api.cpp
+  ${native}/hosts/onnxruntime_ops.cpp
+  ${native}/hosts/tensorrt_plugins.cpp)
 # No fused multiply-add: the CPU, the GPU and the reference must round each epilogue step alike.
 target_compile_options(bnnrt PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
 target_link_libraries(bnnrt PRIVATE ${CMAKE_DL_LIBS})
@@ -26,7 +27,7 @@ if(BNNRT_TENSORRT_INCLUDE)
   target_compile_definitions(bnnrt PRIVATE BNNRT_TENSORRT_SDK)
 endif()
 
-add_library(bnnrt_loader MODULE ${native}/tensorrt_loader.cpp)
+add_library(bnnrt_loader MODULE ${native}/hosts/tensorrt_loader.cpp)
 target_link_libraries(bnnrt_loader PRIVATE ${CMAKE_DL_LIBS})
 
 # TensorRT-RTX's ONNX parser opens "libtensorrt_rtx.so", a name that its wheel lacks. This empty library takes that

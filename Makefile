@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-CXX_SOURCES := $(wildcard plugins/native/*.cpp plugins/native/*.h plugins/cuda/*.cuh plugins/cuda/*/*.cuh tests/native/*.cpp)
+CXX_SOURCES := $(shell find plugins tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
 .PHONY: demo test test-gpu lint typecheck format
 
@@ -13,12 +13,13 @@ test: $(INSTALLED)
 
 # The tests that watch the GPU's memory need it to themselves.
 test-gpu: $(INSTALLED)
-	$(BIN)/python -m pytest -m gpu --numprocesses auto --dist worksteal --ignore tests/test_endurance.py
-	$(BIN)/python -m pytest tests/test_endurance.py
+	$(BIN)/python -m pytest -m gpu --numprocesses auto --dist worksteal --ignore tests/hosts/test_endurance.py
+	$(BIN)/python -m pytest tests/hosts/test_endurance.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 typecheck: $(INSTALLED)
@@ -31,7 +32,7 @@ format: $(INSTALLED)
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 # qonnx comes without its dependencies, since its onnxruntime would overwrite onnxruntime-gpu.
-$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard plugins/native/*)
+$(INSTALLED): pyproject.toml CMakeLists.txt $(shell find plugins/native -type f)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps 'qonnx==1.0.*'

@@ -1,16 +1,17 @@
 """Binarized neural networks on 1-bit tensor cores, as ONNX Runtime and TensorRT plugins."""
 
+from bnnrt import released
 from bnnrt.api import Conversion, bench, build, compile, convert, deploy, load, verify
-from bnnrt.benchmark import Benchmark
 from bnnrt.converters.report import Report
 from bnnrt.converters.verify import Verification
-from bnnrt.diagnosis import doctor
-from bnnrt.errors import BnnrtError, VerificationError
-from bnnrt.inspection import inspect
-from bnnrt.library import library_path
+from bnnrt.core.errors import BnnrtError, VerificationError
+from bnnrt.core.library import library_path
 from bnnrt.runtimes.manifest import Manifest
 from bnnrt.runtimes.model import Model
 from bnnrt.runtimes.triton import Deployment
+from bnnrt.tools.benchmark import Benchmark
+from bnnrt.tools.diagnosis import doctor
+from bnnrt.tools.inspection import inspect
 
 __all__ = [
     "Benchmark",
@@ -33,3 +34,5 @@ __all__ = [
     "load",
     "verify",
 ]
+
+released.install()

@@ -13,20 +13,20 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from bnnrt import nodes, stages
-from bnnrt.benchmark import Benchmark, benchmark, timed
+from bnnrt import stages
 from bnnrt.converters.convert import Options, Zero
+from bnnrt.converters.graph.write import serialise, write
 from bnnrt.converters.prepare import Shapes
-from bnnrt.converters.read import ModelLike, files_of, read
+from bnnrt.converters.prepare.read import ModelLike, files_of, read
+from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, Report
 from bnnrt.converters.verify import Verification
-from bnnrt.converters.winograd import Rule
-from bnnrt.converters.write import serialise, write
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.files import StrPath, check_output
+from bnnrt.core.interface import Backend
 from bnnrt.deployment import served
-from bnnrt.errors import BnnrtError
-from bnnrt.files import StrPath, check_output
-from bnnrt.interface import Backend
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.engine import EngineModel
@@ -44,6 +44,7 @@ from bnnrt.runtimes.model import Model
 from bnnrt.runtimes.trial import tried
 from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
 from bnnrt.stages import Codegen
+from bnnrt.tools.benchmark import Benchmark, timed
 
 _LOG = logging.getLogger("bnnrt")
 _Choice = TypeVar("_Choice", bound=enum.StrEnum)
@@ -294,7 +295,7 @@ def bench(
             raise BnnrtError("--layers and --tune need the ONNX model, not an engine")
         engine = stages.opened_engine(Path(str(model)), _choice(Backend, backend), options, codegen.precision)
         return timed(engine, engine.manifest.precision, batch, seconds)
-    return benchmark(read(model), _choice(Backend, backend), batch, layers, seconds, options, codegen)
+    return stages.benchmarked(read(model), _choice(Backend, backend), batch, layers, seconds, options, codegen)
 
 
 def _built(

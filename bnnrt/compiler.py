@@ -6,9 +6,9 @@ from dataclasses import replace
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from bnnrt import nodes
-from bnnrt.errors import BnnrtError
-from bnnrt.layers import Array, Encoding, Port
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.layers import Array, Encoding, Port
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import Assembly, assemble
 from bnnrt.plugins.specialiser.passes import tiles

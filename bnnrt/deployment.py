@@ -4,11 +4,12 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from bnnrt import compiler, nodes, stages
+from bnnrt import compiler, stages
 from bnnrt.converters.convert import Options
-from bnnrt.converters.read import ModelLike, read
-from bnnrt.converters.write import encode, serialise
-from bnnrt.errors import BnnrtError
+from bnnrt.converters.graph.write import encode, serialise
+from bnnrt.converters.prepare.read import ModelLike, read
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder
 from bnnrt.runtimes.manifest import Manifest, PluginLibrary, is_engine, read_engine

@@ -8,18 +8,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bnnrt import compiler, nodes, winograd
+from bnnrt import compiler, winograd
 from bnnrt.converters import convert as converter
 from bnnrt.converters import prepare
 from bnnrt.converters.convert import Options
 from bnnrt.converters.forms import choose_forms
+from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT
 from bnnrt.converters.verify import Verification, Verifier, compare_constants
-from bnnrt.converters.winograd import Rule
-from bnnrt.errors import BnnrtError, VerificationError
-from bnnrt.interface import Backend
-from bnnrt.layers import Array
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError, VerificationError
+from bnnrt.core.interface import Backend
+from bnnrt.core.layers import Array
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, native, ort
@@ -28,7 +29,9 @@ from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, read_engine
 from bnnrt.runtimes.model import Model, Signature
 from bnnrt.runtimes.tensorrt import tensorrt
-from bnnrt.tuning import Tuner
+from bnnrt.tools.benchmark import Benchmark, feeds_for, measure, timed
+from bnnrt.tools.profile import profile
+from bnnrt.tools.tuning import Tuner
 
 _LOG = logging.getLogger("bnnrt")
 
@@ -184,6 +187,39 @@ def best_backend(model: ir.Model) -> Backend:
     if not native.foreign_nodes(model.graph):
         return Backend.NATIVE
     return Backend.CUDA if ort.has_cuda_provider() or is_compiled(model) else Backend.CPU
+
+
+def benchmarked(
+    model: ir.Model,
+    backend: Backend | None,
+    batch: int | None,
+    layers: bool,
+    seconds: float,
+    options: Options,
+    codegen: Codegen,
+) -> Benchmark:
+    if layers and (backend is Backend.CPU or is_compiled(model)):
+        raise BnnrtError("--layers times GPU kernels one by one: it needs a GPU backend, and a model not yet compiled")
+    require_device(backend or (Backend.NATIVE if layers or codegen.tune else None), model)
+    layered = portable(model, options)
+    codegen = replace(codegen, batch=None if Signature.of(layered).inputs[0].shape[:1] != (None,) else batch)
+    subject = loaded(layered.clone(), backend, options, codegen)
+    on_gpu = subject.backend is not Backend.CPU
+    precision = (codegen.precision or compiler.precision_of(model)) if on_gpu else Precision.EXACT
+    result = timed(subject, precision, batch, seconds)
+    batch = result.batch
+    if layers:
+        layered = settled(layered, options, codegen)
+        unmerged = with_code(layered.clone(), replace(codegen, merge=False))
+        result.layers.extend(profile(unmerged, layered, batch))
+    if converter.is_converted(model):
+        return result
+    try:
+        source = prepare.runnable(model, options.shapes)
+        host = ort.CudaModel(source, tf32=precision is Precision.FP16) if on_gpu else ort.CpuModel(source)
+        return replace(result, source=measure(host.timer(feeds_for(host, batch)), batch, seconds))
+    except BnnrtError as error:
+        return replace(result, notes=[f"The source was not timed: {error}"])
 
 
 def verified(

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from bnnrt.converters.winograd import Candidate, Decision, Picker, Rule
-from bnnrt.layers import Encoding, Form, Layer, Op, Port
+from bnnrt.converters.recognise.winograd import Candidate, Decision, Picker, Rule
+from bnnrt.core.layers import Encoding, Form, Layer, Op, Port
 from bnnrt.plugins.specialiser.kernels import winograd
 from bnnrt.plugins.specialiser.target import Precision, Target
 

@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt import nodes
-from bnnrt.converters import prepare, slopes
-from bnnrt.converters.batch import ANY_BATCH
-from bnnrt.converters.classify import FLOAT_INPUT, Classifier
+from bnnrt.converters import prepare
 from bnnrt.converters.fuse import Plan
-from bnnrt.converters.graphs import LINEAR, constant, dims, op_of
-from bnnrt.converters.products import upstream
-from bnnrt.converters.read import STORED_BYTES
+from bnnrt.converters.graph import ANY_BATCH, LINEAR, constant, dims, op_of
+from bnnrt.converters.graph.write import stamp_versions
+from bnnrt.converters.prepare.read import STORED_BYTES
+from bnnrt.converters.prepare.squeezes import SQUEEZED
+from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, slopes
+from bnnrt.converters.recognise.products import upstream
+from bnnrt.converters.recognise.weights import BinaryWeights, recognise
+from bnnrt.converters.recognise.winograd import Picker, Rule
+from bnnrt.converters.recognise.zeros import zero_arrives
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, LayerReport
-from bnnrt.converters.squeezes import SQUEEZED
 from bnnrt.converters.trace import UNKNOWN, Trace
-from bnnrt.converters.weights import BinaryWeights, recognise
-from bnnrt.converters.winograd import Picker, Rule
-from bnnrt.converters.write import stamp_versions
-from bnnrt.converters.zeros import zero_arrives
-from bnnrt.errors import BnnrtError
-from bnnrt.layers import Encoding
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.layers import Encoding
 
 _INPUT_KINDS = {Encoding.SIGNS: "±1", Encoding.FLAGS: "{0, 1}", Encoding.TERNARY: "ternary"}
 

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from bnnrt import nodes
-from bnnrt.converters import prepare, weights
-from bnnrt.converters.classify import FLOAT_INPUT
+from bnnrt.converters import prepare
 from bnnrt.converters.fuse import Plan
-from bnnrt.converters.products import Product, Regions, direct, suits_direct
+from bnnrt.converters.graph.write import stamp_versions
+from bnnrt.converters.recognise import FLOAT_INPUT, weights
+from bnnrt.converters.recognise.products import Product, Regions, direct, suits_direct
+from bnnrt.converters.recognise.winograd import Candidate, Picker, obstacle
 from bnnrt.converters.record import Record
-from bnnrt.converters.tensors import Linear, Tensor
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.winograd import Candidate, Picker, obstacle
-from bnnrt.converters.write import stamp_versions
-from bnnrt.layers import Form, Op
+from bnnrt.converters.trace.tensors import Linear, Tensor
+from bnnrt.core import nodes
+from bnnrt.core.layers import Form, Op
 
 
 class _Floats(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from bnnrt.converters.report import LayerReport
-from bnnrt.errors import BnnrtError
+from bnnrt.core.errors import BnnrtError
 
 KEY = "bnnrt.record"
 

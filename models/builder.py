@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.evaluate import evaluate
-from bnnrt.layers import Array
-from bnnrt.nodes import initializer
+from bnnrt.converters.graph.evaluate import evaluate
+from bnnrt.core.layers import Array
+from bnnrt.core.nodes import initializer
 
 _OPSET = 17
 

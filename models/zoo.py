@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.errors import BnnrtError
+from bnnrt.core.errors import BnnrtError
 from bnnrt.models.builder import Flow, NetworkBuilder
 
 _CIFAR, _IMAGENET = (3, 32, 32), (3, 224, 224)

@@ -5,8 +5,8 @@ from typing import Any, assert_never
 
 import numpy as np
 
-from bnnrt.layers import Array, Layer, Op, Reduce, Shortcut, Step, Window
-from bnnrt.packing import decode, encode, filters, pack
+from bnnrt.core.layers import Array, Layer, Op, Reduce, Shortcut, Step, Window
+from bnnrt.core.packing import decode, encode, filters, pack
 
 
 def run(layer: Layer, operands: Sequence[Array]) -> list[Array]:

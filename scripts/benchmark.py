@@ -23,17 +23,17 @@ from checked import Expectation
 from cuda.bindings import driver
 
 import bnnrt
-from bnnrt.benchmark import measure
-from bnnrt.converters.read import read
-from bnnrt.converters.write import serialise, write
-from bnnrt.layers import Array, Encoding, Layer, Op, Port, Slide, Step, Window
-from bnnrt.library import cpu_kernels
+from bnnrt.converters.graph.write import serialise, write
+from bnnrt.converters.prepare.read import read
+from bnnrt.core.layers import Array, Encoding, Layer, Op, Port, Slide, Step, Window
+from bnnrt.core.library import cpu_kernels
 from bnnrt.models import zoo
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.model import Model
 from bnnrt.runtimes.native import time_program
+from bnnrt.tools.benchmark import measure
 
 LARGE_BATCH = dict.fromkeys(("mlp-mnist", "vgg-cifar", "resnet14-cifar", "alexnet", "vgg16", "resnet18"), 512)
 LARGE_BATCH |= {"mlp-mnist": 32768, "birealnet18": 256, "reactnet-a": 256}

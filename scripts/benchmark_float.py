@@ -19,12 +19,12 @@ import peers
 from checked import Expectation
 
 import bnnrt
-from bnnrt import compiler, nodes, winograd
-from bnnrt.benchmark import feeds_for, measure
-from bnnrt.converters.read import read
-from bnnrt.converters.winograd import Candidate
-from bnnrt.converters.write import serialise
-from bnnrt.layers import Encoding, Form, Layer, Op, Port, Slide, Window
+from bnnrt import compiler, winograd
+from bnnrt.converters.graph.write import serialise
+from bnnrt.converters.prepare.read import read
+from bnnrt.converters.recognise.winograd import Candidate
+from bnnrt.core import nodes
+from bnnrt.core.layers import Encoding, Form, Layer, Op, Port, Slide, Window
 from bnnrt.models import zoo
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.assemble import assemble_alone
@@ -33,7 +33,8 @@ from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.native import NativeModel, time_program
-from bnnrt.tuning import TOWER_LAYERS, Tuner, form_programs, time_forms, timed_layer
+from bnnrt.tools.benchmark import feeds_for, measure
+from bnnrt.tools.tuning import TOWER_LAYERS, Tuner, form_programs, time_forms, timed_layer
 
 # Batch, image side and channels. The last three give `auto` narrow and middling layers to go by.
 LAYERS = [(64, 19, 256), (32, 56, 64), (32, 28, 128), (32, 14, 256), (32, 7, 512), (64, 28, 512)]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.layers import Array, Layer
-from bnnrt.packing import encode
+from bnnrt.core.layers import Array, Layer
+from bnnrt.core.packing import encode
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.program import Program
 from bnnrt.plugins.specialiser.target import Precision

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from bnnrt.cli.show import table
-from bnnrt.converters.write import serialise, write
+from bnnrt.converters.graph.write import serialise, write
 from bnnrt.models.builder import NetworkBuilder
 
 CHANNELS = 32

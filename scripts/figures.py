@@ -12,7 +12,7 @@ import matplotlib
 import typer
 from matplotlib.figure import Figure
 
-from bnnrt.layers import Form
+from bnnrt.core.layers import Form
 
 ROOT = Path(__file__).parent.parent
 CPU_KERNELS = ("avx512", "avx2", "portable")

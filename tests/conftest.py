@@ -31,7 +31,7 @@ class CommandLine:
     def __init__(self, folder, monkeypatch, capfd):
         self._folder, self._monkeypatch, self._capfd = folder, monkeypatch, capfd
         monkeypatch.chdir(folder)
-        monkeypatch.setattr("bnnrt.progress._LOG_SECONDS", math.inf)  # or a busy machine would print more lines
+        monkeypatch.setattr("bnnrt.core.progress._LOG_SECONDS", math.inf)  # or a busy machine would print more lines
 
     def attempt(self, *arguments):
         self._monkeypatch.setattr("sys.argv", ["bnnrt", *map(str, arguments)])

@@ -7,10 +7,10 @@ import sys
 
 from rich.console import Console
 
-from bnnrt import progress
 from bnnrt.cli.commands import app
-from bnnrt.errors import BnnrtError, VerificationError, one_line
-from bnnrt.sessions import onnxruntime
+from bnnrt.core import progress
+from bnnrt.core.errors import BnnrtError, VerificationError, one_line
+from bnnrt.core.sessions import onnxruntime
 
 
 def main() -> None:

@@ -8,20 +8,21 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from bnnrt import api, arrays, diagnosis, inspection
+from bnnrt import api
+from bnnrt.cli import arrays, show
 from bnnrt.cli import options as o
-from bnnrt.cli import show
 from bnnrt.converters.convert import Zero
-from bnnrt.converters.read import files_of, read
-from bnnrt.converters.winograd import Rule
-from bnnrt.converters.write import serialise, write
-from bnnrt.errors import BnnrtError, VerificationError
-from bnnrt.files import check_output
-from bnnrt.library import library_path
+from bnnrt.converters.graph.write import serialise, write
+from bnnrt.converters.prepare.read import files_of, read
+from bnnrt.converters.recognise.winograd import Rule
+from bnnrt.core.errors import BnnrtError, VerificationError
+from bnnrt.core.files import check_output
+from bnnrt.core.library import library_path
 from bnnrt.models import zoo as networks
 from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions
 from bnnrt.runtimes.manifest import PluginLibrary, check_model_output, is_engine, manifest_path
 from bnnrt.runtimes.triton import TritonBackend
+from bnnrt.tools import diagnosis, inspection
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bnnrt.converters.convert import Zero
-from bnnrt.converters.winograd import Rule
-from bnnrt.errors import BnnrtError
-from bnnrt.interface import Backend
+from bnnrt.converters.recognise.winograd import Rule
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import Backend
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes.manifest import Batches
 

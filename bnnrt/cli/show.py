@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from bnnrt.benchmark import Benchmark, Timing
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LayerReport, Report
 from bnnrt.converters.verify import Verification
-from bnnrt.diagnosis import Finding
+from bnnrt.tools.benchmark import Benchmark, Timing
+from bnnrt.tools.diagnosis import Finding
 
 
 def as_json(fields: dict[str, Any]) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from bnnrt.errors import BnnrtError
-from bnnrt.layers import Array
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.layers import Array
 
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:

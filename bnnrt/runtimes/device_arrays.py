@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnnrt.errors import BnnrtError, one_line
+from bnnrt.core.errors import BnnrtError, one_line
 from bnnrt.runtimes import cuda
 
 _LIBRARIES = ("torch", "cupy", "pycuda", "jax", "jaxlib")

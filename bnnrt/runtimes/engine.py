@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bnnrt.errors import BnnrtError
-from bnnrt.interface import Backend
-from bnnrt.layers import Array
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import Backend
+from bnnrt.core.layers import Array
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile

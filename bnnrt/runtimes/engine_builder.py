@@ -11,12 +11,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bnnrt import compiler, nodes, progress
+from bnnrt import compiler
+from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.record import Record
-from bnnrt.converters.write import serialise
-from bnnrt.errors import BnnrtError
-from bnnrt.files import replacing
-from bnnrt.library import library_path
+from bnnrt.core import nodes, progress
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.files import replacing
+from bnnrt.core.library import library_path
 from bnnrt.plugins.specialiser import program
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from bnnrt.errors import BnnrtError
-from bnnrt.files import check_output
-from bnnrt.interface import Backend, TensorInfo
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.files import check_output
+from bnnrt.core.interface import Backend, TensorInfo
 from bnnrt.runtimes.model import Signature
 
 VERSION = 1

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.errors import BnnrtError
-from bnnrt.interface import Backend, TensorInfo, accept, by_name
-from bnnrt.layers import Array
-from bnnrt.nodes import INDEPENDENT_ROWS_KEY, squeezed_outputs
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import Backend, TensorInfo, accept, by_name
+from bnnrt.core.layers import Array
+from bnnrt.core.nodes import INDEPENDENT_ROWS_KEY, squeezed_outputs
 from bnnrt.runtimes import cuda, device_arrays
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.rows import sources

@@ -11,12 +11,12 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt import nodes
 from bnnrt.compiler import constants_of, program_of
-from bnnrt.errors import BnnrtError
-from bnnrt.interface import Backend
-from bnnrt.layers import Array, round_up
-from bnnrt.library import check, library
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import Backend
+from bnnrt.core.layers import Array, round_up
+from bnnrt.core.library import check, library
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View

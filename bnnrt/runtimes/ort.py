@@ -9,16 +9,17 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bnnrt import compiler, nodes
-from bnnrt.errors import BnnrtError
-from bnnrt.interface import Backend
-from bnnrt.layers import Array
-from bnnrt.library import cpu_kernels
+from bnnrt import compiler
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import Backend
+from bnnrt.core.layers import Array
+from bnnrt.core.library import cpu_kernels
+from bnnrt.core.sessions import onnxruntime, open_session, reported, run_session
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.model import DEVICE_BYTES, HOST_BYTES, Model, Signature, Timer
 from bnnrt.runtimes.rows import row_bytes
-from bnnrt.sessions import onnxruntime, open_session, reported, run_session
 
 _CUDA = "CUDAExecutionProvider"
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from bnnrt.layers import Encoding, Port
+from bnnrt.core.layers import Encoding, Port
 from bnnrt.plugins.specialiser import kernels, nvrtc
 from bnnrt.plugins.specialiser.kernels.peak_rate import peak
 from bnnrt.plugins.specialiser.problems.product import Math

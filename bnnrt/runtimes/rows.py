@@ -5,7 +5,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from bnnrt.converters.graphs import RESHAPES, op_of, reads
+from bnnrt.converters.graph import RESHAPES, op_of, reads
 
 
 def sources(graph: ir.Graph) -> dict[str, list[str]]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt import nodes
-from bnnrt.errors import BnnrtError, one_line
-from bnnrt.library import library_path
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError, one_line
+from bnnrt.core.library import library_path
 
 FULL, RTX = "tensorrt", "tensorrt_rtx"
 _ONNX_TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN"}  # where the names differ

@@ -6,9 +6,9 @@ from typing import get_args
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.inputs import Kind, generated
-from bnnrt.errors import BnnrtError, VerificationError
-from bnnrt.layers import Array
+from bnnrt.converters.graph.inputs import Kind, generated
+from bnnrt.core.errors import BnnrtError, VerificationError
+from bnnrt.core.layers import Array
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes import cuda, ort
 from bnnrt.runtimes.engine import EngineModel, ShapeOfValuesError

@@ -12,9 +12,9 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from bnnrt.errors import BnnrtError
-from bnnrt.files import replacing
-from bnnrt.library import library_path
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.files import replacing
+from bnnrt.core.library import library_path
 from bnnrt.runtimes import triton_config
 from bnnrt.runtimes.manifest import read_manifest
 from bnnrt.runtimes.model import Signature

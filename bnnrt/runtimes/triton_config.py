@@ -7,9 +7,9 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from bnnrt.errors import BnnrtError
-from bnnrt.interface import TensorInfo
-from bnnrt.library import library_path
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import TensorInfo
+from bnnrt.core.library import library_path
 
 NAME = "config.pbtxt"
 

@@ -1,4 +1,5 @@
-// The vocabulary in which the specialiser describes a layer (see bnnrt/layers.py), and what every kernel is passed.
+// The vocabulary in which the specialiser describes a layer (see bnnrt/core/layers.py), and what every kernel is
+// passed.
 //
 // Kernels are templates over structs of constants, which plugins/specialiser/source.py emits. NVRTC compiles each
 // kernel alone and with -default-device, so nothing here needs a namespace or __device__.

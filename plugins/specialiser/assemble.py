@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from bnnrt.layers import Array, Layer
+from bnnrt.core.layers import Array, Layer
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX
 from bnnrt.plugins.specialiser.passes import chains, emit, forms, memory, pools, shortcuts, tiles, towers

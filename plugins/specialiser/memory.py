@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bnnrt.layers import Array, round_up
+from bnnrt.core.layers import Array, round_up
 from bnnrt.plugins.specialiser.program import NULL, Pointer, Space
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-from bnnrt.errors import BnnrtError, one_line
-from bnnrt.files import recall, remember
+from bnnrt.core.errors import BnnrtError, one_line
+from bnnrt.core.files import recall, remember
+from bnnrt.core.progress import track
 from bnnrt.plugins.specialiser.target import Target
-from bnnrt.progress import track
 
 _HEADERS = Path(__file__).parent.parent / "cuda"
 

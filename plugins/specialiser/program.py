@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
-from bnnrt.errors import BnnrtError
-from bnnrt.layers import Array, Port, round_up
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.layers import Array, Port, round_up
 
 MAGIC = b"BNRT"
 VERSION = 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from bnnrt.layers import Layer, Port, Reduce
+from bnnrt.core.layers import Layer, Port, Reduce
 from bnnrt.plugins.specialiser.kernels import resident_conv, split_conv, stem_conv, streamed_conv
 from bnnrt.plugins.specialiser.problems.product import Pooled, Problem
 from bnnrt.plugins.specialiser.program import Pointer, Space

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bnnrt.layers import Port
+from bnnrt.core.layers import Port
 
 
 def instantiate(

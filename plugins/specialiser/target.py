@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from bnnrt.errors import BnnrtError
+from bnnrt.core.errors import BnnrtError
 
 # Kilobytes of shared memory that a block may have, and a typical number of multiprocessors.
 _GENERATIONS = {

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bnnrt.layers import UNIT_WINDOW, Layer, Port, Reduce, Window
+from bnnrt.core.layers import UNIT_WINDOW, Layer, Port, Reduce, Window
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
 from bnnrt.plugins.specialiser.program import NULL, Launch, Pointer

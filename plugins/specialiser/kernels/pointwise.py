@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from bnnrt.layers import Layer, Op, Port, Window, ceil_div
+from bnnrt.core.layers import Layer, Op, Port, Window, ceil_div
 from bnnrt.plugins.specialiser.kernels import (
     BlockShape,
     EpilogueLayer,

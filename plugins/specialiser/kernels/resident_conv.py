@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import gcd
 
-from bnnrt.layers import ceil_div, round_up
+from bnnrt.core.layers import ceil_div, round_up
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, product_layer, specialised
 from bnnrt.plugins.specialiser.problems.product import Math, Problem, whole_loads
 from bnnrt.plugins.specialiser.target import Target

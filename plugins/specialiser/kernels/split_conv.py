@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from bnnrt.layers import Layer, ceil_div
+from bnnrt.core.layers import Layer, ceil_div
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, product_layer, specialised
 from bnnrt.plugins.specialiser.kernels.pointwise import pointwise_layer
 from bnnrt.plugins.specialiser.problems.product import Problem, whole_loads

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnnrt.layers import Encoding, Layer, Op, Port, Slide, Window, ceil_div, round_up
-from bnnrt.packing import filters
+from bnnrt.core.layers import Encoding, Layer, Op, Port, Slide, Window, ceil_div, round_up
+from bnnrt.core.packing import filters
 from bnnrt.plugins.specialiser import kernels
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, specialised
 from bnnrt.plugins.specialiser.kernels.pointwise import pointwise_layer

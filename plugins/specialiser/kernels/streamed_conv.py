@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bnnrt.layers import ceil_div
+from bnnrt.core.layers import ceil_div
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, product_layer, specialised
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Target

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bnnrt.layers import Encoding, Form, Layer, Op, Port, Step, Window, ceil_div
+from bnnrt.core.layers import Encoding, Form, Layer, Op, Port, Step, Window, ceil_div
 from bnnrt.plugins.specialiser.kernels import BlockShape, EpilogueLayer, Grid, Kernel, epilogue_layer, specialised
 from bnnrt.plugins.specialiser.problems.cook_toom import Axis
 from bnnrt.plugins.specialiser.problems.product import Math

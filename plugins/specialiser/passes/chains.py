@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from bnnrt.layers import Op
+from bnnrt.core.layers import Op
 from bnnrt.plugins.specialiser.kernels.split_conv import SPLIT_BATCHES
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.product import Problem

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bnnrt.layers import Array
+from bnnrt.core.layers import Array
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel, pointwise, split_conv, stem_conv, winograd
 from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.problems import operands

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from bnnrt.errors import BnnrtError
-from bnnrt.layers import MAX_INPUTS, Form, Layer
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.layers import MAX_INPUTS, Form, Layer
 from bnnrt.plugins.specialiser.kernels import unpooled_bits
 from bnnrt.plugins.specialiser.problems.winograd import Winograd
 from bnnrt.plugins.specialiser.schedule import Group, Schedule, Tensor, scratch
@@ -18,8 +18,7 @@ def choose_forms(schedule: Schedule) -> Schedule:
         if layer.form is Form.F4X4:
             winograd = Winograd(layer, schedule.precision)
             tiles, products = scratch(call, "tiles"), scratch(call, "products")
-            tensors[tiles] = Tensor(winograd.in_domain(winograd.slabs))
-            tensors[products] = Tensor(winograd.in_domain(winograd.product_slabs))
+            tensors[tiles], tensors[products] = Tensor(winograd.tiled), Tensor(winograd.products)
             groups.append(Group((call,), "transform", domain_out=tiles))
             groups.append(Group((call,), "multiply", domain_in=tiles, domain_out=products))
             groups.append(Group((call,), "transform", domain_in=products))

@@ -10,7 +10,7 @@ from itertools import groupby
 from bnnrt.plugins.specialiser.kernels.winograd import multiplies_in_place, transforms_in_place
 from bnnrt.plugins.specialiser.memory import Workspace
 from bnnrt.plugins.specialiser.problems.winograd import Winograd
-from bnnrt.plugins.specialiser.program import Space
+from bnnrt.plugins.specialiser.program import NULL, Space
 from bnnrt.plugins.specialiser.schedule import Group, Schedule, scratch
 
 
@@ -26,11 +26,12 @@ def place_memory(schedule: Schedule) -> Schedule:
                 tensors[key] = tensors[key]._replace(home=workspace.take(tensors[key].layout.nbytes))
         for group in groups:
             old, new, in_place = group.domain_in, group.domain_out, _works_in_place(schedule, group)
+            before = tensors[old].home if old else NULL
             if new:
-                home = tensors[old].home if in_place else workspace.take(tensors[new].layout.nbytes)
+                home = before if in_place else workspace.exchange(before, tensors[new].layout.nbytes)
                 tensors[new] = tensors[new]._replace(home=home)
-            if old and not in_place:
-                workspace.release(tensors[old].home)
+            else:
+                workspace.release(before)
         done = {call.results[0] for call in calls}
         for key in (*unpooled, *(key for key, user in last_use.items() if user in done)):
             workspace.release(tensors[key].home)

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from bnnrt.layers import Encoding, Layer, Op, Reduce
+from bnnrt.core.layers import Encoding, Layer, Op, Reduce
 from bnnrt.plugins.specialiser.kernels import stem_conv
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.product import Problem

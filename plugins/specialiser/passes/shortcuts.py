@@ -6,7 +6,7 @@ have been stored, and a mean stays float32.
 
 from dataclasses import replace
 
-from bnnrt.layers import UNIT_WINDOW, Encoding, Layer, Op, Reduce
+from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Op, Reduce
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.product import POOL_2X2
 from bnnrt.plugins.specialiser.schedule import Group, Schedule, Tensor

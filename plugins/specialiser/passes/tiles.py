@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from bnnrt.layers import ceil_div
+from bnnrt.core.layers import ceil_div
 from bnnrt.plugins.specialiser.kernels import stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import resident, waves, widths
 from bnnrt.plugins.specialiser.kernels.split_conv import SplitTile, split

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.layers import Array, Form
+from bnnrt.core.layers import Array, Form
 
 _ROOT = math.sqrt(2)
 # With infinity. Points near 1 in size keep the matrices well conditioned: these halve the error of 0, ±1 and ±2.

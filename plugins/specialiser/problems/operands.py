@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bnnrt.layers import Array, Layer, Slide, Step
-from bnnrt.packing import filters, pack
+from bnnrt.core.layers import Array, Layer, Slide, Step
+from bnnrt.core.packing import filters, pack
 from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.layers import UNIT_WINDOW, Encoding, Layer, Port, Reduce, Slide, Step, Window, ceil_div, round_up
+from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Port, Reduce, Slide, Step, Window, ceil_div, round_up
 from bnnrt.plugins.specialiser.target import Precision, Target, Unit
 
 POOL_2X2 = Window(Slide(2, 2), Slide(2, 2))

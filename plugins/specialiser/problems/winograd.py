@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from bnnrt.layers import Array, Encoding, Layer, Port, Step, ceil_div
-from bnnrt.packing import filters
+from bnnrt.core.layers import Array, Encoding, Layer, Port, Step, ceil_div
+from bnnrt.core.packing import filters
 from bnnrt.plugins.specialiser.problems import cook_toom, operands
 from bnnrt.plugins.specialiser.problems.product import Math, padded_columns
 from bnnrt.plugins.specialiser.target import Precision
@@ -58,10 +58,15 @@ class Winograd:
         (y, x), (height, width) = self.axes, self.layer.extent
         return ceil_div(height, y.outputs), ceil_div(width, x.outputs) + x.taps - 1
 
-    def in_domain(self, slabs: int) -> Port:
-        """A sample's transformed tiles, or their products."""
+    @property
+    def tiled(self) -> Port:
+        """A sample's transformed tiles."""
         encoding = Encoding.FLOAT16 if self.math is Math.HALF else Encoding.FLOAT32
-        return Port(encoding, slabs * _SLAB, math.prod(self.tiles), self.points)
+        return Port(encoding, self.slabs * _SLAB, math.prod(self.tiles), self.points)
+
+    @property
+    def products(self) -> Port:
+        return self.tiled._replace(channels=self.product_slabs * _SLAB)
 
     @property
     def rescaled(self) -> Layer:

@@ -1,0 +1,1 @@
+"""What every part may import, and which imports no other part."""

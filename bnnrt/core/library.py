@@ -1,0 +1,43 @@
+"""The native library: where it is, and its C interface."""
+
+import ctypes
+import functools
+import importlib.metadata
+from pathlib import Path
+
+from bnnrt.core.errors import BnnrtError
+
+
+def library_path() -> Path:
+    """The file to hand to ONNX Runtime's `register_custom_ops_library` or TensorRT's `load_library`."""
+    # An editable install keeps the built files apart from the sources, so ask the distribution.
+    return Path(str(importlib.metadata.distribution("bnnrt").locate_file("bnnrt/lib/libbnnrt.so")))
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded, pointer = ctypes.CDLL(str(library_path())), ctypes.c_void_p
+    signatures: dict[str, list[type]] = {
+        "bnnrt_open": [pointer, ctypes.c_size_t, pointer],
+        "bnnrt_load": [pointer, pointer],
+        "bnnrt_enqueue": [pointer, ctypes.c_int, pointer, pointer, pointer, pointer],
+        "bnnrt_cpu_kernels": [pointer],
+    }
+    for name, parameters in signatures.items():
+        function = getattr(loaded, name)
+        function.argtypes, function.restype = parameters, ctypes.c_char_p
+    loaded.bnnrt_close.argtypes, loaded.bnnrt_close.restype = [pointer], None
+    return loaded
+
+
+def check(message: bytes | None) -> None:
+    if message is not None:
+        raise BnnrtError(message.decode())
+
+
+def cpu_kernels() -> str:
+    """Which set of CPU kernels runs here: avx512, avx2 or portable."""
+    name = ctypes.c_char_p()
+    check(library().bnnrt_cpu_kernels(ctypes.byref(name)))
+    assert name.value
+    return name.value.decode()

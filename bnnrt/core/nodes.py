@@ -1,0 +1,159 @@
+"""Layers as ONNX nodes of the domain `bnnrt`, and back. plugins/native/cpu/layer.cpp reads the same attributes."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.layers import Array, Encoding, Form, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
+
+DOMAIN = "bnnrt"
+VERSION = 1
+FUSED_LAYERS = "FusedLayers"
+INDEPENDENT_ROWS_KEY = "bnnrt.independent_rows"  # metadata: "1" if a batch may be run in slices
+_SQUEEZE = "with batch"
+
+
+def is_portable(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and "program" not in node.attributes
+
+
+def is_compiled(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and "program" in node.attributes
+
+
+def host_ops(graph: ir.Graph) -> dict[str, int]:
+    """How many nodes of each type are not ours."""
+    return dict(Counter(node.op_type for node in graph if node.domain != DOMAIN))
+
+
+def add_squeezes(graph: ir.Graph, names: Collection[str | None]) -> None:
+    """Makes those outputs lose their batch axis when it holds one row, as the source's `x.squeeze()` does."""
+    for index, value in enumerate(graph.outputs):
+        if value.name in names:
+            graph.outputs[index] = result = ir.Value(name=value.name, type=value.type, shape=value.shape)
+            value.name = f"{value.name}/{_SQUEEZE}"
+            graph.append(ir.node("Squeeze", [value], outputs=[result], name=value.name))
+
+
+def squeezed_outputs(graph: ir.Graph) -> list[str]:
+    return [str(y.name) for y in graph.outputs if (node := y.producer()) and node.name == f"{y.name}/{_SQUEEZE}"]
+
+
+def unsqueezed(model: ir.Model) -> ir.Model:
+    """The model, or else a copy without those Squeezes, for a host whose tensors keep their rank."""
+    if names := squeezed_outputs(model.graph):
+        model = model.clone()
+    for index, result in enumerate(model.graph.outputs):
+        if result.name in names and (node := result.producer()) and (value := node.inputs[0]):
+            model.graph.outputs[index] = value
+            model.graph.remove(node, safe=True)
+            value.name = result.name
+    return model
+
+
+def result_value(name: str | None, port: Port, shape: Sequence[int], batch: int | ir.SymbolicDim) -> ir.Value:
+    return ir.val(name, ir.DataType.from_numpy(port.encoding.dtype), ir.Shape([batch, *shape]))
+
+
+def initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
+    """Adds a constant to the graph, under `name` if no other constant has it."""
+    while name in graph.initializers:
+        name += "_"
+    tensor = ir.tensor(array, name=name)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def to_node(
+    layer: Layer, name: str, operands: Sequence[ir.Value], results: Sequence[ir.Value], graph: ir.Graph
+) -> ir.Node:
+    """A node for the layer. Its constants join `graph`; placing the node is up to the caller."""
+    constants = [
+        initializer(graph, f"{name}.{role}", array)
+        for role, array in (("weights", layer.weights), ("table", layer.table))
+        if array is not None and array.size
+    ]
+    return ir.Node(DOMAIN, layer.op.value, [*operands, *constants], attributes(layer), outputs=results, name=name)
+
+
+def attributes(layer: Layer) -> list[ir.Attr]:
+    shortcut = layer.shortcut
+    lists: dict[str, Sequence[int] | None] = {
+        "inputs": [field for port in layer.inputs for field in port],
+        "core": [layer.channels, layer.groups, layer.pad_value, layer.reduce],
+        "window": [*layer.window.y, *layer.window.x],
+        "steps": layer.steps,
+        "shortcut": shortcut
+        and [*shortcut.port, shortcut.first, shortcut.span, *shortcut.window.y, *shortcut.window.x, shortcut.reduce],
+        "values": layer.values,
+        "values_shape": layer.values_shape,
+        "bits": layer.bits,
+        "pool": layer.bits and [*layer.pool.y, *layer.pool.x],
+    }
+    numbers = [ir.AttrInt64s(key, [int(field) for field in fields]) for key, fields in lists.items() if fields]
+    return [*numbers, ir.AttrString("form", layer.form.value)] if layer.form else numbers
+
+
+def to_layer(node: ir.Node) -> Layer:
+    try:
+        return _parse(node)
+    except (ValueError, TypeError, IndexError, AttributeError, AssertionError) as error:
+        raise BnnrtError(f"node {node.name!r} is not a valid {DOMAIN} {node.op_type}: {error}") from error
+
+
+def operands(node: ir.Node, layer: Layer) -> list[ir.Value]:
+    """The node's inputs that are not constants."""
+    return [value for value in node.inputs[: len(layer.operands)] if value]
+
+
+def _parse(node: ir.Node) -> Layer:
+    def ints(key: str) -> list[int]:
+        return list(node.attributes.get_ints(key, []))
+
+    def port(fields: Sequence[int]) -> Port:
+        encoding, channels, height, width, channels_last = fields
+        return Port(Encoding(encoding), channels, height, width, bool(channels_last))
+
+    def window(fields: Sequence[int]) -> Window:
+        return Window(Slide(*fields[:5]), Slide(*fields[5:]))
+
+    op = Op(node.op_type)
+    inputs, added = ints("inputs"), ints("shortcut")
+    channels, groups, pad_value, reduce = ints("core")
+    constants = [
+        ir.convenience.get_const_tensor(value).numpy()  # type: ignore[arg-type,union-attr]
+        for value in node.inputs[len(inputs) // 5 + bool(added) :]
+    ]
+    weights = constants.pop(0) if op.has_weights else None
+    layer = Layer(
+        op,
+        tuple(port(inputs[first : first + 5]) for first in range(0, len(inputs), 5)),
+        channels,
+        window(ints("window")),
+        groups,
+        pad_value,
+        Reduce(reduce),
+        tuple(map(Step, ints("steps"))),
+        Shortcut(port(added[:5]), added[5], added[6], window(added[7:17]), Reduce(added[17])) if added else None,
+        port(ints("values")) if ints("values") else None,
+        tuple(ints("values_shape")),
+        port(ints("bits")) if ints("bits") else None,
+        window(ints("pool")),
+        Form(node.attributes.get_string("form", "")) if op is Op.WINOGRAD_CONV else None,
+        weights,
+        constants[0] if constants else np.zeros((0, channels), np.float32),
+    )
+    if layer.table.shape != (sum(map(layer.rows, layer.steps)), channels):
+        raise ValueError(f"its table has the shape {layer.table.shape}")
+    if layer.form and (groups > 1 or not layer.window.suits_winograd):
+        raise ValueError("it is not a 3×3 convolution of stride 1 in one group")
+    if weights is not None:
+        depth = layer.inputs[0].channels // groups
+        depth = depth if weights.dtype == np.float32 else (depth + 31) // 32
+        if weights.shape != (channels, layer.window.y.size, layer.window.x.size, depth):
+            raise ValueError(f"its weights have the shape {weights.shape}")
+    return layer

@@ -1,0 +1,1 @@
+"""What measures and describes a model or the machine: `bench`, `inspect`, `doctor` and `--tune`."""

@@ -1,0 +1,59 @@
+"""`bnnrt inspect`: what a model or an engine holds, and what it needs to run."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from bnnrt import compiler
+from bnnrt.converters.convert import is_converted
+from bnnrt.converters.prepare.read import ModelLike, read
+from bnnrt.converters.record import Record
+from bnnrt.core import nodes
+from bnnrt.runtimes.manifest import PluginLibrary, is_engine, read_engine
+from bnnrt.runtimes.model import Signature
+
+_DRIVER = "NVIDIA driver 580 or later"
+
+
+def inspect(file: ModelLike) -> dict[str, Any]:
+    """Its `stage` is source, converted, compiled or engine. Nothing in the file is run."""
+    if is_engine(file):
+        _, manifest = read_engine(Path(str(file)))
+        later = " or a later one of that major version" if manifest.version_compatible else ""
+        needs = [
+            f"{manifest.runtime} {manifest.runtime_version}{later}",
+            f"a GPU that is {' or '.join(manifest.architectures)}",
+            _DRIVER,
+            *["a runtime that allows host code"] * manifest.holds_host_code,
+            *["libbnnrt.so, loaded first"] * (manifest.plugin_library == PluginLibrary.SEPARATE),
+        ]
+        return {"stage": "engine", **manifest.to_dict(), "needs": needs}
+
+    model = read(file)
+    compiler.require_intact(model)
+    signature, record, archs = Signature.of(model), Record.of(model), compiler.architectures(model)
+    facts: dict[str, Any] = {
+        "stage": "compiled" if archs else "converted" if is_converted(model) else "source",
+        "opset": model.opset_imports.get(""),
+        "inputs": [info.to_dict() for info in signature.inputs],
+        "outputs": [info.to_dict() for info in signature.outputs],
+        "plugins": dict(Counter(node.op_type for node in model.graph if node.domain == nodes.DOMAIN)),
+        "host_ops": nodes.host_ops(model.graph),
+    }
+    if record:
+        facts |= {"layers": dict(Counter(layer.op for layer in record.layers)), "forms": record.forms}
+    if not archs:
+        return facts | {"needs": ["ONNX Runtime", "libbnnrt.so"] if facts["plugins"] else ["ONNX Runtime"]}
+    programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
+    return facts | {
+        "architectures": archs,
+        "precision": compiler.precision_of(model).value,
+        "max_batch": min(program.max_batch for program in programs),
+        "workspace_bytes_per_sample": max(program.workspace_per_sample for program in programs),
+        "needs": [
+            f"a GPU that is {' or '.join(archs)}",
+            _DRIVER,
+            "libbnnrt.so",
+            "onnxruntime-gpu or TensorRT" + ("" if facts["host_ops"] else ", or the native backend"),
+        ],
+    }

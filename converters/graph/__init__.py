@@ -1,0 +1,138 @@
+"""Small questions that every pass asks of an ONNX graph."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from bnnrt.core.layers import Array
+from bnnrt.core.nodes import initializer
+
+# Each output element depends on the same element of each input, after broadcasting.
+ELEMENTWISE = frozenset(
+    """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Celu
+    Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu
+    Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign
+    Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor""".split()  # noqa: SIM905
+)
+# The elements stay in order, and only the shape changes.
+RESHAPES = frozenset({"Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+RANDOM = ("Bernoulli", "Multinomial", "Random")  # how the names of such ops begin
+LINEAR = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+# Shapes are inferred with this prime in place of a batch that varies, so a size depends on the batch if it divides it.
+ANY_BATCH = 1_000_003
+
+
+def op_of(node: ir.Node) -> str:
+    """The type of a standard node, and nothing for any other."""
+    return node.op_type if node.domain == "" else ""
+
+
+def is_elementwise(node: ir.Node) -> bool:
+    """A quantiser's scales do not broadcast as NumPy's do, so it counts only with one for the whole tensor."""
+    if op_of(node) in ("QuantizeLinear", "DequantizeLinear"):
+        return (scale := constant(node.inputs[1])) is not None and scale.size == 1
+    return op_of(node) in ELEMENTWISE
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    return value.const_value.numpy() if value is not None and value.const_value is not None else None
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None and value.const_value is None]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def setting(node: ir.Node, name: str, index: int, default: Any = None) -> Any:
+    """What older opsets give as an attribute and newer ones as an input. None if that input is not constant."""
+    if input_at(node, index) is None:
+        return attribute(node, name, default)
+    array = constant(node.inputs[index])
+    return None if array is None else array.tolist()
+
+
+def dims(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape, if all of it is known."""
+    return value.shape.numpy() if value is not None and value.shape is not None and value.shape.is_static() else None
+
+
+def varies(size: int) -> bool:
+    return size != 0 and size % ANY_BATCH == 0
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, with those that its subgraphs take from outside."""
+    yield from (value for value in node.inputs if value is not None)
+    for own in node.attributes.values():
+        if own.type == ir.AttributeType.GRAPH:
+            yield from (value for inner in own.as_graph() for value in reads(inner))
+            yield from own.as_graph().outputs
+
+
+def downstream(graph: Iterable[ir.Node], values: Iterable[ir.Value]) -> set[ir.Value]:
+    """Those values, and all that depend on them. The graph must be sorted."""
+    reached = set(values)
+    for node in graph:
+        if not reached.isdisjoint(reads(node)):
+            reached.update(node.outputs)
+    return reached
+
+
+def remove(node: ir.Node) -> None:
+    """Takes a node out of its graph, with its subgraphs' uses of the tensors outside them."""
+    assert isinstance(node.graph, ir.Graph)
+    for own in node.attributes.values():
+        for inner in ir.traversal.RecursiveGraphIterator(own.as_graph()) if own.type == ir.AttributeType.GRAPH else ():
+            inner.resize_inputs(0)
+    node.graph.remove(node, safe=True)
+
+
+def prune(graph: ir.Graph) -> None:
+    """Removes the nodes and constants that no output depends on. The graph must be sorted."""
+    live = set(graph.outputs)
+    for node in reversed(graph):
+        if live.intersection(node.outputs):
+            live.update(reads(node))
+        else:
+            remove(node)
+    for name in [name for name, value in graph.initializers.items() if value not in live]:
+        del graph.initializers[name]
+
+
+class Builder:
+    """Inserts standard nodes before a node, to stand in for it."""
+
+    def __init__(self, anchor: ir.Node) -> None:
+        assert isinstance(anchor.graph, ir.Graph)
+        self._anchor, self._graph, self._count = anchor, anchor.graph, 0
+        self._added: list[ir.Node] = []
+
+    def op(self, op_type: str, *inputs: ir.Value | Array | None, **attributes: Any) -> ir.Value:
+        values = [
+            v if v is None or isinstance(v, ir.Value) else initializer(self._graph, self._name(), v) for v in inputs
+        ]
+        name = self._name()
+        node = ir.node(op_type, values, attributes, outputs=[ir.Value(name=name)], name=name)
+        self._graph.insert_before(self._anchor, node)
+        self._added.append(node)
+        return node.outputs[0]
+
+    def finish(self, result: ir.Value) -> list[ir.Node]:
+        """`result` takes the place, name and type of the node's output. Returns the new nodes."""
+        old = self._anchor.outputs[0]
+        old.replace_all_uses_with(result, replace_graph_outputs=True)
+        remove(self._anchor)
+        result.name, result.type, result.shape = old.name, old.type, old.shape
+        return self._added
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"{self._anchor.outputs[0].name}/{self._anchor.op_type}.{self._count}"

@@ -1,0 +1,29 @@
+"""Seeded inputs, for when the user gives none."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from bnnrt.core.interface import TensorInfo
+from bnnrt.core.layers import Array
+
+Kind = Literal["unit", "normal", "pixels"]
+
+
+def generated(inputs: Sequence[TensorInfo], rows: int, kind: Kind, seed: int = 0) -> dict[str, Array]:
+    """Models expect images in [0, 1], normalised, or as they are stored. The first of several "unit" rows is black."""
+    rng = np.random.default_rng(seed)
+
+    def sample(info: TensorInfo) -> Array:
+        shape = tuple(size or rows for size in info.shape)
+        if info.dtype.kind != "f":
+            return rng.integers(0, 256 if info.dtype == np.uint8 else 2, shape).astype(info.dtype)
+        if kind == "pixels" and info.dtype != np.float16:  # sums of them would overflow a half
+            return rng.integers(0, 256, shape).astype(info.dtype)
+        array = (rng.random if kind == "unit" else rng.standard_normal)(shape, np.float32).astype(info.dtype)
+        if kind == "unit" and shape and shape[0] > 1:
+            array[0] = 0
+        return array
+
+    return {info.name: sample(info) for info in inputs}

@@ -1,0 +1,196 @@
+"""Brings a source model into the plain form that the later passes and the verifier expect."""
+
+from collections.abc import Collection, Container, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from bnnrt.converters.graph import ANY_BATCH, attribute, dims, op_of, prune, varies
+from bnnrt.converters.graph.source_runner import has_halves
+from bnnrt.converters.graph.write import stamp_versions
+from bnnrt.converters.prepare import batch, qonnx, squeezes
+from bnnrt.converters.prepare.batch import BATCH_NAME
+from bnnrt.converters.prepare.fold import Folder
+from bnnrt.core.errors import BnnrtError, one_line
+
+# An input's name with its shape, or a symbolic axis's name with its size.
+Shapes = Mapping[str, int | Sequence[int]]
+
+OLDEST_OPSET = 7  # the first with NumPy's broadcasting
+NEWEST_OPSET = 23  # what ONNX Runtime 1.24 and TensorRT 10 both read
+
+
+def tidy(model: ir.Model, shapes: Shapes) -> None:
+    """Inlines functions, gives everything one name, and fixes every input axis but the batch. No number changes."""
+    graph = model.graph
+    for value in [value for value in graph.inputs if value.is_initializer()]:
+        graph.inputs.remove(value)
+    if "ai.onnx" in graph.opset_imports:
+        graph.opset_imports[""] = graph.opset_imports.pop("ai.onnx")
+    if graph.opset_imports.setdefault("", 17) < OLDEST_OPSET:
+        raise BnnrtError(f"the model has opset {graph.opset_imports['']}: export it with opset {OLDEST_OPSET} or later")
+    try:
+        common.InlinePass()(model)
+        common.NameFixPass()(model)
+    except (ir.passes.PassError, ir.passes.PreconditionError, ValueError) as error:
+        raise BnnrtError(f"cannot inline the model's functions: {one_line(error.__cause__ or error)}") from error
+    if graph.opset_imports[""] > NEWEST_OPSET:
+        _lower_opset(graph)
+    prune(graph)
+    for node in graph:
+        _spell_out_padding(node)
+    _fix_axes(graph, shapes)
+
+
+def simplify(model: ir.Model) -> bool:
+    """Folds constants, and frees a fixed batch where that is safe. Returns whether rows are independent.
+
+    From here on every shape that is known is numeric, with `ANY_BATCH` for a batch that varies.
+    """
+    graph = model.graph
+    fold(graph)
+    squeezes.keep_batch(graph)
+    size = batch.common_batch(graph)
+    if size and size != ANY_BATCH:
+        batch.free_batch(graph, size)
+        prune(graph)
+    return size is not None
+
+
+def fold(graph: ir.Graph, only: Container[str] | None = None) -> None:
+    """Runs a `Folder`, with `ANY_BATCH` in place of a batch that varies."""
+    batch_names = {value.shape[0] for value in graph.inputs if value.shape and not isinstance(value.shape[0], int)}
+    for value in graph.inputs:
+        if value.shape and isinstance(value.shape[0], ir.SymbolicDim):
+            value.meta[BATCH_NAME] = value.shape[0].value
+            value.shape = ir.Shape([ANY_BATCH, *value.shape[1:]])
+    for value in (value for node in graph for value in node.outputs):
+        # Declared shapes go stale, so they serve only where inference has nothing to say, and only if they vary too.
+        named = value.shape and value.shape[0] in batch_names and value.shape[0] != ir.SymbolicDim(None)
+        value.shape = (
+            ir.Shape([ANY_BATCH, *value.shape[1:]]) if named and value.shape else None if batch_names else value.shape
+        )
+    Folder(graph, only).run()
+    prune(graph)
+    for domain in qonnx.DOMAINS:
+        if all(node.domain != domain for node in graph):
+            graph.opset_imports.pop(domain, None)
+
+
+def runnable(source: ir.Model, shapes: Shapes) -> ir.Model:
+    """The source as ONNX Runtime can time it. A QONNX model is simplified, and may get a batch that varies."""
+    return as_written(source, shapes, {"Einsum"}, simplified=True)
+
+
+def as_written(source: ir.Model, shapes: Shapes, lowered: Collection[str] = (), simplified: bool = False) -> ir.Model:
+    """The source with only QONNX and those ops lowered, which takes its constants to be evaluated."""
+    model = source.clone()
+    tidy(model, shapes)
+    if any(qonnx.is_quantiser(node) or op_of(node) in lowered for node in model.graph):
+        declared = declared_shapes(model.graph)
+        if simplified:
+            simplify(model)
+        else:
+            fold(model.graph, {"If", *lowered})  # no shape is known after an If
+        restore_shapes(model.graph, declared)
+    elif has_halves(model.graph):
+        Folder(model.graph).run_on_constants()  # in one session it would compute the weights in float32
+    stamp_versions(model)
+    return model
+
+
+def declared_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:
+    return {value.name: value.shape for value in (*graph.outputs, *graph.inputs)}
+
+
+def number_shapes(graph: ir.Graph) -> None:
+    """Undoes `restore_shapes`, and so gives a converted model's shapes as they were inferred."""
+    for value in graph.inputs:
+        value.meta[BATCH_NAME] = value.shape and isinstance(value.shape[0], ir.SymbolicDim) and value.shape[0].value
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        sizes = [n if isinstance(n, int) else ANY_BATCH * (1 if n.value else 2) for n in value.shape or ()]
+        value.shape = value.shape and ir.Shape(sizes)  # an axis with no name is some multiple of the batch
+
+
+def restore_shapes(graph: ir.Graph, declared: Mapping[str | None, ir.Shape | None]) -> None:
+    """Gives each batch a name again. The inputs and outputs keep the names that their axes had."""
+    firsts = batch.batches(graph)
+    several = len(set(firsts.values())) > 1
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        value.const_value = None  # of quantised weights, whose nodes stay
+        old, shape, first = declared.get(value.name), dims(value), firsts.get(value, value)
+        if shape is None:
+            value.shape = old
+            continue
+        unnamed = "batch" if not several else f"{first.name}_batch" if first.is_graph_input() else None
+        name = ir.SymbolicDim(first.meta.get(BATCH_NAME) or unnamed)
+        axes = [name if size == ANY_BATCH else ir.SymbolicDim(None) if varies(size) else size for size in shape]
+        if old and shape and varies(shape[0]) and isinstance(old[0], ir.SymbolicDim) and old[0].value:
+            axes[0] = old[0]
+        value.shape = ir.Shape(axes)
+
+
+def _lower_opset(graph: ir.Graph) -> None:
+    """Stamps an older opset if every node's signature is the same there. Later ones mostly add element types."""
+
+    def signature(op_type: str, opset: int) -> object:
+        schema = onnx.defs.get_schema(op_type, min(opset, onnx.defs.onnx_opset_version()))
+        return [parameter.name for parameter in (*schema.inputs, *schema.outputs)], set(schema.attributes) - {
+            "round_mode"
+        }
+
+    standard = [node for node in ir.traversal.RecursiveGraphIterator(graph) if node.domain == ""]
+    if all(
+        onnx.defs.has(op_type, NEWEST_OPSET)
+        and signature(op_type, NEWEST_OPSET) == signature(op_type, graph.opset_imports[""])
+        for op_type in {node.op_type for node in standard}
+    ):
+        graph.opset_imports[""] = NEWEST_OPSET
+        for node in standard:
+            node.attributes.pop("round_mode", None)  # of casts to a type that the older opset lacks
+
+
+def _spell_out_padding(node: ir.Node) -> None:
+    """PyTorch exports `padding="same"` as auto_pad, which ONNX Runtime refuses together with a dilation."""
+    rule, dilations = attribute(node, "auto_pad", ""), attribute(node, "dilations", [1])
+    if op_of(node) == "Conv" and rule.startswith("SAME") and max(dilations) > max(attribute(node, "strides", [1])) == 1:
+        totals = [(size - 1) * gap for size, gap in zip(attribute(node, "kernel_shape", ()), dilations, strict=False)]
+        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        if totals:
+            node.attributes["pads"] = ir.AttrInt64s("pads", less + more if rule == "SAME_UPPER" else more + less)
+            del node.attributes["auto_pad"]
+
+
+def _fix_axes(graph: ir.Graph, shapes: Shapes) -> None:
+    known = {name for value in graph.inputs for name in (value.name, *map(str, value.shape or ()))}
+    for name in shapes:
+        if name not in known:
+            raise BnnrtError(
+                f"--shape: the model has no input or axis {name!r}; its inputs are {[v.name for v in graph.inputs]}"
+            )
+    for value in graph.inputs:
+        given = shapes.get(str(value.name))
+        sizes = None if given is None else [given] if isinstance(given, int) else list(given)
+        if value.shape is None and sizes is None:
+            raise BnnrtError(f"input {value.name!r} has no shape: give it with --shape {value.name}=1x3x224x224, say")
+        axes: list[int | ir.SymbolicDim] = (
+            list(value.shape) if value.shape is not None else [ir.SymbolicDim(None) for _ in sizes or ()]
+        )
+        if sizes is not None and len(sizes) not in (len(axes), len(axes) - 1):
+            raise BnnrtError(f"--shape: input {value.name!r} has {len(axes)} axes, and {len(sizes)} sizes were given")
+        for index, axis in enumerate(axes):
+            fixed = isinstance(axis, int) and axis > 0
+            if index == 0 and (fixed or str(axis) not in shapes):  # a batch is fixed only by its own name
+                axes[0] = axis if fixed or isinstance(axis, ir.SymbolicDim) else ir.SymbolicDim(None)
+                continue
+            size = sizes[index - len(axes)] if index and sizes else axis if fixed else shapes.get(str(axis))
+            if not isinstance(size, int):
+                label = axis.value if isinstance(axis, ir.SymbolicDim) else None
+                how = f"{label}=SIZE" if label else f"{value.name}=SIZExSIZEx…"
+                which = f"{index} ({label})" if label else index
+                raise BnnrtError(f"axis {which} of input {value.name!r} varies: fix it with --shape {how}")
+            if size < 1 or (fixed and size != axis):
+                raise BnnrtError(f"--shape: axis {index} of input {value.name!r} is {axis}, and cannot be {size}")
+            axes[index] = size
+        value.shape = ir.Shape(axes)

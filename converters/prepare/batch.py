@@ -1,0 +1,188 @@
+"""The batch axis: proving that a graph treats each row alone, so that a fixed batch may vary.
+
+Each tensor has one axis that holds the rows, one after the other, and a row may take several of its places: attention
+moves that axis from the front for a while, and `x.reshape(-1, features)` merges it with the next.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.converters.graph import (
+    ANY_BATCH,
+    RESHAPES,
+    Builder,
+    activations,
+    attribute,
+    constant,
+    dims,
+    input_at,
+    is_elementwise,
+    op_of,
+    reads,
+    setting,
+    varies,
+)
+from bnnrt.core.layers import Array
+
+BATCH_NAME = "batch name"  # a key of an input's `meta`
+
+_PER_SAMPLE = frozenset(
+    """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool
+    GroupNormalization InstanceNormalization LpPool LRN MaxPool SpaceToDepth""".split()  # noqa: SIM905
+)
+_DEFAULT_AXIS = {"ArgMax": 0, "ArgMin": 0} | dict.fromkeys(
+    ["Hardmax", "LayerNormalization", "LogSoftmax", "LpNormalization", "RMSNormalization", "Softmax", "TopK"], -1
+)
+_COPIES = frozenset({"Dropout", "Identity"})
+_REARRANGEMENTS = RESHAPES | {"Gather", "Slice", "Split", "Transpose"}
+_NO_END = 10**9  # tf2onnx ends `x[:]` here, and PyTorch later
+
+
+def batches(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
+    """For each tensor that depends on a varying batch, the first one whose rows it shares.
+
+    Inputs share their rows if their first axes have one name. Where two batches meet, either may be a single row that
+    is broadcast, so a new one begins.
+    """
+    named: dict[object, ir.Value] = {}
+    firsts = {
+        value: named.setdefault(value.meta.get(BATCH_NAME) or value, value)
+        for value in graph.inputs
+        if varies((dims(value) or (0,))[0])
+    }
+    for node in graph:
+        if met := {firsts[value] for value in reads(node) if value in firsts}:
+            firsts.update(dict.fromkeys(node.outputs, met.pop() if len(met) == 1 else node.outputs[0]))
+    return firsts
+
+
+def common_batch(graph: ir.Graph) -> int | None:
+    """The batch of a graph in which row i of every tensor depends only on row i of the inputs."""
+    batches = {(dims(value) or (None,))[0] for value in (*graph.inputs, *graph.outputs)}
+    batch = batches.pop()
+    if batches or not batch:
+        return None
+    axes = _row_axes(graph, batch)
+    return batch if axes and all(axes.get(value) == 0 for value in graph.outputs) else None
+
+
+def free_batch(graph: ir.Graph, batch: int) -> None:
+    """Lets the fixed batch of such a graph vary."""
+    axes = _row_axes(graph, batch)
+    for value in graph.inputs:
+        value.meta[BATCH_NAME] = "batch"
+    for value, axis in axes.items():
+        sizes = list(dims(value) or ())
+        sizes[axis] = sizes[axis] // batch * ANY_BATCH
+        value.shape = ir.Shape(sizes)
+    for node in list(filter(activations, graph)):
+        op, build, x, shape = op_of(node), Builder(node), node.inputs[0], dims(node.outputs[0]) or ()
+        if op in RESHAPES - _COPIES:
+            build.finish(build.op("Reshape", x, np.array([-1 if varies(size) else size for size in shape], np.int64)))
+        elif op == "Expand":
+            build.finish(build.op("Expand", x, np.array([1, *shape[1:]], np.int64)))
+        elif op == "Resize" and input_at(node, 3):  # its sizes name the batch
+            build.finish(build.op("Resize", *node.inputs[:2], *_any_batch_sizes(node, build), **node.attributes))
+
+
+def _any_batch_sizes(node: ir.Node, build: Builder) -> list[ir.Value | Array | None]:
+    """A Resize's scales and sizes. Only whole factors are sure to give the same sizes and coordinates."""
+    before, after = (np.array(dims(value), np.int64) for value in (node.inputs[0], node.outputs[0]))
+    if not (after % before).any():
+        return [(after // before).astype(np.float32)]
+    rows = build.op("Gather", build.op("Shape", node.inputs[0]), np.zeros(1, np.int64))
+    return [node.inputs[2], build.op("Concat", rows, after[1:], axis=0)]
+
+
+def _row_axes(graph: ir.Graph, batch: int) -> dict[ir.Value, int]:
+    """Nothing, if some node may mix rows."""
+    axes = dict.fromkeys(graph.inputs, 0)
+    for node in (node for node in graph if constant(node.outputs[0]) is None):
+        given = activations(node)
+        used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
+        if not given or not used or not all(map(dims, (*given, *used))):
+            return {}
+        places = {(axes[value], (dims(value) or ())[axes[value]]) for value in given}
+        axis, size = places.pop()
+        if places or (found := _moved_axis(node, given, used, axis, batch)) is None:
+            return {}
+        if op_of(node) not in RESHAPES and any((dims(value) or ())[found:][:1] != (size,) for value in used):
+            return {}
+        axes.update(dict.fromkeys(used, found))
+    return axes
+
+
+def _moved_axis(node: ir.Node, given: list[ir.Value], used: list[ir.Value], axis: int, batch: int) -> int | None:
+    """Where the rows are in the node's results. Our layers need them first, so elsewhere they may only be moved."""
+    op, before, after = op_of(node), dims(given[0]) or (), dims(used[0]) or ()
+    rank = len(before)
+    if op in _REARRANGEMENTS and given == [node.inputs[0]] and (op == "Split" or used == [node.outputs[0]]):
+        if op == "Transpose":
+            return list(attribute(node, "perm", range(rank)[::-1])).index(axis)
+        if op in RESHAPES:
+            outer = math.prod(before[:axis])
+            return next(
+                (i for i, size in enumerate(after) if math.prod(after[:i]) == outer and size % batch == 0), None
+            )
+        if op == "Slice":
+            return None if _slices_rows(node, axis, rank) else axis
+        along = attribute(node, "axis", 0) % rank
+        return None if along == axis else axis + (len(after) - rank) * (along < axis)
+    return 0 if axis == 0 and _treats_rows_alone(node, given, used) else None
+
+
+def _slices_rows(node: ir.Node, axis: int, rank: int) -> bool:
+    starts, ends = setting(node, "starts", 1), setting(node, "ends", 2)
+    axes, strides = setting(node, "axes", 3, range(len(starts))), setting(node, "steps", 4, [1] * len(starts))
+    cuts = zip(axes, starts, ends, strides, strict=True)
+    return any(along % rank == axis and (start or end < _NO_END or by != 1) for along, start, end, by in cuts)
+
+
+def _treats_rows_alone(node: ir.Node, given: list[ir.Value], used: list[ir.Value]) -> bool:
+    """For a node whose tensors all have their rows first, and as many of them."""
+    op, ranks = op_of(node), [len(dims(value) or ()) for value in (*given, *used)]
+    rank, same_rank = ranks[0], len(set(ranks)) == 1
+
+    def spares_batch(axes: list[int] | None) -> bool:
+        return bool(axes) and all(axis % rank for axis in axes or ())
+
+    def shared_by_rows(value: ir.Value | None) -> bool:
+        array = constant(value)
+        return array is None or array.ndim < ranks[-1] or len(array) == 1
+
+    if is_elementwise(node):
+        return same_rank and all(map(shared_by_rows, node.inputs))
+    if op == "Concat":
+        return len(given) == len(node.inputs) and spares_batch([attribute(node, "axis")])
+    if op == "MatMul" and len(given) == 2:
+        return same_rank and rank > 2
+    if op == "Gather" and given == [node.inputs[1]]:  # an embedding
+        return attribute(node, "axis", 0) == 0
+    if given != [node.inputs[0]]:
+        return False
+    if op in _PER_SAMPLE:
+        return used == [node.outputs[0]] and not attribute(node, "training_mode")
+    if op in _DEFAULT_AXIS:
+        return spares_batch([attribute(node, "axis", _DEFAULT_AXIS[op])])
+    if op.startswith("Reduce"):
+        return spares_batch(setting(node, "axes", 1))
+    match op:
+        case "Gemm":
+            return not attribute(node, "transA") and shared_by_rows(input_at(node, 2))
+        case "MatMul":
+            return rank > 1 and len(dims(node.inputs[1]) or ()) == 2
+        case "Pad":
+            pads, axes = setting(node, "pads", 1), setting(node, "axes", 3)
+            return spares_batch(axes) if axes else pads[0] == pads[rank] == 0
+        case "Resize" | "Upsample":
+            return _resizes_rows_alone(node)
+    return op in ("Expand", "Tile") and same_rank
+
+
+def _resizes_rows_alone(node: ir.Node) -> bool:
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or attribute(node, "axes") or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+        return False
+    return bool(input_at(node, 3)) or setting(node, "scales", min(max(len(node.inputs) - 1, 1), 2))[0] == 1

@@ -1,0 +1,142 @@
+"""Decides what each Conv, Gemm and MatMul becomes, and why the others stay float."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnrt.converters.graph import op_of
+from bnnrt.converters.recognise import weights, winograd
+from bnnrt.converters.recognise.products import Product, Regions, direct, suits_direct, upstream
+from bnnrt.converters.recognise.signs import Activation, Recogniser
+from bnnrt.converters.recognise.steps import steps_of
+from bnnrt.converters.recognise.weights import BinaryWeights, FloatWeights
+from bnnrt.converters.trace import Trace
+from bnnrt.converters.trace.tensors import Concat, Linear, Map, Sum, Tensor
+from bnnrt.converters.trace.windows import with_padding
+from bnnrt.core.layers import Array, Port, Step
+from bnnrt.core.packing import float_encoding
+from bnnrt.core.progress import track
+
+FLOAT_INPUT = "its input is not binary"
+_COMPARISONS = ("Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_MAX_FAN_IN = 1 << 23  # float32 holds every sum, and every ternary one
+
+
+class Verdict(NamedTuple):
+    reason: str  # why it is not a binary layer
+    missed: bool = False  # it looks meant to be one
+
+
+class Classifier:
+    def __init__(
+        self,
+        trace: Trace,
+        keep_float: Collection[Tensor],
+        zero_arrives: Callable[[Map], bool] | None,
+        pick: winograd.Picker,
+    ) -> None:
+        self.products: dict[Tensor, Product] = {}
+        self.verdicts: dict[Tensor, Verdict] = {}
+        self._keep_float, self._regions, linears = keep_float, Regions(trace), trace.linears
+        self._weights = {
+            linear: weights.recognise(linear.weights) for linear in track(linears, "Reading weights", len(linears))
+        }
+        self.decisions = self._decide(linears, pick)
+
+        # A float layer is ours only beside a binary or Winograd one, and a binary one's thresholds depend on whether
+        # the layer before it is ours. So take every float layer that could be, and go again if any lies apart.
+        self._hosted: set[Linear] = set()
+        while True:
+            self.products.clear()
+            self.recogniser = Recogniser(trace, self.products, zero_arrives)
+            for linear in track(linears, "Finding thresholds", len(linears)):
+                self._classify(linear)
+            apart = self._regions.apart(self.products.values())
+            self._hosted |= apart
+            if not any(p.activation and p.activation.start in apart for p in self.products.values()):
+                break
+        for linear in apart:
+            del self.products[linear]
+
+    def has_lost_signs(self) -> bool:
+        """Whether ±α weights read what only a sign would be applied to: a hardtanh, or nothing that bends at all."""
+        missed = (linear for linear, verdict in self.verdicts.items() if verdict == (FLOAT_INPUT, True))
+        ways = [list(upstream(linear.inputs[0])) for linear in missed]
+        return bool(ways) and all(
+            isinstance(way[-1], Linear | Sum | Concat) and all(map(_awaits_sign, way)) for way in ways
+        )
+
+    def _decide(self, linears: list[Linear], pick: winograd.Picker) -> dict[Tensor, winograd.Decision]:
+        """For the 3×3 convolutions with float weights."""
+        floats = [
+            linear
+            for linear in linears
+            if winograd.is_3x3(linear) and linear.is_float and linear not in self._keep_float
+            if isinstance(found := self._weights[linear], FloatWeights) and not found.nearly_binary
+        ]
+        decisions: dict[Tensor, winograd.Decision] = {
+            linear: winograd.Decision(None, why) for linear in floats if (why := winograd.obstacle(linear))
+        }
+        able = [linear for linear in floats if linear not in decisions]
+        towers = self._regions.towers(able)
+        for linear in able:
+            image = Port(float_encoding(linear.dtype), *linear.inputs[0].extent)
+            candidate = winograd.Candidate(linear.name, image, len(linear.weights), linear.window, linear in towers)
+            decisions[linear] = pick(candidate)
+        return decisions
+
+    def _classify(self, linear: Linear) -> None:
+        found, image = self._weights[linear], linear.inputs[0]
+        binary = isinstance(found, BinaryWeights)
+        if linear in self._keep_float:
+            self.verdicts[linear] = Verdict("--keep-float names it")
+        elif not linear.is_float or linear.weights[0].size > _MAX_FAN_IN:
+            why = f"it computes in {linear.dtype}" if not linear.is_float else f"it sums over {_MAX_FAN_IN:,} inputs"
+            self.verdicts[linear] = Verdict(why, missed=binary)
+        elif isinstance(found, FloatWeights) and found.nearly_binary:
+            self.verdicts[linear] = Verdict(found.reason, missed=True)
+        elif isinstance(found, BinaryWeights) and (activation := self._activation(linear)):
+            scale = np.float32(activation.staircase.scale) * np.float32(linear.gain)
+            signs = found.signs if scale >= 0 else _negated(linear)
+            window = with_padding(linear.window, activation.padding)
+            self.products[linear] = Product(linear, signs, found.scales * abs(scale), window, activation)
+        else:
+            *between, origin = upstream(image)
+            signed = any(isinstance(own, Map) and own.node.op_type in _COMPARISONS for own in between)
+            stem = origin.value.is_graph_input() and not signed
+            reason = found.reason if isinstance(found, FloatWeights) else FLOAT_INPUT
+            self.verdicts[linear] = Verdict(reason, missed=binary and not stem and linear.weights[0].size > 1)
+            if linear in self.decisions and (form := self.decisions[linear].form):
+                self.products[linear] = replace(direct(linear, found), form=form)
+            elif linear not in self._hosted and suits_direct(linear, binary) and not self._is_integer(linear):
+                self.products[linear] = direct(linear, found)
+
+    def _is_integer(self, linear: Linear) -> bool:
+        """Whether the host dequantises both its operands, the input to more levels than bits can hold."""
+        image = linear.inputs[0]
+        dequantised = op_of(image.value.producer() or linear.node) == "DequantizeLinear"
+        wide = winograd.is_quantised(linear) and isinstance(self._weights[linear], FloatWeights)
+        return dequantised and wide and not self.recogniser.activation(image)
+
+    def _activation(self, linear: Linear) -> Activation | None:
+        image, is_conv = linear.inputs[0], linear.node.op_type == "Conv"
+        activation = self.recogniser.activation(image, may_pad=is_conv)
+        if activation and activation.pad_value and linear.window.padded:  # two rings of padding, with two values
+            return self.recogniser.activation(image)
+        return activation
+
+
+def _awaits_sign(tensor: Tensor) -> bool:
+    steps = steps_of(tensor) if isinstance(tensor, Map) else []
+    limits = {Step.FLOOR: -1, Step.CEILING: 1}
+    return steps is not None and all(
+        step in (Step.SCALE, Step.SHIFT) or np.all(row == limits.get(step)) for step, row in steps
+    )
+
+
+def _negated(linear: Linear) -> Array:
+    found = weights.recognise(linear.weights, negate=True)
+    assert isinstance(found, BinaryWeights)
+    return found.signs

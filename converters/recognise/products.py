@@ -1,0 +1,105 @@
+"""The linear nodes that become layers of ours, and which of the float ones are worth it."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnnrt.converters.recognise import functions, winograd
+from bnnrt.converters.recognise.functions import Domain
+from bnnrt.converters.recognise.signs import Activation
+from bnnrt.converters.recognise.weights import BinaryWeights, FloatWeights
+from bnnrt.converters.trace import Trace
+from bnnrt.converters.trace.tensors import Linear, Pad, Tensor
+from bnnrt.converters.trace.windows import with_padding
+from bnnrt.core.layers import Array, Encoding, Form, Op, Window
+
+
+@dataclass(frozen=True)
+class Product:
+    """A linear node that becomes one of our layers. Its value is `scales * sum + bias`."""
+
+    linear: Linear
+    weights: Array
+    scales: Array
+    window: Window
+    activation: Activation | None = None  # of a binary layer
+    image: Tensor | None = None  # of a float one
+    form: Form | None = None
+
+    @property
+    def op(self) -> Op:
+        if self.form:
+            return Op.WINOGRAD_CONV
+        return Op.DIRECT_CONV if self.image else Op.BINARY_CONV if self.linear.node.op_type == "Conv" else Op.BINARY_FC
+
+    @property
+    def reachable(self) -> Domain | None:
+        if self.activation is None:
+            return None
+        # Signs keep the parity of their count, unless zero padding takes an odd number of them away.
+        whole = not self.window.padded or self.activation.pad_value or self.linear.weights.shape[3] % 2 == 0
+        return functions.sums(
+            self.linear.weights[0].size, 2 if self.activation.staircase.encoding is Encoding.SIGNS and whole else 1
+        )
+
+    def lift(self, sums: Array, channels: slice = functions.ALL) -> Array:
+        return self.scales[channels] * sums + self.linear.bias[channels].astype(np.float32)
+
+
+class Regions:
+    """Tensors share a region if anything but a linear node joins them."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._leaders: dict[Tensor, Tensor] = {}
+        for tensor in (tensor for tensor in trace.tensors.values() if not isinstance(tensor, Linear)):
+            for source in tensor.inputs:
+                self._leaders[self._leader(tensor)] = self._leader(source)
+
+    def towers(self, linears: Collection[Linear]) -> set[Linear]:
+        """Those that feed another of them, or are fed by one."""
+        fed, feeding = {self._leader(own) for own in linears}, {self._leader(own.inputs[0]) for own in linears}
+        return {own for own in linears if self._leader(own.inputs[0]) in fed or self._leader(own) in feeding}
+
+    def apart(self, products: Collection[Product]) -> set[Linear]:
+        """A float layer is worth having only beside a binary or a Winograd one. These lie beside neither."""
+        binary, towers = self._around(p for p in products if p.activation), self._around(p for p in products if p.form)
+        return {
+            p.linear
+            for p in products
+            if binary.isdisjoint(self._around([p]))
+            if towers.isdisjoint(self._around([p])) or (winograd.is_3x3(p.linear) and winograd.obstacle(p.linear))
+        }
+
+    def _around(self, products: Iterable[Product]) -> set[Tensor]:
+        return {self._leader(tensor) for p in products for tensor in (p.linear, *p.linear.inputs)}
+
+    def _leader(self, tensor: Tensor) -> Tensor:
+        while (above := self._leaders.setdefault(tensor, tensor)) is not tensor:
+            self._leaders[tensor] = tensor = self._leaders[above]
+        return tensor
+
+
+def suits_direct(linear: Linear, binary_weights: bool) -> bool:
+    """For a stem, a head, a 1×1 convolution, or ±α weights. cuDNN does the others better."""
+    small = linear.node.op_type != "Conv" or linear.window.taps == 1
+    first = list(upstream(linear.inputs[0]))[-1].value.is_graph_input()
+    return linear.groups == 1 and linear.gain > 0 and (binary_weights or first or small)
+
+
+def direct(linear: Linear, found: BinaryWeights | FloatWeights | None) -> Product:
+    image, window = linear.inputs[0], linear.window
+    if isinstance(image, Pad) and image.fill == 0 and not image.pads_channels and linear.node.op_type == "Conv":
+        window, image = with_padding(window, image.pixels), image.inputs[0]
+    if isinstance(found, BinaryWeights):
+        return Product(linear, found.signs, found.scales * np.float32(linear.gain), window, image=image)
+    scales = np.full(len(linear.weights), linear.gain, np.float32)
+    return Product(linear, np.ascontiguousarray(linear.weights, np.float32), scales, window, image=image)
+
+
+def upstream(image: Tensor) -> Iterator[Tensor]:
+    """The image and those that it is made from, back to a layer, a junction or an input."""
+    yield image
+    while len(image.inputs) == 1 and not isinstance(image, Linear):
+        image = image.inputs[0]
+        yield image

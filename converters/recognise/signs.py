@@ -1,0 +1,221 @@
+"""Recognises binary and ternary activations, however they are spelt, and decides where their bits are taken."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.converters.graph import RESHAPES, attribute, op_of, setting
+from bnnrt.converters.graph.evaluate import CannotEvaluate
+from bnnrt.converters.recognise import functions, nans
+from bnnrt.converters.recognise.functions import Domain, Function
+from bnnrt.converters.recognise.thresholds import Staircase, Survey
+from bnnrt.converters.recognise.weights import tolerance
+from bnnrt.converters.trace import Trace
+from bnnrt.converters.trace.tensors import Map, Pad, Pool, Tensor, root_of, tensors_between
+from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Reduce, Window
+
+# These only pick among their first input's elements.
+_SELECTIONS = RESHAPES | {
+    "DepthToSpace",
+    "Expand",
+    "Gather",
+    "MaxPool",
+    "Slice",
+    "SpaceToDepth",
+    "Split",
+    "Tile",
+    "Transpose",
+}
+
+
+class Core(Protocol):
+    """A layer of ours whose raw sums, before its scale and bias, can be thresholded."""
+
+    @property
+    def reachable(self) -> Domain | None: ...
+
+    def lift(self, sums: Array, channels: slice = ...) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """`end` is a staircase of `start`, or of its raw sums if it is a core; then pooled, then padded."""
+
+    function: Function
+    staircase: Staircase
+    pool: Window
+    padding: Window
+    pad_value: int
+    plus_signs: tuple[Map, ...]  # Sign nodes whose zero is taken as +1
+    mirrored: Array | None = None  # the channels in which the source takes NaN as above every threshold
+
+    @property
+    def start(self) -> Tensor:
+        return self.function.start
+
+    @property
+    def end(self) -> Tensor:
+        return self.function.end
+
+
+class Recogniser:
+    def __init__(self, trace: Trace, cores: Mapping[Tensor, Core], zero_arrives: Callable[[Map], bool] | None) -> None:
+        """`zero_arrives` tells whether a Sign node sees zeros by design. Without it, every Sign's zero is +1."""
+        self._trace, self._cores, self._zero_arrives = trace, cores, zero_arrives
+        self._found: dict[tuple[Tensor, Tensor], Activation | None] = {}
+
+    def activation(self, end: Tensor, may_pad: bool = False) -> Activation | None:
+        chain = _chain(end, may_pad)
+        if not end.is_float:
+            return None
+        if (chain[0], end) not in self._found:
+            try:
+                self._found[chain[0], end] = self._recognise(chain)
+            except CannotEvaluate:
+                self._found[chain[0], end] = None
+        return self._found[chain[0], end] or (
+            self.activation(end) if any(isinstance(t, Pad) for t in chain[1:]) else None
+        )
+
+    def _recognise(self, chain: list[Tensor], levels: Array | None = None) -> Activation | None:
+        """`levels` are all that the chain's first tensor holds, if that is known."""
+        start, end = chain[0], chain[-1]
+        function, domains = Function(start, end, self._trace.opset), self._domains(start, levels)
+        staircase, survey = self._staircase(function, chain, domains)
+        if staircase is None:  # it may yet be a staircase of what follows a bend, such as a PReLU with a negative slope
+            bends = [i for i, tensor in enumerate(chain) if tensor.is_float and tensor in survey.bends]
+            return self._recognise(chain[bends[0] :]) if bends else None
+
+        pool = next((tensor for tensor in chain[1:] if isinstance(tensor, Pool)), None)
+        if pool and _is_needed_as_float(chain[chain.index(pool) :], function, survey):
+            return self._recognise(chain[chain.index(pool) :])
+
+        finite = len(domains) == 1
+        if not finite and (imputed := nans.imputation(function, chain, staircase)):
+            return self._recognise(chain[chain.index(imputed) :], nans.few_values(imputed, function, survey))
+
+        signs = tuple(t for t in function.tensors if isinstance(t, Map) and t.node.op_type == "Sign")
+        plus_signs: tuple[Map, ...] = ()
+        if signs and staircase.encoding is Encoding.TERNARY and self._zero_is_accident(function, staircase, signs):
+            rounded = Function(start, end, self._trace.opset, zero_is_plus=True)
+            two_levels, _ = self._staircase(rounded, chain, domains)
+            if two_levels and two_levels.encoding is Encoding.SIGNS:
+                function, staircase, plus_signs = rounded, two_levels, signs
+
+        window, mirrored = pool.window if pool else UNIT_WINDOW, None if finite else nans.mirrored(function, staircase)
+        activation = Activation(function, staircase, window, UNIT_WINDOW, 0, plus_signs, mirrored)
+        pad = next((tensor for tensor in chain[1:] if isinstance(tensor, Pad)), None)
+        return self._padded(activation, pad) if pad else activation
+
+    def _padded(self, activation: Activation, pad: Pad) -> Activation | None:
+        """The nodes after the pad must make one of the three levels of its fill."""
+        rest, end = Function(pad, activation.end, self._trace.opset, bool(activation.plus_signs)), activation.end
+        codes = rest(rest.spread(np.array([pad.fill], pad.dtype)))[end].astype(np.float32) / activation.staircase.scale
+        code = float(np.round(codes.flat[0]))
+        is_level = code in (-1, 0, 1) and (np.abs(codes - code) <= tolerance(end.dtype)).all()
+        return replace(activation, padding=pad.pixels, pad_value=int(code)) if is_level else None
+
+    def _domains(self, start: Tensor, levels: Array | None) -> list[Domain]:
+        """The one that the tensor is known to keep to, or else two of floats to try in turn."""
+        if (core := self._cores.get(start)) and core.reachable:
+            return [core.reachable]
+        if not core and (known := self._levels(start) if levels is None else levels) is not None:
+            return [functions.levels(known)]
+        # A straight-through estimator breaks down on huge inputs, where x + (1 − x) is 0, and is then tried on fewer.
+        return [functions.floats(x) for x in ((65504, 2**7) if start.dtype == np.float16 else (3e38, 2**14))]
+
+    def _staircase(
+        self, function: Function, chain: list[Tensor], domains: list[Domain]
+    ) -> tuple[Staircase | None, Survey]:
+        core, largest = self._cores.get(function.start), 0.0
+        for domain in domains:
+            survey = Survey(function, domain, core.lift if core else lambda x, channels: x, chain[1:-1])
+            staircase, largest = survey.staircase, max(largest, survey.largest)
+            if staircase and largest <= 4 * abs(staircase.scale) and not survey.bends:
+                return staircase, survey
+        return None, survey
+
+    def _zero_is_accident(self, function: Function, staircase: Staircase, signs: tuple[Map, ...]) -> bool:
+        if self._zero_arrives is None:
+            return True
+        start, core = function.start, self._cores.get(function.start)
+        if (core and core.reachable) or root_of(start).value.producer() is None or self._levels(start) is not None:
+            return False  # whole sums, and the user's own numbers, hit zero exactly
+        if isinstance(start, Map) and any(map(nans.tests_itself, tensors_between(start.parent, start))):
+            return False  # so does what stands in for NaN
+        low, high = np.nan_to_num(staircase.thresholds.astype(np.float64), nan=1e39, neginf=-1e39)
+        sliver = np.abs(high - low) <= 4 * tolerance(start.dtype) * np.maximum(np.minimum(np.abs(low), np.abs(high)), 1)
+        return bool(sliver.all()) and not any(map(self._zero_arrives, signs))
+
+    def _levels(self, tensor: Tensor) -> Array | None:
+        """The few values that a tensor holds, if it only rearranges activations or is a function of bytes."""
+        if isinstance(tensor, Map):
+            return _of_bytes(tensor, self._trace.opset)
+        levels: set[float] = set()
+        pending, seen = [tensor.value], set()
+        while pending:
+            if (value := pending.pop()) in seen:
+                continue
+            seen.add(value)
+            node, view = value.producer(), self._trace.views.get(value)
+            if view and isinstance(view.tensor, Map):
+                if (found := self.activation(view.tensor)) is None:
+                    return None
+                encoding = found.staircase.encoding
+                levels |= {found.staircase.scale * code for code in range(encoding.low, 2, encoding.gain)}
+            elif node is None or (added := _added_levels(node)) is None:
+                return None
+            else:
+                levels |= added
+                pending += filter(None, node.inputs if node.op_type == "Concat" else node.inputs[:1])
+        return np.array(sorted(levels))
+
+
+def _added_levels(node: ir.Node) -> set[float] | None:
+    """The values that a node puts among its input's, if it does no arithmetic."""
+    op, mode = op_of(node), attribute(node, "mode")
+    if op == "Pad" and mode in (None, "constant"):
+        fill = setting(node, "value", 2, 0.0)
+        return None if fill is None else {float(np.ravel(fill)[0])}
+    nearest = op in ("Resize", "Upsample") and mode in (None, "nearest")
+    return set() if nearest or op in _SELECTIONS | {"Pad", "Concat"} else None
+
+
+def _of_bytes(tensor: Map, opset: int) -> Array | None:
+    root = tensor.root
+    if root.dtype.itemsize > 1:
+        return None
+    every, blocks = np.arange(256).astype(root.dtype), Function(root, tensor, opset).blocks(256)
+    return np.unique(np.hstack([np.unique(block(block.spread(every))[tensor]) for block in blocks]))
+
+
+def _chain(end: Tensor, may_pad: bool) -> list[Tensor]:
+    """The tensors that every path to `end` passes through, back over at most one pad and then one max-pool."""
+    chain, may_pool = [end], True
+    while True:
+        tensor = chain[-1]
+        if isinstance(tensor, Map):
+            chain.append(tensor.parent)
+        elif isinstance(tensor, Pad) and may_pad and not tensor.pads_channels:
+            chain.append(tensor.inputs[0])
+            may_pad = False
+        elif isinstance(tensor, Pool) and may_pool and tensor.reduce is Reduce.MAX:
+            chain.append(tensor.inputs[0])
+            may_pad = may_pool = False
+        else:
+            break
+    while len(chain) > 1 and not chain[-1].is_float:
+        chain.pop()
+    return chain[::-1]
+
+
+def _is_needed_as_float(from_pool: list[Tensor], function: Function, survey: Survey) -> bool:
+    """Whether something else reads the pooled floats, in which case the bits may as well be taken from them."""
+    inside = set(function.tensors)
+    return any(
+        not inside.issuperset(tensor.consumers) and len(survey.levels[tensor]) > 3 and tensor is not function.end
+        for tensor in from_pool
+    )

@@ -1,0 +1,58 @@
+"""Recognises an elementwise node as epilogue steps."""
+
+import numpy as np
+
+from bnnrt.converters.graph import attribute
+from bnnrt.converters.trace.tensors import Map, Tensor
+from bnnrt.core.layers import Array, Step
+
+Steps = list[tuple[Step, Array | float]]
+
+
+def steps_of(tensor: Tensor) -> Steps | None:
+    """The steps that compute a tensor from its one input, if there are such."""
+    if (
+        not isinstance(tensor, Map)
+        or len(tensor.inputs) != 1
+        or not tensor.is_float
+        or tensor.dtype != tensor.inputs[0].dtype
+    ):
+        return None
+    node, x_first = tensor.node, isinstance(tensor.operands[0], Tensor)
+    c = [None if x is None else x.astype(np.float64) for x in tensor.operands if not isinstance(x, Tensor)]
+    if any(array is not None and np.isnan(array).any() for array in c):
+        return None
+    match node.op_type, c:
+        case "Cast", []:
+            return []
+        case "Neg", []:
+            return [(Step.SCALE, -1)]
+        case "Relu", []:
+            return [(Step.FLOOR, 0)]
+        case "LeakyRelu", []:
+            return [(Step.PRELU, attribute(node, "alpha", 0.01))]
+        case "PRelu", [np.ndarray() as slope] if x_first:
+            return [(Step.PRELU, slope)]
+        case "Add" | "Sum", [np.ndarray() as term]:
+            return [(Step.SHIFT, term)]
+        case "Sub", [np.ndarray() as term]:
+            return [(Step.SHIFT, -term)] if x_first else [(Step.SCALE, -1), (Step.SHIFT, term)]
+        case "Mul", [np.ndarray() as factor]:
+            return [(Step.SCALE, factor)]
+        case "Div", [np.ndarray() as divisor] if x_first and divisor.all():
+            return [(Step.SCALE, 1 / divisor)]
+        case "Max" | "Min", [np.ndarray() as limit]:
+            return [(Step.FLOOR if node.op_type == "Max" else Step.CEILING, limit)]
+        case "Clip", limits if x_first:
+            low, high = [*limits, None, None][:2] if limits else (attribute(node, "min"), attribute(node, "max"))
+            return [(step, limit) for step, limit in ((Step.FLOOR, low), (Step.CEILING, high)) if limit is not None]
+        case "BatchNormalization", [
+            np.ndarray() as gamma,
+            np.ndarray() as beta,
+            np.ndarray() as mean,
+            np.ndarray() as variance,
+        ]:
+            spread = variance + attribute(node, "epsilon", 1e-5)
+            scale = gamma / np.sqrt(spread) if (spread > 0).all() else None
+            return None if scale is None else [(Step.SCALE, scale), (Step.SHIFT, beta - mean * scale)]
+    return None

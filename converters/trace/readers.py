@@ -1,0 +1,150 @@
+"""For each op that is more than elementwise: the tensor that a node of it makes, or the reason why it makes none."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.converters.graph import activations, attribute, constant, input_at, setting
+from bnnrt.converters.trace.tensors import Concat, Extent, Linear, Pad, Pool, Softmax, Tensor, View
+from bnnrt.converters.trace.views import as_image, extent_of, is_laid_out
+from bnnrt.converters.trace.windows import window_of
+from bnnrt.core.layers import MAX_INPUTS, UNIT_WINDOW, Reduce, Slide, Window
+
+Shape = tuple[int, ...]  # of a sample
+_Found = TypeVar("_Found")
+_RANK = "only images of one or two spatial axes are supported, not three spatial axes or more"
+_WINDOW = "its window does not fit its padding and its output"
+
+
+class Refusal(Exception):
+    """Why a node is the host's."""
+
+
+class Images(Protocol):
+    """What a trace knows of the values before the node."""
+
+    def view(self, value: ir.Value | None) -> View: ...
+    def image(self, value: ir.Value | None, channels_last: bool) -> Tensor: ...
+    def is_channels_last(self, value: ir.Value | None) -> bool: ...
+
+
+def require(found: _Found | None, reason: str) -> _Found:
+    if not found:
+        raise Refusal(reason)
+    return found
+
+
+def _conv(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    weights, bias, groups = constant(node.inputs[1]), constant(input_at(node, 2)), attribute(node, "group", 1)
+    assert weights is not None
+    bias = np.zeros(result[0], weights.dtype) if bias is None else bias
+    require(len(shape) in (2, 3), _RANK)
+    fits = weights.shape[1] * groups == shape[0] and len(weights) % groups == 0 and bias.shape == result[:1]
+    require(fits, "its weights or bias do not fit its channels")
+    window = require(window_of(node, weights.shape[2:], shape[1:], result[1:]), _WINDOW)
+    filters = weights.reshape(*weights.shape[:2], window.y.size, window.x.size).transpose(0, 2, 3, 1)
+    image = images.image(node.inputs[0], False)
+    return Linear(*_made(node, result, False, image), weights=filters, window=window, groups=groups, bias=bias)
+
+
+def _dense(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    weights, added = constant(node.inputs[1]), constant(input_at(node, 2))
+    assert weights is not None
+    rows = weights if attribute(node, "transB") else weights.T
+    require(not attribute(node, "transA"), "its input is transposed")
+    require(rows.ndim == 2 and rows.shape[1] == shape[-1], "its weights are no matrix for its input's last axis")
+    require(added is None or added.shape in ((), (1,), (1, 1), result[-1:], (1, result[-1])), "its bias varies by row")
+    if len(shape) == 1:  # a flattened image: the filter covers all of it
+        image, channels_last = images.view(node.inputs[0])
+        window, filters = _whole(image), as_image(rows, image.extent, channels_last)
+    else:
+        image, window, filters = images.image(node.inputs[0], True), UNIT_WINDOW, rows[:, None, None]
+    gain, beta = attribute(node, "alpha", 1.0), np.float32(attribute(node, "beta", 1.0))
+    bias = np.zeros(len(rows), np.float32) + (0 if added is None else beta * added.ravel())
+    return Linear(*_made(node, result, True, image), weights=filters, window=window, gain=gain, bias=bias)
+
+
+def _pool(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    require(len(shape) in (2, 3), _RANK)
+    window = require(window_of(node, attribute(node, "kernel_shape", shape[1:]), shape[1:], result[1:]), _WINDOW)
+    counts_padding = attribute(node, "count_include_pad")
+    require(not (counts_padding and attribute(node, "ceil_mode") and window.padded), "it counts part of its padding")
+    blind = any(max(own.before, own.after) >= own.size or (own.dilation > 1 and window.padded) for own in window)
+    require(not blind, "a window might see nothing but padding")
+    reduce = Reduce.MAX if "Max" in node.op_type else Reduce.MEAN if counts_padding else Reduce.MEAN_INSIDE
+    view, is_column = images.view(node.inputs[0]), shape[2:] == (1,) and window.x.size == result[2] == 1
+    if is_column and is_laid_out(view, extent_of(shape[:2], False), False):
+        # Keras convolves a sequence as a row of pixels, and pools it as a column.
+        return Pool(*_made(node, result[:2], False, view.tensor), window=Window(x=window.y), reduce=reduce)
+    return Pool(*_made(node, result, False, images.image(node.inputs[0], False)), window=window, reduce=reduce)
+
+
+def _reduce(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
+    axes = sorted(axis % (len(shape) + 1) for axis in setting(node, "axes", 1) or ())
+    channels_last = axes == list(range(1, len(shape)))
+    of_pixels = channels_last or axes == list(range(2, len(shape) + 1))
+    require(len(shape) in (2, 3) and of_pixels, "it reduces other axes than the pixels")
+    image = images.image(node.inputs[0], channels_last)
+    reduce = Reduce.MAX if node.op_type == "ReduceMax" else Reduce.MEAN
+    return Pool(*_made(node, image.extent[:1], True, image), window=_whole(image), reduce=reduce)
+
+
+def _slice(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    """x[:, :, ::2, ::2] is a pool with a window of one pixel."""
+    starts, axes, strides = setting(node, "starts", 1), setting(node, "axes", 3), setting(node, "steps", 4)
+    why = "it does more than skip pixels"
+    require(len(shape) == 3 and axes and strides and not any(starts) and min(strides) > 0, why)
+    along = {axis % 4: stride for axis, stride in zip(axes, strides, strict=True)}
+    window = Window(Slide(stride=along.get(2, 1)), Slide(stride=along.get(3, 1)))
+    require((shape[0], *window.outputs(*shape[1:])) == result, why)
+    return Pool(*_made(node, result, False, images.image(node.inputs[0], False)), window=window, reduce=Reduce.MAX)
+
+
+def _pad(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    rank, listed, mode = len(shape) + 1, setting(node, "pads", 1), attribute(node, "mode", "constant")
+    require(mode == "constant", f"its mode is {mode!r}")
+    require(min(listed) >= 0, "it crops")
+    require(rank in (3, 4), _RANK)
+    axes = setting(node, "axes", 3) or range(rank)
+    pads = {axis % rank: (listed[i], listed[len(axes) + i]) for i, axis in enumerate(axes)}
+    channels_last = images.is_channels_last(node.inputs[0])
+    sides = [pads.get(axis, (0, 0)) for axis in range(1, rank)]
+    channels = sides.pop(-1 if channels_last else 0)
+    pixels = Window(*[Slide()] * (2 - len(sides)), *(Slide(before=before, after=after) for before, after in sides))
+    require(not (any(channels) and pixels.padded), "it pads both channels and pixels")
+    fill, image = float(np.ravel(setting(node, "value", 2, 0.0))[0]), images.image(node.inputs[0], channels_last)
+    return Pad(*_made(node, result, channels_last, image), fill=fill, pixels=pixels, first_channel=channels[0])
+
+
+def _concat(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    axis, given = attribute(node, "axis") % (len(shape) + 1), activations(node)
+    channels_last = axis == len(shape) and any(map(images.is_channels_last, given))
+    require(len(given) == len(node.inputs) <= MAX_INPUTS, f"it joins a constant, or more than {MAX_INPUTS} tensors")
+    require(channels_last or axis == 1, "it joins along another axis than the channels")
+    return Concat(*_made(node, result, channels_last, *(images.image(value, channels_last) for value in given)))
+
+
+def _softmax(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
+    require(len(shape) == 1 and attribute(node, "axis", 1) in (1, -1), "it is not over the rows of a matrix")
+    return Softmax(*_made(node, shape, True, images.image(node.inputs[0], True)))
+
+
+def _made(
+    node: ir.Node, shape: Shape, channels_last: bool, *inputs: Tensor
+) -> tuple[ir.Value, Extent, bool, list[Tensor]]:
+    """What every kind of tensor begins with."""
+    return node.outputs[0], extent_of(shape, channels_last), channels_last, list(inputs)
+
+
+def _whole(image: Tensor) -> Window:
+    return Window(Slide(image.extent.height), Slide(image.extent.width))
+
+
+READERS: dict[str, Callable[[Any, ir.Node, Shape, Shape], Tensor]] = {
+    **{"Concat": _concat, "Conv": _conv, "Gemm": _dense, "MatMul": _dense, "Pad": _pad, "Slice": _slice},
+    **dict.fromkeys(["AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"], _pool),
+    **dict.fromkeys(["ReduceMax", "ReduceMean"], _reduce),
+    **dict.fromkeys(["LogSoftmax", "Softmax"], _softmax),
+}

@@ -1,0 +1,126 @@
+"""The source graph as the converter sees it: images, and the few kinds of operation that make one from others.
+
+A Transpose, Flatten or Reshape makes no new image. It gives another view of the same one, which is how NHWC graphs and
+flattened inputs lose their layout nodes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.core.layers import UNIT_WINDOW, Array, Reduce, Window
+
+
+class Extent(NamedTuple):
+    channels: int
+    height: int = 1
+    width: int = 1
+
+
+@dataclass(eq=False)
+class Tensor:
+    """The base class is an image that the host provides: a graph input, or the result of a node that is not ours."""
+
+    value: ir.Value  # where it first appears
+    extent: Extent
+    channels_last: bool  # in that value
+    inputs: list[Tensor] = field(default_factory=list)
+    consumers: list[Tensor | None] = field(default_factory=list, init=False)  # None is the host
+
+    @property
+    def node(self) -> ir.Node:
+        node = self.value.producer()
+        assert node is not None
+        return node
+
+    @property
+    def name(self) -> str:
+        return self.node.name or str(self.value.name)
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        assert self.value.dtype is not None
+        return self.value.dtype.numpy()
+
+    @property
+    def is_float(self) -> bool:
+        return self.value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+@dataclass(eq=False, kw_only=True)
+class Map(Tensor):
+    """One elementwise node, whose result is a function, for each channel, of one element of `root`."""
+
+    operands: list[Tensor | Array | None]  # the node's inputs; a constant is a scalar or has an entry for each channel
+    root: Tensor
+    parent: Tensor  # the last tensor through which every path from the root passes
+    depth: int  # of parents
+
+
+@dataclass(eq=False, kw_only=True)
+class Linear(Tensor):
+    """Conv, Gemm or MatMul with constant weights: `gain * (weights · input) + bias`."""
+
+    weights: Array  # [channels, filter height, filter width, input channels of a group]
+    window: Window
+    groups: int = 1
+    gain: float = 1.0
+    bias: Array
+
+
+@dataclass(eq=False, kw_only=True)
+class Pool(Tensor):
+    window: Window
+    reduce: Reduce
+
+
+@dataclass(eq=False, kw_only=True)
+class Pad(Tensor):
+    """Constant padding of either the pixels or the channels."""
+
+    fill: float
+    pixels: Window = UNIT_WINDOW
+    first_channel: int = 0
+
+    @property
+    def pads_channels(self) -> bool:
+        return self.extent.channels != self.inputs[0].extent.channels
+
+
+class Sum(Tensor):
+    """Of two images that have different roots."""
+
+
+class Concat(Tensor):
+    """Along the channels."""
+
+
+class Softmax(Tensor):
+    """Or LogSoftmax, over the channels."""
+
+
+class View(NamedTuple):
+    """A value's elements are the image's in NHWC or NCHW order, whatever its shape."""
+
+    tensor: Tensor
+    channels_last: bool
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    return tensor.root if isinstance(tensor, Map) else tensor
+
+
+def tensors_between(start: Tensor, end: Tensor) -> list[Tensor]:
+    """Those after `start` that `end` is computed from, and `end`, each after its inputs."""
+    ordered: dict[Tensor, None] = {start: None}
+    pending = [end]
+    while pending:
+        if missing := [source for source in pending[-1].inputs if source not in ordered and pending[-1] not in ordered]:
+            pending.append(missing[0])
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)[1:]

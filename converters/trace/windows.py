@@ -1,0 +1,42 @@
+"""The geometry of convolutions and pools, from the several ways in which ONNX spells it."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from bnnrt.converters.graph import attribute
+from bnnrt.core.layers import Slide, Window, ceil_div
+
+
+def window_of(node: ir.Node, sizes: Sequence[int], lengths: Sequence[int], outputs: Sequence[int]) -> Window | None:
+    """For one or two spatial axes of these `lengths`, which give these `outputs`. One axis is taken as the width."""
+    rank = len(sizes)
+    strides, dilations = attribute(node, "strides", [1] * rank), attribute(node, "dilations", [1] * rank)
+    pads, auto_pad = attribute(node, "pads", [0] * 2 * rank), attribute(node, "auto_pad", "NOTSET")
+    slides = []
+    for axis, length in enumerate(lengths):
+        slide = Slide(sizes[axis], strides[axis], dilations[axis], pads[axis], pads[rank + axis])
+        span = (slide.size - 1) * slide.dilation + 1
+        if auto_pad.startswith("SAME"):
+            total = max(0, (ceil_div(length, slide.stride) - 1) * slide.stride + span - length)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            slide = slide._replace(before=before, after=total - before)
+        if attribute(node, "ceil_mode"):  # the last window hangs over the edge, but must start inside the image
+            if (outputs[axis] - 1) * slide.stride - slide.before >= length:
+                return None
+            slide = slide._replace(
+                after=max(slide.after, (outputs[axis] - 1) * slide.stride + span - length - slide.before)
+            )
+        if min(slide.before, slide.after) < 0 or slide.outputs(length) != outputs[axis] or outputs[axis] < 1:
+            return None
+        slides.append(slide)
+    return Window(*[Slide()] * (2 - rank), *slides)
+
+
+def with_padding(window: Window, padding: Window) -> Window:
+    return Window(
+        *(
+            own._replace(before=own.before + more.before, after=own.after + more.after)
+            for own, more in zip(window, padding, strict=True)
+        )
+    )

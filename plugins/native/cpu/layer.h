@@ -1,0 +1,79 @@
+// A portable layer, as bnnrt/core/layers.py describes it and docs/ops.md specifies it.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include "tensor.h"
+
+namespace bnnrt {
+
+enum class Core { kBinary, kDirect, kPool, kSoftmax, kLogSoftmax };
+enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary };
+enum class Reduce { kMax, kMean, kMeanInside };
+enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign };
+
+struct Port {
+  Encoding encoding;
+  int channels, height, width;
+  bool channels_last;
+
+  bool packed() const { return encoding >= Encoding::kSigns; }
+  int planes() const { return encoding == Encoding::kTernary ? 2 : 1; }
+  int low() const { return encoding == Encoding::kFlags ? 0 : -1; }
+  int gain() const { return encoding == Encoding::kSigns ? 2 : 1; }
+  int words() const { return ceil_div(channels, 32); }  // of one plane
+  int depth() const { return packed() ? planes() * words() : channels; }
+  int64_t pixels() const { return int64_t(height) * width; }
+  int64_t elements() const { return pixels() * depth(); }
+  Element element() const {
+    return packed() ? Element::kInt32 : encoding == Encoding::kFloat16 ? Element::kFloat16 : Element::kFloat32;
+  }
+};
+
+struct Slide {
+  int size = 1, stride = 1, dilation = 1, before = 0, after = 0;
+
+  int input(int output, int tap) const { return output * stride + tap * dilation - before; }
+};
+
+struct Window {
+  Slide y, x;
+
+  int taps() const { return y.size * x.size; }
+};
+
+struct Shortcut {
+  Port port;
+  int first, count;
+  Window window;
+  Reduce reduce;
+};
+
+struct Layer {
+  // An attribute's integers by its name, or none where the node lacks it.
+  using Attributes = std::function<std::vector<int64_t>(const char*)>;
+
+  // Throws unless the attributes describe a layer that is safe to run.
+  Layer(std::string_view op, const Attributes& attributes);
+
+  bool has_weights() const { return core == Core::kBinary || core == Core::kDirect; }
+  int rows(Step step) const { return step == Step::kSign ? bits->planes() + 2 : step != Step::kShortcut; }
+  int table_rows() const;
+  std::vector<Port> operands() const;
+  std::vector<TensorType> results(int64_t batch) const;
+
+  Core core;
+  std::vector<Port> inputs;
+  int channels, height, width;  // of the core's result
+  int groups, pad_value;
+  Reduce reduce;
+  Window window, pool;
+  std::vector<Step> steps;
+  std::optional<Shortcut> shortcut;
+  std::optional<Port> values, bits;
+  std::vector<int64_t> values_shape;
+};
+
+}  // namespace bnnrt

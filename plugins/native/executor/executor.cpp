@@ -1,0 +1,189 @@
+#include "executor/executor.h"
+
+#include <algorithm>
+#include <string>
+
+namespace bnnrt {
+
+using cuda::check;
+using cuda::driver;
+
+namespace {
+
+// Every kernel takes a prefix of this: see Arguments in plugins/cuda/layer.cuh.
+struct Arguments {
+  int batch;
+  const void* pointers[Launch::kMaxPointers];
+};
+
+int device_attribute(int attribute) {
+  int device, value;
+  check(driver().context_device(&device), "finding the GPU");
+  check(driver().device_attribute(&value, attribute, device), "querying the GPU");
+  return value;
+}
+
+// Only the very architecture serves: the tiles are sized for its shared memory.
+const Target& target_for(const Program& program, int sm) {
+  std::string held;
+  for (const Target& target : program.targets) {
+    if (target.sm == sm) return target;
+    held += " sm_" + std::to_string(target.sm);
+  }
+  fail("this GPU is sm_", sm, " and the model holds code for", held, ": run `bnnrt compile --arch sm_", sm,
+       "` on the converted model");
+}
+
+bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+
+size_t bytes_of(const TensorType& sample, int batch) {
+  return batch * product(sample.shape) * (sample.element == Element::kFloat16 ? 2 : 4);
+}
+
+// Aligned memory that stands in for a host's tensors. Triton's shared memory puts them wherever its client chooses.
+class Copies {
+ public:
+  explicit Copies(cuda::Stream stream) : stream_(stream) {}
+  Copies(const Copies&) = delete;
+  ~Copies() {
+    for (void* block : blocks_) driver().free(block, stream_);
+  }
+
+  void* allocate(size_t bytes) {
+    void* block;
+    check(driver().allocate(&block, bytes, stream_), "allocating an aligned copy");
+    return blocks_.emplace_back(block);
+  }
+
+  void* copy(void* to, const void* from, size_t bytes) const {
+    check(driver().copy(to, from, bytes, stream_), "copying a tensor that is not aligned");
+    return to;
+  }
+
+ private:
+  cuda::Stream stream_;
+  std::vector<void*> blocks_;
+};
+
+}  // namespace
+
+// A target's code in one context.
+struct Executor::Loaded {
+  struct Unload {
+    cuda::Context context;
+    void operator()(cuda::Module module) const {
+      if (driver().push_context(context) != 0) return;  // the context is gone, and the module with it
+      driver().unload_module(module);
+      cuda::Context popped;
+      driver().pop_context(&popped);
+    }
+  };
+
+  // The context must be current.
+  Loaded(const Program& program, cuda::Context context)
+      : context(context),
+        target(target_for(program, 10 * device_attribute(cuda::kComputeMajor) + device_attribute(cuda::kComputeMinor))),
+        multiprocessors(device_attribute(cuda::kMultiprocessorCount)) {
+    for (std::string_view cubin : target.cubins) {
+      cuda::Module module;
+      check(driver().load_module(&module, std::string(cubin).c_str()), "loading a kernel");  // the copy is aligned
+      modules.emplace_back(module, Unload{context});
+      check(driver().module_function(&functions.emplace_back(), module, "bnnrt_kernel"), "finding a kernel");
+    }
+    for (const Launch& launch : target.launches)
+      check(
+          driver().set_function_attribute(functions[launch.kernel], cuda::kMaxDynamicSharedBytes, launch.shared_bytes),
+          "reserving shared memory");
+  }
+
+  cuda::Context context;
+  const Target& target;
+  int multiprocessors;
+  std::vector<std::unique_ptr<cuda::ModuleHandle, Unload>> modules;
+  std::vector<cuda::Function> functions;
+};
+
+Executor::Executor(std::vector<int32_t> words) : program_(std::move(words)) {}
+Executor::~Executor() = default;
+
+const Executor::Loaded& Executor::loaded(cuda::Stream stream) const {
+  cuda::Context context;
+  check(driver().stream_context(stream, &context), "finding the stream's CUDA context");
+  const std::lock_guard lock(mutex_);
+  std::unique_ptr<Loaded>& slot = contexts_[context];
+  if (!slot) {
+    const cuda::ContextScope scope(context);
+    slot = std::make_unique<Loaded>(program_, context);
+  }
+  return *slot;
+}
+
+void Executor::enqueue(int batch, const void* const* inputs, void* const* outputs, void* workspace,
+                       cuda::Stream stream) const {
+  require(batch >= 0 && batch <= program_.max_batch, "a batch of ", batch, " is past this model's limit of ",
+          program_.max_batch);
+  if (batch == 0) return;
+  const Loaded& code = loaded(stream);
+  const cuda::ContextScope scope(code.context);
+  const size_t input_count = program_.inputs.size(), output_count = program_.outputs.size();
+  if (std::all_of(inputs, inputs + input_count, is_aligned) && std::all_of(outputs, outputs + output_count, is_aligned))
+    return launch(code, batch, inputs, outputs, workspace, stream);
+
+  Copies copies(stream);
+  std::vector<const void*> reads(inputs, inputs + input_count + 1);
+  std::vector<void*> writes(outputs, outputs + output_count);
+  for (size_t i = 0; i < input_count; ++i)
+    if (const size_t bytes = bytes_of(program_.inputs[i], batch); !is_aligned(inputs[i]))
+      reads[i] = copies.copy(copies.allocate(bytes), inputs[i], bytes);
+  for (size_t i = 0; i < output_count; ++i)
+    if (!is_aligned(outputs[i])) writes[i] = copies.allocate(bytes_of(program_.outputs[i], batch));
+  launch(code, batch, reads.data(), writes.data(), workspace, stream);
+  for (size_t i = 0; i < output_count; ++i)
+    if (writes[i] != outputs[i]) copies.copy(outputs[i], writes[i], bytes_of(program_.outputs[i], batch));
+}
+
+void Executor::launch(const Loaded& code, int batch, const void* const* inputs, void* const* outputs, void* workspace,
+                      cuda::Stream stream) const {
+  const auto at = [](const void* base, int64_t bytes) -> const void* {
+    require(base && is_aligned(base), "a buffer is missing or not aligned to 16 bytes");
+    return static_cast<const char*>(base) + bytes;
+  };
+  const auto resolve = [&](const Pointer& pointer) -> const void* {
+    switch (pointer.space) {
+      case Pointer::Space::kInput:
+        return at(inputs[pointer.position], 0);
+      case Pointer::Space::kOutput:
+        return at(outputs[pointer.position], 0);
+      case Pointer::Space::kConstants:
+        return at(inputs[program_.inputs.size()], pointer.position);
+      case Pointer::Space::kWorkspace:
+        return at(workspace, pointer.position * round_up(batch, 8));
+      default:
+        return nullptr;
+    }
+  };
+
+  // From sm_90 on, a kernel fetches its constants while the one before it drains. The first may not: what ran before
+  // it is the host's, and could be writing those constants.
+  cuda::LaunchAttribute overlap{cuda::kProgrammaticStreamSerialization, {1}};
+  bool first = true;
+  for (const Launch& launch : code.target.launches) {
+    if (batch < launch.min_batch || batch > launch.max_batch) continue;
+    Arguments arguments{batch, {}};
+    std::transform(launch.pointers.begin(), launch.pointers.end(), arguments.pointers, resolve);
+    int64_t blocks = ceil_div(batch * launch.items, launch.items_per_block);
+    if (launch.blocks_per_sm)
+      blocks = std::min<int64_t>(blocks, std::max(1, launch.blocks_per_sm * code.multiprocessors / launch.grid_y));
+    const cuda::LaunchConfig config{{unsigned(blocks), unsigned(launch.grid_y), 1},
+                                    {unsigned(launch.threads), 1, 1},
+                                    unsigned(launch.shared_bytes),
+                                    stream,
+                                    &overlap,
+                                    !first && code.target.sm >= 90};
+    void* parameters[] = {&arguments};
+    check(driver().launch(&config, code.functions[launch.kernel], parameters, nullptr), "launching a kernel");
+    first = false;
+  }
+}
+
+}  // namespace bnnrt

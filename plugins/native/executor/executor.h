@@ -1,0 +1,40 @@
+// Runs a program on a host's stream, in the host's memory. Every host goes through this one class.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "executor/driver.h"
+#include "executor/program.h"
+
+namespace bnnrt {
+
+// Safe to share between threads, streams and contexts.
+class Executor {
+ public:
+  // Touches no device.
+  explicit Executor(std::vector<int32_t> words);
+  ~Executor();
+
+  const Program& program() const { return program_; }
+
+  // Loads the code into the stream's context (for a null stream, the current one), unless it is there already.
+  void load(cuda::Stream stream) const { loaded(stream); }
+
+  // `inputs` ends with the constants. After load(), this only launches: it may be captured into a CUDA graph.
+  // A tensor that is not aligned to 16 bytes goes through a copy, which is allocated in the order of the stream.
+  void enqueue(int batch, const void* const* inputs, void* const* outputs, void* workspace, cuda::Stream stream) const;
+
+ private:
+  struct Loaded;
+  const Loaded& loaded(cuda::Stream stream) const;
+  void launch(const Loaded& code, int batch, const void* const* inputs, void* const* outputs, void* workspace,
+              cuda::Stream stream) const;
+
+  Program program_;
+  mutable std::mutex mutex_;
+  mutable std::map<cuda::Context, std::unique_ptr<Loaded>> contexts_;
+};
+
+}  // namespace bnnrt

@@ -1,0 +1,47 @@
+// The executor's C interface, which the `native` backend calls. A function returns null, or a message that lasts until
+// the thread's next failure.
+#include <string>
+
+#include "cpu/cpu_products.h"
+#include "executor/executor.h"
+
+namespace {
+
+template <class Action>
+const char* guarded(Action action) noexcept {
+  thread_local std::string message;
+  try {
+    action();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+}  // namespace
+
+using bnnrt::Executor;
+
+extern "C" {
+
+const char* bnnrt_open(const int32_t* words, size_t count, Executor** executor) {
+  return guarded([&] { *executor = new Executor({words, words + count}); });
+}
+
+void bnnrt_close(Executor* executor) { delete executor; }
+
+const char* bnnrt_load(const Executor* executor, bnnrt::cuda::Stream stream) {
+  return guarded([&] { executor->load(stream); });
+}
+
+const char* bnnrt_enqueue(const Executor* executor, int batch, const void* const* inputs, void* const* outputs,
+                          void* workspace, bnnrt::cuda::Stream stream) {
+  return guarded([&] { executor->enqueue(batch, inputs, outputs, workspace, stream); });
+}
+
+const char* bnnrt_cpu_kernels(const char** name) {
+  return guarded([&] { *name = bnnrt::cpu_products().name; });
+}
+
+}  // extern "C"

@@ -1,0 +1,93 @@
+"""Random graphs, converted and held against ONNX Runtime on the source. BNNRT_SEEDS=0:5000 chooses other seeds."""
+
+import os
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+
+import bnnrt
+from support.random_graphs import Graph
+
+SEEDS = range(*map(int, os.environ.get("BNNRT_SEEDS", "0:150").split(":")))
+
+
+def run_source(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    rows, batch = len(feeds["x0"]), session.get_inputs()[0].shape[0]
+    step = batch if isinstance(batch, int) else rows
+    parts = [session.run(None, {name: x[i : i + step] for name, x in feeds.items()}) for i in range(0, rows, step)]
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def converted(graph):
+    """By default a zero that looks like an accident is taken as +1, and the report says so. Here none is one."""
+    conversion = bnnrt.convert(graph.model())
+    if any(layer.zero_is_plus for layer in conversion.report.layers):
+        return bnnrt.convert(graph.model(), zero="exact")
+    return conversion
+
+
+def assert_same(seed, graph, model, rows):
+    feeds = graph.feeds(rows)
+    expected = run_source(Graph(seed, standard=True).model(), feeds)
+    got = bnnrt.load(model, "cpu").run(feeds)
+    assert list(got) == list(dict.fromkeys(graph.outputs))
+    for (name, array), wanted in zip(got.items(), expected, strict=True):
+        tolerance = 8 * np.finfo(graph.dtype).eps if name in graph.rounded else 0
+        np.testing.assert_allclose(array, wanted, tolerance, tolerance, equal_nan=False, err_msg=name, strict=True)
+
+
+def live_layers(seed):
+    """The binary layers, less those whose input is all zeros, as after a gamma of zero: one level makes no step."""
+    graph = Graph(seed, standard=True)
+    graph.outputs += [bits for _, bits in graph.binary]
+    seen = dict(zip(dict.fromkeys(graph.outputs), run_source(graph.model(), graph.feeds(12)), strict=True))
+    return [name for name, bits in graph.binary if seen[bits].any()]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_converts_and_computes_the_same(seed):
+    graph = Graph(seed)
+    conversion = converted(graph)
+    assert conversion.verification.passed
+    onnx.checker.check_model(conversion.model)
+    assert_same(seed, graph, conversion.model, 12)
+    assert_same(seed, graph, conversion.model, 1 if graph.batch == "N" else graph.batch)
+
+    wanted = [] if graph.dtype == np.float64 else live_layers(seed)
+    left = {layer.name: layer.reason for layer in conversion.report.layers if not layer.op.startswith("Binary")}
+    assert not {name: left[name] for name in wanted if name in left}
+    assert sum(node.op_type.startswith("Binary") for node in conversion.model.graph.node) >= len(wanted)
+
+
+def with_a_wrong_weight(model, layer):
+    """One bit of the middle tap of the layer's first filter."""
+    faulty = onnx.ModelProto.FromString(model.SerializeToString())
+    (stored,) = (t for t in faulty.graph.initializer if t.name in layer.input and t.data_type == onnx.TensorProto.INT32)
+    weights = numpy_helper.to_array(stored).copy()
+    weights[0, weights.shape[1] // 2, weights.shape[2] // 2, 0] ^= 1
+    stored.CopyFrom(numpy_helper.from_array(weights, stored.name))
+    return faulty
+
+
+def test_the_comparison_catches_one_wrong_bit():
+    """Not every time: a sign, a pool or a gamma of zero may hide the bit from every output."""
+    caught = []
+    for seed in range(12):
+        graph = Graph(seed)
+        model = converted(graph).model
+        assert_same(seed, graph, model, 12)
+        for layer in (node for node in model.graph.node if node.op_type.startswith("Binary")):
+            try:
+                assert_same(seed, graph, with_a_wrong_weight(model, layer), 12)
+                caught.append(False)
+            except AssertionError:
+                caught.append(True)
+    assert len(caught) > 20
+    assert np.mean(caught) > 0.6

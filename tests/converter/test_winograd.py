@@ -1,0 +1,141 @@
+"""Which float layers become WinogradConv, when, and what the report says."""
+
+import numpy as np
+import pytest
+
+import bnnrt
+from bnnrt import winograd
+from bnnrt.converters.prepare.fold import Folder
+from bnnrt.converters.prepare.read import read
+from bnnrt.converters.recognise import Classifier
+from bnnrt.converters.record import Record
+from bnnrt.core.layers import Form
+from support.networks import Net, assert_matches, convert_and_compare, float_3x3, ops, tower
+
+
+def before_a_binary_layer(channels=256):
+    net = Net(channels, 14, 14)
+    x = net.sign(net.norm(float_3x3(net, net.x, channels, channels, name="first"), channels))
+    return net, net.Conv(x, net.signs(8, channels, 3, 3))
+
+
+def decisions(model):
+    return {layer.name: layer for layer in Record.of(read(model)).layers}
+
+
+def test_always_takes_a_tower_with_all_that_follows_each_layer():
+    conversion = convert_and_compare(*tower(), winograd="always")
+    assert ops(conversion) == ["WinogradConv"] * 3
+    assert [layer.fused for layer in conversion.report.layers] == [
+        ["Relu"],
+        ["BatchNormalization", "Relu"],
+        ["Add", "Relu"],
+    ]
+    assert all(
+        layer.form in Form.__members__.values() and "cuDNN" in layer.winograd for layer in conversion.report.layers
+    )
+    assert bnnrt.convert(conversion.model, winograd="always").model == conversion.model
+
+
+def test_its_epilogue_packs_the_next_layers_bits():
+    net, y = before_a_binary_layer(40)
+    assert ops(bnnrt.convert(net.model(y), winograd="f6")) == ["WinogradConv", "BinaryConv"]
+
+
+@pytest.mark.parametrize(("rule", "why"), [("auto", "`compile` decides"), ("never", "--winograd never")])
+def test_convert_otherwise_leaves_it(rule, why):
+    conversion = convert_and_compare(*tower(), winograd=rule)
+    assert {(layer.op, layer.form, layer.winograd) for layer in conversion.report.layers} == {("Conv", None, why)}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "why"),
+    [
+        ({"strides": [2, 1]}, "it has a stride"),
+        ({"dilations": [1, 2]}, "it is dilated"),
+        ({"group": 2}, "it has groups"),
+    ],
+)
+def test_what_it_cannot_take_stays_with_the_reason(attributes, why):
+    net = Net(8, 9, 9)
+    conversion = convert_and_compare(
+        net, float_3x3(net, float_3x3(net, net.x, 8, 8, **attributes), 8, 8), winograd="always"
+    )
+    assert ops(conversion) == ["Conv", "WinogradConv"]
+    assert conversion.report.layers[0].winograd == why
+
+
+@pytest.mark.parametrize(("cudnn", "taken"), [(100, True), (1, False)])
+def test_auto_takes_a_layer_only_where_the_table_says_that_it_wins(monkeypatch, cudnn, taken):
+    times = dict.fromkeys([*Form, winograd.TOWER], 50) | {"f2": 20}
+    row = {"batch": 8, "side": 7, "channels": 24, "exact": times, "cudnn": {"fp32": cudnn}}
+    monkeypatch.setattr(winograd, "_table", lambda: {"arch": "sm_89", "layers": [row]})
+    net, y = tower()
+    compiled = bnnrt.compile(bnnrt.convert(net.model(y), verify=False).model, arch="sm_89")
+    assert ("Conv" not in [node.op_type for node in compiled.graph.node]) == taken
+    first = decisions(compiled)["first"]
+    assert (first.form, first.winograd) == ("f2" if taken else None, f"20 µs against cuDNN's {cudnn} at 8 × 7×7 × 24")
+
+
+def test_auto_leaves_a_gpu_that_was_not_measured(cli, tmp_path):
+    net, y = before_a_binary_layer()
+    bnnrt.convert(net.model(y), verify=False).save(tmp_path / "tower.onnx")
+    assert "not been measured on sm_80" in cli("compile", "tower.onnx", "-o", "gpu.onnx", "--arch", "sm_80")
+    cli.refuses("too late", "compile", "gpu.onnx", "-o", "again.onnx", "--arch", "sm_80", "--winograd", "always")
+
+
+def test_a_converted_model_takes_it_later():
+    net = Net(8, 6, 6)
+    x = net.Conv(net.sign(net.norm(float_3x3(net, net.x, 8, 8), 8)), net.signs(8, 8, 3, 3))
+    source = net.model(net.Conv(net.sign(net.norm(float_3x3(net, x, 8, 8), 8)), net.signs(8, 8, 3, 3)))
+    later = bnnrt.convert(bnnrt.convert(source, verify=False).model, winograd="always")
+    assert ops(later) == ["WinogradConv", "BinaryConv", "WinogradConv", "PackBits", "BinaryConv"]
+    assert [layer.op for layer in later.report.layers] == ["WinogradConv", "BinaryConv"] * 2
+    assert bnnrt.verify(source, later.model, inputs=net.inputs(2), backend="cpu").failures == []
+
+
+def test_forms_are_chosen_without_folding_or_classifying_again(monkeypatch):
+    net, y = tower()
+    source = net.model(net.Conv(y, net.rng.normal(size=(5, 24, 1, 1))))
+    converted, at_once = bnnrt.convert(source, verify=False).model, bnnrt.convert(source, winograd="f4").model
+    monkeypatch.delattr(Folder, "run")
+    monkeypatch.delattr(Classifier, "__init__")
+    later = bnnrt.convert(converted, winograd="f4")
+    assert ops(later) == ["WinogradConv"] * 3 + ["DirectConv"]
+    assert (later.model.graph.node, later.model.graph.initializer) == (at_once.graph.node, at_once.graph.initializer)
+    assert decisions(later.model) == decisions(at_once)
+
+
+def test_filters_too_deep_for_f4x4_get_another_form():
+    net = Net(400, 3, 3)
+    compiled = bnnrt.compile(net.model(float_3x3(net, net.x, 400, 8, name="deep")), arch="sm_75", winograd="f4x4")
+    assert decisions(compiled)["deep"].form != "f4x4"
+    assert "do not fit" in decisions(compiled)["deep"].winograd
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["exact", "fp16"])
+@pytest.mark.parametrize("form", Form)
+def test_each_form_is_verified_and_merging_changes_no_bit(form, precision):
+    net, y = tower(side=11)
+    source, x = net.model(y), net.inputs(5)
+    compiled = bnnrt.compile(source, winograd=form, precision=precision)
+    assert bnnrt.verify(source, compiled).failures == []
+    apart = bnnrt.load(source, "cuda", winograd=form, precision=precision, merge=False)
+    np.testing.assert_array_equal(bnnrt.load(compiled, "native")(x), apart(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tune", [(), (32,)])
+def test_auto_beside_a_binary_layer(tune):
+    net, y = before_a_binary_layer()
+    source = net.model(y)
+    compiled = bnnrt.compile(source, tune=tune)
+    assert ("here" in decisions(compiled)["first"].winograd) == bool(tune)
+    assert bnnrt.verify(source, compiled, inputs=net.inputs(4)).failures == []
+
+
+@pytest.mark.gpu
+def test_a_half_precision_model():
+    net, y = tower(dtype=np.float16)
+    assert_matches(net.model(y), bnnrt.compile(net.model(y), winograd="always"), net.inputs(3), "cuda", 4e-3)

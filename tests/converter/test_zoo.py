@@ -1,0 +1,66 @@
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import bnnrt
+from bnnrt.compiler import program_of
+from bnnrt.converters.graph.write import serialise
+from bnnrt.converters.prepare.read import read
+from bnnrt.models import zoo
+from bnnrt.runtimes.native import NativeModel
+
+BINARY_LAYERS = {"mlp-mnist": 4, "vgg-cifar": 8, "resnet14-cifar": 14, "alexnet": 7, "vgg16": 15, "resnet18": 18}
+BINARY_LAYERS |= {"birealnet18": 16, "reactnet-a": 31}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BINARY_LAYERS)
+def test_a_network_is_all_ours_and_its_signs_are_mixed(name):
+    conversion = bnnrt.convert(serialise(zoo.network(name)), strict=True, verify=False)
+    assert sum(layer.reason is None for layer in conversion.report.layers) == BINARY_LAYERS[name]
+    assert conversion.report.host_ops == {}
+
+    graph = conversion.model.graph
+    bits = [info for info in graph.value_info if info.type.tensor_type.elem_type == onnx.TensorProto.INT32]
+    graph.output.extend(bits)
+    model = bnnrt.load(conversion.model, "cpu")
+    outputs = model(np.random.default_rng(0).normal(size=(2, *model.inputs[0].shape[1:])))
+    most = 0.98 if name == "reactnet-a" else 0.85  # its signs follow an RPReLU, with no batch norm to centre them
+    for info in bits:
+        assert 0.15 < np.unpackbits(outputs[info.name].view(np.uint8)).mean() < most, info.name
+
+
+def variants(compiled):
+    """For each range of batches, a model that runs that range's kernels at any batch. Some begin at gigabytes."""
+    model = read(compiled)
+    (node,) = model.graph
+    program = program_of(node)
+    (code,) = program.targets
+    for start in {launch.min_batch for launch in code.launches}:
+        launches = [
+            launch._replace(min_batch=1, max_batch=program.max_batch)
+            for launch in code.launches
+            if launch.min_batch <= start <= launch.max_batch
+        ]
+        forced = replace(program, targets=(code._replace(launches=launches),))
+        node.attributes["program"] = ir.AttrTensor("program", ir.tensor(forced.encode()))
+        yield NativeModel(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["exact", "fp16"])
+@pytest.mark.parametrize("name", BINARY_LAYERS)
+def test_every_batch_variant_is_verified_and_merging_changes_no_bit(name, precision):
+    source = serialise(zoo.network(name))
+    converted = bnnrt.convert(source, verify=False).model
+    compiled = bnnrt.compile(converted, precision=precision)
+    assert bnnrt.verify(source, compiled).failures == []
+
+    apart = bnnrt.load(converted, precision=precision, merge=False)
+    samples = np.random.default_rng(0).standard_normal((131, *apart.inputs[0].shape[1:]), np.float32)
+    expected = apart(samples)
+    for model in variants(compiled):
+        np.testing.assert_array_equal(model.run_whole({"input": samples})["logits"], expected)

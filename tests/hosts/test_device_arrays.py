@@ -1,0 +1,235 @@
+"""Arrays that are already on the GPU, from each library."""
+
+import os
+import queue
+import subprocess
+import sys
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cuda.bindings import driver
+
+import bnnrt
+from bnnrt.models import EXAMPLE
+from bnnrt.runtimes import cuda
+from support import ROOT
+from support.networks import Net
+
+pytestmark = pytest.mark.gpu
+
+IMAGES = np.random.default_rng(0).integers(0, 2, (37, 1, 28, 28)).astype(np.float32)
+SPIN = 50_000_000  # cycles, for which a stream holds back the input
+
+
+@pytest.fixture(scope="module")
+def converted():
+    return bnnrt.convert(EXAMPLE, verify=False).model
+
+
+@pytest.fixture(scope="module")
+def expected(converted):
+    return bnnrt.load(converted, "cpu")(IMAGES)
+
+
+@pytest.fixture(scope="module", params=["native", "cuda"])
+def model(request, converted):
+    return bnnrt.load(converted, request.param)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_pytorch_on_the_callers_stream(model, expected, named):
+    torch = pytest.importorskip("torch")
+    images, late, stream = (
+        torch.from_numpy(IMAGES).cuda(),
+        torch.zeros(IMAGES.shape, device="cuda"),
+        torch.cuda.Stream(),
+    )
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(SPIN)
+        late.copy_(images)
+        logits = None if named else model(late)
+    logits = model(late, stream=stream) if named else logits
+    stream.synchronize()
+    np.testing.assert_array_equal(logits.cpu().numpy(), expected)
+    np.testing.assert_array_equal(model(images[4]).cpu().numpy(), expected[4:5])
+    assert model(images[:0]).shape == (0, 10)
+
+
+def test_cupy(model, expected):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        np.testing.assert_array_equal(model(cupy.asarray(IMAGES)).get(), expected)
+    np.testing.assert_array_equal(model(cupy.asarray(IMAGES)).get(), expected)
+
+
+def test_a_library_that_speaks_only_dlpack(model, expected):
+    cupy = pytest.importorskip("cupy")
+
+    class Foreign:
+        array = cupy.asarray(IMAGES)
+        __dlpack__, __dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    np.testing.assert_array_equal(cupy.asarray(model(Foreign())).get(), expected)
+
+
+def test_a_library_with_an_old_array_interface(model, expected):
+    cupy = pytest.importorskip("cupy")
+
+    array = cupy.asarray(IMAGES)
+    fields = {"version": 2, "shape": array.shape, "typestr": array.dtype.str, "data": (array.data.ptr, False)}
+    logits = model(SimpleNamespace(__cuda_array_interface__=fields))
+    np.testing.assert_array_equal(cupy.from_dlpack(logits).get(), expected)
+
+
+def test_an_array_that_is_not_aligned_is_copied(model, expected):
+    cupy = pytest.importorskip("cupy")
+    images = cupy.asarray(np.r_[np.float32(0), IMAGES.ravel()])[1:].reshape(IMAGES.shape)
+    np.testing.assert_array_equal(model(images).get(), expected)
+
+
+@pytest.fixture(scope="module")
+def native(converted):
+    """The `cuda` backend waits for its runs."""
+    model = bnnrt.load(converted, "native")
+    model(IMAGES)
+    return model
+
+
+def busy_stream():
+    cuda.gpu().enter()
+    torch, stream = pytest.importorskip("torch"), cuda.Stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+        torch.cuda._sleep(20 * SPIN)
+    return stream
+
+
+def test_an_input_lives_until_it_has_been_read_and_no_longer(native, expected):
+    """Only the capsule owns this producer's memory."""
+    cupy, when_freed = pytest.importorskip("cupy"), queue.SimpleQueue()
+    arrays, stream = [cupy.asarray(IMAGES)], busy_stream()
+    weakref.finalize(arrays[0], lambda: when_freed.put(driver.cuStreamQuery(stream.handle)))
+
+    class Foreign:
+        def __dlpack__(self, **options):
+            return arrays.pop().__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+    logits = native(Foreign(), stream=stream)
+    assert when_freed.get(timeout=60) == (driver.CUresult.CUDA_SUCCESS,)
+    np.testing.assert_array_equal(cupy.asarray(logits).get(), expected)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_pytorch_may_drop_an_input_at_once(native, expected, named):
+    torch = pytest.importorskip("torch")
+    images, stream = torch.from_numpy(IMAGES).cuda(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        native(torch.zeros_like(images))
+        torch.cuda.synchronize()
+        torch.cuda._sleep(4 * SPIN)
+        logits = None if named else native(images)
+    logits, address = native(images, stream=stream) if named else logits, images.data_ptr()
+    del images
+    others = [torch.ones(IMAGES.shape, device="cuda") for _ in range(20)]
+    assert stream.query() or address not in [other.data_ptr() for other in others]
+    stream.synchronize()
+    np.testing.assert_array_equal(logits.cpu().numpy(), expected)
+
+
+def test_pytorch_can_capture_a_call(native, expected):
+    torch = pytest.importorskip("torch")
+    images, graph = torch.zeros(IMAGES.shape, device="cuda"), torch.cuda.CUDAGraph()
+    native(images)
+    with torch.cuda.graph(graph):
+        logits = native(images)
+    images.copy_(torch.from_numpy(IMAGES))
+    graph.replay()
+    np.testing.assert_array_equal(logits.cpu().numpy(), expected)
+
+
+@pytest.fixture(scope="module")
+def jax():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module = pytest.importorskip("jax")
+    if module.default_backend() != "gpu":
+        pytest.skip("needs JAX's CUDA plugin")
+    return module
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_we_wait_for_jax(jax, model, expected, named, monkeypatch):
+    """It can order only a stream that it is told of. An allocation may wait too, so the values alone prove little."""
+
+    @jax.jit
+    def late(images, square):
+        for _ in range(40):
+            square = jax.numpy.tanh(square @ square)
+        return images + square[0, 0]
+
+    stream, zeros = cuda.Stream() if named else None, jax.numpy.zeros((8192, 8192))
+    model(late(jax.numpy.asarray(1 - IMAGES), zeros).block_until_ready(), stream=stream)
+    told, export = [], type(zeros).__dlpack__
+    monkeypatch.setattr(
+        type(zeros), "__dlpack__", lambda x, **given: told.append(given["stream"]) or export(x, **given)
+    )
+    logits = model(late(jax.numpy.asarray(IMAGES), zeros), stream=stream)
+    assert told == [stream.handle if named else 1]
+    np.testing.assert_array_equal(jax.numpy.asarray(logits), expected)
+    assert isinstance(logits, jax.Array)
+
+
+@pytest.mark.parametrize("way", ["its own array", "DLPack", "the array interface"])
+def test_jax_waits_for_us(jax, native, expected, way):
+    def doubled(images, stream):
+        foreign = SimpleNamespace(__dlpack__=images.__dlpack__, __dlpack_device__=images.__dlpack_device__)
+        logits = native(images if way == "its own array" else foreign, stream=stream)
+        return np.asarray(double(jax.dlpack.from_dlpack(logits) if way == "DLPack" else jax.numpy.asarray(logits)))
+
+    double = jax.jit(lambda y: 2 * y)
+    images, others = (jax.numpy.asarray(x).block_until_ready() for x in (IMAGES, 1 - IMAGES))
+    doubled(others, None)
+    np.testing.assert_array_equal(doubled(images, busy_stream()), 2 * expected)
+
+
+def test_jax_may_donate_an_input_at_once(jax, native, expected):
+    clear = jax.jit(lambda x: 0 * x, donate_argnums=0)
+    clear(jax.numpy.asarray(IMAGES))
+    images, stream = jax.numpy.asarray(IMAGES).block_until_ready(), busy_stream()
+    logits = native(images, stream=stream)
+    assert not np.asarray(clear(images)).any()
+    stream.wait()
+    np.testing.assert_array_equal(jax.numpy.asarray(logits), expected)
+
+
+def test_another_layout_type_or_shape_is_refused(model):
+    cupy = pytest.importorskip("cupy")
+    images = cupy.asarray(IMAGES)
+    for cause, array in (
+        ("not contiguous", images[::2]),
+        ("must be float32", images.astype("f2")),
+        ("shape", images[:, :, 1:].copy()),
+    ):
+        with pytest.raises(bnnrt.BnnrtError, match=cause):
+            model(array)
+
+
+def test_an_output_with_rows_of_its_own_is_not_overrun():
+    cupy, net = pytest.importorskip("cupy"), Net(8)
+    model = bnnrt.load(net.model(net.Reshape(net.MatMul(net.sign(net.x), net.signs(8, 6)), [-1, 3])), "cuda")
+    assert model(net.inputs(4)).shape == (8, 3)
+    with pytest.raises(bnnrt.BnnrtError, match=r"(?i)shape"):
+        model(cupy.asarray(net.inputs(4)))
+
+
+def test_the_pycuda_example():
+    pytest.importorskip("pycuda")
+    example = ROOT / "examples/with_pycuda.py"
+    assert (
+        subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout
+        == "GPUArray [1 7]\n"
+    )

@@ -1,0 +1,70 @@
+"""The native library's parsers on seeded mutations of real programs and attributes, under ASan and UBSan."""
+
+import random
+import subprocess
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bnnrt.core import nodes
+from bnnrt.plugins.specialiser.assemble import assemble_alone
+from bnnrt.plugins.specialiser.target import Precision, Target
+from support import ROOT
+from support.layer_cases import CASES
+
+EDGES = [0, 1, 2, 3, -1, 7, 31, 32, 33, 255, 65535, 65536, 2**24, 2**24 + 1, 2**30, 2**31 - 1, -(2**31)]
+
+
+def mutated(fields, rng, edges):
+    fields = list(fields)
+    for _ in range(rng.choice([1, 1, 1, 2, 4])):
+        at = rng.randrange(len(fields) + 1)
+        near = [field + rng.choice([-2, -1, 1, 2]) for field in fields[at : at + 1]]
+        fields[at : at + rng.choice([1] * 8 + [0, 999])] = rng.choice([near, near, [rng.choice(edges)], []])
+    return fields
+
+
+def programs(rng):
+    program, _ = assemble_alone(CASES["conv-overlapping-pool"], Target(89), Precision.EXACT)
+    short = tuple(code._replace(cubins=tuple(cubin[:5] for cubin in code.cubins)) for code in program.targets)
+    words = replace(program, targets=short).encode().tolist()
+    for index in range(20_000):
+        own = np.array(mutated(words, rng, EDGES) if index else words).astype(np.int32)
+        if len(own) > 2 and index % 10 != 9:  # most get past the checksum
+            own.view(np.uint32)[2] = zlib.crc32(own[3:])
+        yield f"program {len(own)} {' '.join(map(str, own))}"
+
+
+def layers(rng):
+    for layer in CASES.values():
+        for index in range(100):
+            fields = {own.name: own.value for own in nodes.attributes(layer) if own.name != "form"}
+            for name in rng.sample(sorted(fields), rng.choice([1, 1, 2])) if index else ():
+                fields[name] = mutated(fields[name], rng, [*EDGES, 2**40, 2**62, -(2**62)])
+            yield " ".join(
+                [layer.op, *(f"{name} {len(own)} {' '.join(map(str, own))}" for name, own in fields.items())]
+            )
+
+
+@pytest.mark.slow
+def test_every_case_is_taken_or_refused_and_none_is_undefined(tmp_path):
+    native = ROOT / "plugins/native"
+    sources = [
+        native / f"{name}.cpp" for name in ("executor/program", "cpu/layer", "cpu/cpu_layer", "cpu/cpu_products")
+    ]
+    flags = ["-std=c++17", "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{native}"]
+    subprocess.run(
+        ["c++", *flags, ROOT / "tests/support/native/replay_parsers.cpp", *sources, "-o", tmp_path / "replay"],
+        check=True,
+    )
+    for generate in (programs, layers):
+        cases = list(generate(random.Random(0)))
+        done = subprocess.run(tmp_path / "replay", input="\n".join(cases), capture_output=True, text=True)
+        verdicts = done.stdout.splitlines()
+        assert (done.returncode, len(verdicts)) == (0, len(cases)), (
+            f"{cases[len(verdicts) % len(cases)]}\n{done.stderr}"
+        )
+        assert verdicts[0] == "taken"
+        assert 0.05 < verdicts.count("taken") / len(cases) < 0.8

@@ -1,0 +1,191 @@
+"""Each plugin through TensorRT's life cycle, in a host that is compiled against NVIDIA's own headers."""
+
+import ctypes
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import bnnrt
+from bnnrt import compiler
+from bnnrt.converters.prepare.read import read
+from bnnrt.core import nodes
+from bnnrt.models import EXAMPLE
+from bnnrt.plugins import reference
+from bnnrt.plugins.specialiser.target import Target
+from bnnrt.runtimes import cuda
+from support import ROOT
+from support.layer_cases import CASES, assert_same, model_of, operands_of
+
+INCLUDES = os.environ.get("BNNRT_TENSORRT_INCLUDE")
+TYPES = {0: np.dtype(np.float32), 1: np.dtype(np.float16), 3: np.dtype(np.int32)}
+MAX_BATCH = 300
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not INCLUDES, reason="BNNRT_TENSORRT_INCLUDE does not name the TensorRT and CUDA headers"),
+]
+
+
+class TensorDesc(ctypes.Structure):
+    _fields_ = (
+        ("rank", ctypes.c_int32),
+        ("sizes", ctypes.c_int64 * 8),
+        ("type", ctypes.c_int32),
+        ("format", ctypes.c_int32),
+        ("scale", ctypes.c_float),
+    )
+
+    @classmethod
+    def of(cls, dtype, shape):
+        return cls(len(shape), shape, next(code for code in TYPES if TYPES[code] == dtype))
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    source, built = ROOT / "tests/support/native/tensorrt_host.cpp", tmp_path_factory.mktemp("host") / "host.so"
+    includes = [f"-isystem{folder}" for folder in INCLUDES.split(";")]
+    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", *includes, source, "-o", built], check=True)
+    library = ctypes.CDLL(built)
+    library.host_build.restype, library.host_tensor.restype = ctypes.c_char_p, ctypes.POINTER(TensorDesc)
+    library.host_workspace_bytes.restype = ctypes.c_size_t
+    library.host_another_context.restype = ctypes.c_void_p
+    return library
+
+
+def attempt(host, node, words=None, more_weights=0):
+    program, engine = compiler.program_of(node), ctypes.c_void_p()
+    inputs = [TensorDesc.of(tensor.dtype, (-1, *tensor.shape)) for tensor in program.inputs]
+    inputs.append(TensorDesc.of(np.int32, (program.constant_words + more_weights,)))
+    words = program.encode() if words is None else words
+    failure = host.host_build(
+        bytes(bnnrt.library_path()),
+        node.op_type.encode(),
+        words.ctypes,
+        words.size,
+        (TensorDesc * len(inputs))(*inputs),
+        len(inputs),
+        ctypes.c_int64(MAX_BATCH),
+        ctypes.byref(engine),
+    )
+    return engine, failure
+
+
+def build(host, node):
+    engine, failure = attempt(host, node)
+    assert failure is None
+    return engine
+
+
+def run(host, engine, node, operands, captured):
+    assert host.host_set_batch(engine, ctypes.c_int64(len(operands[0]))) == 0
+    stream, given = cuda.Stream(), [*operands, compiler.constants_of(node)]
+    described = [host.host_tensor(engine, len(given) + i).contents for i in range(len(node.outputs))]
+    results = [np.empty(desc.sizes[: desc.rank], TYPES[desc.type]) for desc in described]
+    buffers = [cuda.Buffer(array.nbytes) for array in (*given, *results)]
+    workspace = cuda.Buffer(host.host_workspace_bytes(engine))
+    for buffer in (*buffers, workspace):
+        stream.fill(buffer, 0x5B)
+    for buffer, array in zip(buffers, given, strict=False):
+        stream.upload(buffer.address, array)
+
+    def enqueue():
+        addresses = (ctypes.c_void_p * len(buffers))(*(buffer.address for buffer in buffers))
+        assert host.host_enqueue(engine, addresses, *map(ctypes.c_void_p, (workspace.address, stream.handle))) == 0
+
+    if captured:
+        graph = cuda.Graph(stream, enqueue)
+        graph.launch()
+        graph.launch()
+    else:
+        enqueue()
+    return [
+        stream.download(b.address, like.shape, like.dtype)
+        for b, like in zip(buffers[len(given) : -1], results, strict=False)
+    ]
+
+
+def check_life_cycle(host, model, operands, expected):
+    cuda.gpu().enter()
+    compiler.add_gpu_code(model, [Target.parse(cuda.gpu().arch)])
+    (node,) = model.graph
+    engine = build(host, node)
+    for batch, captured in ((MAX_BATCH, True), (1, False), (37, False), (8, True)):
+        results = run(host, engine, node, [operand[:batch] for operand in operands], captured)
+        assert_same(results, [result[:batch] for result in expected])
+    host.host_free(engine)
+    return node
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "winograd",
+        "fc-odd",
+        "conv-overlapping-pool",
+        "residual-half",
+        "direct",
+        "pack",
+        "unpack",
+        "max-pool",
+        "softmax",
+        "log-softmax",
+    ],
+)
+def test_a_plugin_gives_the_references_results(host, name):
+    layer = CASES[name]
+    operands = operands_of(layer, MAX_BATCH)
+    check_life_cycle(host, model_of(layer), operands, reference.run(layer, operands))
+
+
+def test_merged_layers_give_the_references_results(host):
+    model = read(bnnrt.convert(EXAMPLE, verify=False).model)
+    image = (np.random.default_rng(0).integers(0, 256, (MAX_BATCH, 1, 28, 28)) / 256).astype(np.float32)
+    expected = [image]
+    for node in model.graph:
+        expected = reference.run(nodes.to_layer(node), expected)
+    assert check_life_cycle(host, model, [image], expected).op_type == nodes.FUSED_LAYERS
+
+
+def test_eight_contexts_run_one_plugin_at_once(host):
+    layer = CASES["conv-overlapping-pool"]
+    operands = operands_of(layer, MAX_BATCH)
+    expected = reference.run(layer, operands)
+    cuda.gpu().enter()
+    compiler.add_gpu_code(model := model_of(layer), [Target.parse(cuda.gpu().arch)])
+    engine = build(host, model.graph[0])
+
+    def work(seed):
+        cuda.gpu().enter()
+        context = ctypes.c_void_p(host.host_another_context(engine))
+        for batch in np.random.default_rng(seed).integers(1, MAX_BATCH, 20):
+            results = run(host, context, model.graph[0], [operand[:batch] for operand in operands], captured=False)
+            assert_same(results, [result[:batch] for result in expected])
+        host.host_free(context)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+    host.host_free(engine)
+
+
+def test_faults_are_statuses_with_a_reason(host, capfd):
+    def compiled(sm):
+        compiler.add_gpu_code(model := model_of(CASES["fc-odd"]), [Target.parse(f"sm_{sm}")])
+        return model.graph[0]
+
+    def says(cause, failed):
+        assert failed
+        assert cause in capfd.readouterr().err
+
+    cuda.gpu().enter()
+    node = compiled(cuda.gpu().sm)
+    words, engine = compiler.program_of(node).encode(), build(host, node)
+    says("damaged or truncated", attempt(host, node, words[:-5])[1])
+    says("format version 2", attempt(host, node, np.r_[words[:1], np.int32(2), words[2:]])[1])
+    says("the weights are not", attempt(host, node, more_weights=1)[1])
+    says("past this model's limit", host.host_set_batch(engine, ctypes.c_int64(2**31 - 1)))
+    assert run(host, engine, node, operands_of(CASES["fc-odd"], 0), captured=False)[0].shape == (0, 1, 1, 3)
+    foreign = build(host, compiled(80 if cuda.gpu().sm != 80 else 89))
+    says(f"bnnrt compile --arch {cuda.gpu().arch}", host.host_set_batch(foreign, ctypes.c_int64(1)))

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from bnnrt.core import nodes
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.layers import Op, Port
+from bnnrt.core.library import cpu_kernels
+from bnnrt.plugins import reference
+from bnnrt.runtimes.ort import CpuModel
+from support.layer_cases import CASES, F16, F32, assert_same, make, model_of, operands_of, run
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("BNNRT_CPU", request.param)
+    try:
+        assert cpu_kernels() == request.param
+    except BnnrtError:
+        pytest.skip(f"this CPU lacks {request.param}")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(name, instruction_set):
+    layer = CASES[name]
+    model = CpuModel(model_of(layer))
+    for batch in (1, 19):
+        operands = operands_of(layer, batch)
+        assert_same(run(model, operands), reference.run(layer, operands))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_node_reads_back_as_its_layer(name):
+    layer, read = CASES[name], nodes.to_layer(model_of(CASES[name]).graph[0])
+    assert read == layer
+    assert_same([read.weights, read.table], [layer.weights, layer.table])  # which a layer's equality leaves out
+
+
+def test_an_empty_batch_gives_empty_results():
+    layer = CASES["residual"]
+    assert [result.shape for result in run(CpuModel(model_of(layer)), operands_of(layer, 0))] == [
+        (0, 6, 6, 64),
+        (0, 6, 6, 2),
+    ]
+
+
+def test_half_conversion_is_numpys():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(1, 1, 1, -1)
+    widen = make(Op.POINTWISE, Port(F16, 1 << 16), steps=(), values=F32)
+    np.testing.assert_array_equal(run(CpuModel(model_of(widen)), [halves])[0], halves.astype(np.float32))
+
+    finite = np.sort(halves[np.isfinite(halves)]).astype(np.float32)
+    ties = np.append((finite[1:] + finite[:-1]) / 2, np.float32([65520, 1e9, np.inf, np.nan]))
+    floats = np.stack([ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf)])[:, None, None]
+    narrow = make(Op.POINTWISE, Port(F32, len(ties)), steps=(), values=F16)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(run(CpuModel(model_of(narrow)), [floats])[0], floats.astype(np.float16))
+
+
+@pytest.mark.parametrize(
+    ("attribute", "fields", "complaint"),
+    [
+        ("core", [65, 1, 0, 0], "does not match the core"),
+        ("core", [64, 3, 0, 0], "groups do not divide"),
+        ("window", [3, 0, 1, 1, 1] * 2, "out of range"),
+        ("window", [9, 1, 1, 1, 1] * 2, "larger than its padded input"),
+        ("inputs", [2, 128, 6, 6, 1], "weights have the wrong shape"),
+        ("inputs", [2, 64, 6], "too short"),
+        ("steps", [0, 5, 6], "table has the wrong"),
+        ("steps", [0], "steps do not match"),
+    ],
+)
+def test_a_damaged_node_is_refused(attribute, fields, complaint):
+    model = model_of(CASES["residual"])
+    attributes = model.graph[0].attributes
+    attributes[attribute] = type(attributes[attribute])(attribute, attributes[attribute].type, fields)
+    with pytest.raises(BnnrtError, match=complaint):
+        CpuModel(model)

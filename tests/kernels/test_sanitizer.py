@@ -1,0 +1,98 @@
+"""Every kernel family under compute-sanitizer. Run as a program, this file is what the sanitizer watches."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bnnrt.core.layers import Form, Port, Step
+from bnnrt.plugins.specialiser.assemble import assemble_alone
+from bnnrt.plugins.specialiser.problems.product import Problem
+from bnnrt.plugins.specialiser.target import Precision, Unit
+from bnnrt.runtimes import cuda
+from bnnrt.runtimes.native import Executor
+from support import ROOT
+from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row
+from support.layer_cases import CASES, F16, operands_of, planar, square
+from support.runs import perceptron, pooled_stem, winograd
+
+
+def merged(layers, precision):
+    return layers[0], assembled(in_a_row(layers), here(), precision).compiled()
+
+
+def products(*names):
+    for name in names:
+        for target in {here(), replace(here(), unit=Unit.TURING)}:
+            for tile in every_kind_of_tile(Problem(CASES[name], Precision.EXACT), target):
+                yield CASES[name], assemble_alone(CASES[name], target, Precision.EXACT, tile)
+
+
+def small_kernels():
+    for name in ("pack-concatenated", "unpack", "max-pool", "softmax", "conv-overlapping-pool"):
+        yield CASES[name], assemble_alone(CASES[name], here(), Precision.EXACT)
+    yield merged(perceptron((70, 300, 9)), Precision.EXACT)
+
+
+def stems():
+    for name in ("direct-stem", "direct-stem-3x3"):
+        yield CASES[name], assemble_alone(CASES[name], here(), Precision.FP16)
+    yield merged(pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1)), Precision.FP16)
+
+
+def winograd_forms(precision):
+    image = Port(F16, 21, 6, 9)
+    for form in Form:
+        yield merged(
+            [winograd(form, image, 21, values=F16), winograd(form, image, 40, steps=(Step.SIGN,), values=None)],
+            precision,
+        )
+
+
+FAMILIES = {
+    "binary": lambda: products("conv-pooled-odd", "residual-half"),
+    "streamed": lambda: products("fc-streamed"),
+    "direct": lambda: products("direct-7x7", "direct-1x1"),
+    "stems": stems,
+    "small": small_kernels,
+    "many-samples": lambda: [merged(perceptron((70, 130, 9)), Precision.EXACT)],
+    "winograd-exact": lambda: winograd_forms(Precision.EXACT),
+    "winograd-fp16": lambda: winograd_forms(Precision.FP16),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck"])
+def test_it_is_clean(tool, family):
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "3"]
+    done = subprocess.run(
+        [*command, sys.executable, "-m", "kernels.test_sanitizer", family],
+        capture_output=True,
+        text=True,
+        cwd=ROOT / "tests",
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "launched" in done.stdout
+
+
+if __name__ == "__main__":
+    cuda.gpu().enter()
+    stream, batch = cuda.Stream(), {"small": 51, "many-samples": 20_001}.get(sys.argv[1], 5)
+    for layer, (program, constants) in FAMILIES[sys.argv[1]]():
+        executor, operands = Executor(program, constants, stream), operands_of(layer, batch)
+        # Each buffer is just its size and never written, so that any stray access shows.
+        inputs, outputs = ([cuda.Buffer(batch * t.nbytes) for t in own] for own in (program.inputs, program.outputs))
+        workspace = cuda.Buffer(program.workspace_bytes(batch))
+        for buffer, operand in zip(inputs, operands, strict=True):
+            stream.upload(buffer.address, operand)
+        executor.enqueue(
+            batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
+        )
+        for buffer in outputs:
+            stream.download(buffer.address, (buffer.nbytes,), np.dtype(np.uint8))
+        print("launched", layer.op)

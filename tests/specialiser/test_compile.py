@@ -1,0 +1,141 @@
+"""GPU code, as far as it can be judged without a GPU."""
+
+import importlib.metadata
+import re
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+import bnnrt
+from bnnrt import compiler
+from bnnrt.converters.prepare.read import read
+from bnnrt.core.layers import Form, Port
+from bnnrt.models import EXAMPLE
+from bnnrt.plugins.specialiser import nvrtc
+from bnnrt.plugins.specialiser.assemble import assemble
+from bnnrt.plugins.specialiser.kernels.resident_conv import resident, widths
+from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.problems.product import Problem
+from bnnrt.plugins.specialiser.program import Program, TensorType
+from bnnrt.plugins.specialiser.schedule import Call
+from bnnrt.plugins.specialiser.target import Precision, Target
+from support.gpu_harness import assembled, in_a_row
+from support.layer_cases import CASES, F16, model_of, planar, square
+from support.runs import perceptron, pooled_stem, winograd
+
+INSTRUCTIONS = {
+    "sm_75": r"BMMA\.88128\.XOR",
+    "sm_80": r"BMMA\.168256\.AND",
+    "sm_86": r"BMMA\.168256\.AND",
+    "sm_89": r"BMMA\.168256\.AND",
+    "sm_90": r"BGMMA\.64x\d+x256\.AND",
+    "sm_100": "IMMA",
+    "sm_120": "IMMA",
+}
+EVICT_FIRST = "0x12f00000"  # the upper word of that policy of the L2 cache
+
+
+def disassemble(cubin, folder):
+    (path := folder / "kernel.cubin").write_bytes(cubin)
+    tool = importlib.metadata.distribution("nvidia-cuda-nvdisasm").locate_file("nvidia/cu13/bin/nvdisasm")
+    return subprocess.run([tool, "--print-code", path], check=True, capture_output=True, text=True).stdout
+
+
+def widest_of_each_family(problem, target):
+    return list(enumerate({type(tile): tile for _, tile in tiles.choose(problem, target)}.values(), 1))
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_every_kernel_family_compiles_and_binary_layers_use_tensor_cores(arch, tmp_path):
+    instructions = {"conv-overlapping-pool": INSTRUCTIONS[arch], "residual-half": INSTRUCTIONS[arch]}
+    instructions |= {
+        "direct-7x7": "HG?MMA",
+        "direct-stem": "HG?MMA",
+        "winograd": "HMMA",
+        "pack": "STG",
+        "softmax": "STG",
+    }
+    for name, instruction in instructions.items():
+        model = model_of(CASES[name])
+        compiler.add_gpu_code(model, [Target.parse(arch)], Precision.FP16, choose=widest_of_each_family)
+        (code,) = compiler.program_of(model.graph[0]).targets
+        assert any(re.search(instruction, disassemble(cubin, tmp_path)) for cubin in code.cubins), name
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_the_kernels_of_merged_runs_compile(arch):
+    tower = [winograd(Form.F4X4, Port(F16, 32, 6, 6), 32, values=F16)] * 2
+    stem = pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1))
+    target = Target.parse(arch)
+    chain = "SplitChain" if target.sm >= 90 else "SplitConv"
+    for layers, kernel in ((perceptron((70, 9)), chain), (stem, "PooledStem"), (tower, "WinogradProducts")):
+        assembly = assembled(in_a_row(layers), target, Precision.FP16, widest_of_each_family)
+        assert any(kernel in source for source in assembly.sources(target))
+        assert all(cubin.startswith(b"\x7fELF") for cubin in assembly.compiled()[0].targets[0].cubins)
+
+
+@pytest.mark.parametrize("readers", [1, 2])
+def test_only_an_input_with_one_reader_leaves_the_cache_early(readers, tmp_path):
+    layer, target = CASES["pack"], Target(89)
+    calls = [Call(layer, ["x"], [index]) for index in range(readers)]
+    inputs, outputs = {"x": TensorType.of(layer.inputs[0])}, dict.fromkeys(range(readers), TensorType.of(layer.bits))
+    (cubin,) = assemble(calls, inputs, outputs, [target], Precision.EXACT).compiled()[0].targets[0].cubins
+    assert (EVICT_FIRST in disassemble(cubin, tmp_path)) == (readers == 1)
+
+
+def test_explain_prints_the_schedule_that_is_compiled(cli):
+    output = cli("compile", EXAMPLE, "-o", "compiled.onnx", "--arch", "sm_89", "--explain")
+    assert re.search(r"^product: DirectConv -> .*\n  sm_89, from batch 1: ResidentTile", output, re.MULTILINE)
+    assert "\ntensor image: float32 1x28x28 planar, input 0\n" in output
+    cli.refuses(
+        "--explain comes too late", "compile", "compiled.onnx", "-o", "again.onnx", "--arch", "sm_89", "--explain"
+    )
+
+
+def test_one_model_holds_several_architectures_and_a_second_compile_is_cached(monkeypatch):
+    converted = bnnrt.convert(EXAMPLE, verify=False).model
+    compiled = bnnrt.compile(converted, arch=["sm_90a", "sm_89"])
+    assert compiler.architectures(read(compiled)) == ["sm_89", "sm_90"]
+    monkeypatch.delattr(nvrtc, "compile_source")
+    assert bnnrt.compile(converted, arch=["sm_89", "sm_90"]) == compiled
+
+
+def test_a_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
+    def program():
+        compiler.add_gpu_code(model := model_of(CASES["pack"]), [Target(89)])
+        return compiler.program_of(model.graph[0])
+
+    monkeypatch.setenv("BNNRT_CACHE", str(tmp_path))
+    first = program()
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert program() == first == Program.decode(first.encode())
+
+
+def early_overwrites(listing):
+    """Instructions that write a register which a wgmma, not yet waited for, reads as its left operand."""
+    groups = [set()]
+    for op, operands in re.findall(r"\*/\s+(?:@\S+ )?(\S+) ([^;]*);", listing):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+        if "GMMA" in op:
+            groups[-1] |= set(range(registers[1], registers[1] + 4)) if registers else set()
+            groups += [set()] * ("gsb0" in operands)
+        elif op.startswith("WARPGROUP.DEPBAR"):
+            groups = groups[-1 - int(operands.split()[-1], 16) :]
+        elif re.match(r"(P\w, )?R\d", operands) and not op.startswith(("R2", "ISETP", "FSETP")):
+            width = 4 if ".128" in op else 2 if re.search(r"\.64|WIDE|CS2R", op) else 1
+            if set(range(registers[0], registers[0] + width)) & set().union(*groups):
+                yield f"{op} {operands}"
+
+
+@pytest.mark.parametrize("name", ["conv-256-channels", "conv-512-channels", "direct-7x7", "direct-1x1"])
+def test_overlapped_stages_leave_the_products_registers_alone(name, tmp_path):
+    """Nothing in the source can promise this, and a breach shows on the GPU only now and then."""
+    target, problem = Target.parse("sm_90"), Problem(CASES[name], Precision.EXACT)
+    for columns in widths(problem, target)[:2]:
+        tile = replace(resident(problem, target, columns), overlap=True)
+        (cubin,) = nvrtc.cubins([tile.kernel(problem, target).source], target).values()
+        listing = disassemble(cubin, tmp_path)
+        assert list(early_overwrites(listing)) == []
+        assert list(early_overwrites(listing.replace("WARPGROUP.DEPBAR", "NOP"))) != []
