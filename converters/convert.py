@@ -71,8 +71,8 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     layers = [_describe(node, trace, classifier, plan) for node in linears]
     plan.write()
 
-    notes = _notes(model, declared, classifier, layers, options)
     plus_signs = sorted({str(sign.value.name) for activation in plan.activations for sign in activation.plus_signs})
+    notes = _notes(model, declared, classifier, layers, options, plus_signs)
     prepare.restore_shapes(graph, declared)
     nodes.add_squeezes(graph, squeezed)
     for node in graph:
@@ -123,15 +123,18 @@ def _notes(
     classifier: Classifier,
     layers: list[LayerReport],
     options: Options,
+    plus_signs: list[str],
 ) -> list[str]:
     notes = []
     if all(layer.reason for layer in layers):
         lost = model.producer_name in (None, "", "pytorch") and classifier.has_lost_signs()
         notes.append(LOST_SIGN_HINT if lost else "No layer is binary.")
-    if count := sum(layer.zero_is_plus for layer in layers):
+    if plus_signs:
+        count = sum(layer.zero_is_plus for layer in layers)
+        where = f"before {count} of the layers" if count else f"in {plus_signs[0]!r}"
         accident = "where it follows float arithmetic and is a rounding accident; --zero exact keeps it"
         why = "as --zero plus asks" if options.zero == Zero.PLUS else accident
-        notes.append(f"Sign(0) is taken as +1 before {count} of the layers, {why}.")
+        notes.append(f"Sign(0) is taken as +1 {where}, {why}.")
     for value in model.graph.inputs[:1]:
         before, after = declared[value.name], dims(value)
         if before and after and isinstance(before[0], int):

@@ -164,7 +164,8 @@ class Recogniser:
             if view and isinstance(view.tensor, Map):
                 if (found := self.activation(view.tensor)) is None:
                     return None
-                encoding = found.staircase.encoding
+                # The Sign may stay the host's, which gives its zeros whatever we would have taken them for.
+                encoding = Encoding.TERNARY if found.plus_signs else found.staircase.encoding
                 levels |= {found.staircase.scale * code for code in range(encoding.low, 2, encoding.gain)}
             elif node is None or (added := _added_levels(node)) is None:
                 return None

@@ -135,11 +135,15 @@ def _hosted(graph: ir.Graph) -> list[ir.Value]:
 
 
 def _unsummed(graph: ir.Graph) -> set[str | None]:
-    """The tensors that are made from the inputs element by element, so that no order of summing can change them."""
+    """The tensors that are made from the inputs element by element, so that no order of summing can change them.
+
+    Not so in float16, which a host may compute in float32, rounding only the tensors that something else reads.
+    """
     names = {value.name for value in graph.inputs}
     for node in graph:
-        moves = is_elementwise(node) or op_of(node) in RESHAPES | {"Transpose"}
-        if moves and all(value.name in names for value in activations(node)):
+        moves = op_of(node) in RESHAPES | {"Transpose"}
+        rounds_alike = is_elementwise(node) and node.outputs[0].dtype != ir.DataType.FLOAT16
+        if (moves or rounds_alike) and all(value.name in names for value in activations(node)):
             names.add(node.outputs[0].name)
     return names
 

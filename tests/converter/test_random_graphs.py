@@ -28,7 +28,7 @@ def run_source(model, feeds):
 def converted(graph):
     """By default a zero that looks like an accident is taken as +1, and the report says so. Here none is one."""
     conversion = bnnrt.convert(graph.model())
-    if any(layer.zero_is_plus for layer in conversion.report.layers):
+    if any("Sign(0)" in note for note in conversion.report.notes):
         return bnnrt.convert(graph.model(), zero="exact")
     return conversion
 

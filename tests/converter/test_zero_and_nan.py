@@ -1,6 +1,7 @@
 """The values at which spellings of a sign part ways."""
 
 import numpy as np
+import onnx
 import pytest
 
 import bnnrt
@@ -148,3 +149,30 @@ def test_channels_give_the_same_thresholds_a_few_at_a_time(spelling, monkeypatch
     together = bnnrt.convert(source, verify=False).model
     monkeypatch.setattr(functions, "_BLOCK_ELEMENTS", 100)
     assert bnnrt.convert(source, verify=False).model == together
+
+
+@pytest.mark.parametrize("zero", ["keep", "plus"])
+def test_a_sign_that_stays_the_hosts_keeps_its_zero(zero):
+    net = Net(4)
+    shuffled = net.Gather(net.Sign(net.Add(net.Gather(net.x, [0, 0, 2, 3], axis=1), 0.3)), [2, 0, 3, 1], axis=1)
+    source = net.model(net.MatMul(shuffled, net.signs(4, 3)))
+    conversion = bnnrt.convert(source, zero=zero)
+    assert conversion.report.layers[0].inputs == "ternary"
+    assert_matches(source, conversion.model, np.array([[-0.3, 0, 1, -2]], np.float32))
+
+
+def test_the_report_tells_of_a_zero_taken_as_plus_that_no_layer_reads():
+    net = Net(8)
+    sums = net.MatMul(net.cast(net.Greater(net.x, 0)), net.signs(8, 6))
+    conversion = bnnrt.convert(net.model(net.Sign(sums)), zero="plus")
+    assert any(note.startswith("Sign(0) is taken as +1 in") for note in conversion.report.notes)
+
+
+def test_a_hosts_sign_in_float16_may_round_otherwise_beside_our_layer():
+    """ONNX Runtime keeps |x| in float32 in the source, and rounds it once we read it."""
+    net = Net(2000, dtype=np.float16)
+    size = net.Abs(net.cast(net.x))
+    hosted = net.Sign(net.Add(net.Sign(net.Sub(size, 1)), 0.1))
+    source = net.model(hosted, net.MatMul(net.cast(net.Greater(size, 2)), net.signs(2000, 3)))
+    source.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    assert bnnrt.convert(source).verification.passed
