@@ -17,6 +17,7 @@ from bnnrt.runtimes import cuda
 from bnnrt.runtimes.tensorrt import RTX, edition
 from support import ROOT
 
+TOPS = ("bnnrt", "converters", "plugins", "models", "scripts")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 INTERPRETERS = {"sh": ["bash", "-euc"], "python": [sys.executable, "-c"]}
 NEEDS = {
@@ -56,3 +57,11 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text("utf-8"), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_path_that_the_docs_and_the_source_name_exists():
+    sources = (path for top in TOPS for path in (ROOT / top).rglob("*") if path.suffix in (".py", ".cuh", ".cpp", ".h"))
+    pattern = re.compile(rf"(?<![\w/.$-])(?:{'|'.join(TOPS)}|docs|tests)/[\w/.-]*(?:\.(?:py|cuh|cpp|h|md|toml)\b|/`)")
+    named = {name.rstrip("`") for path in (*PAGES, *sources) for name in pattern.findall(path.read_text("utf-8"))}
+    assert len(named) > 40
+    assert not [name for name in named if not (ROOT / name).exists()]

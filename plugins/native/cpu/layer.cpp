@@ -117,7 +117,7 @@ Layer::Layer(std::string_view op, const Attributes& attributes) : core(core_of(o
   if (!inputs.empty()) std::tie(height, width) = outputs(window, inputs[0].height, inputs[0].width);
   check_core(*this);
 
-  for (Fields fields(attributes, "steps"); fields.more();) steps.push_back(fields.choice(Step::kSign));
+  for (Fields fields(attributes, "steps"); fields.more();) steps.push_back(fields.choice(kLastStep));
   if (Fields fields(attributes, "shortcut"); fields.more())
     shortcut = {fields.port(), fields.next(0), fields.next(1), fields.window(), fields.choice(Reduce::kMeanInside)};
   if (Fields fields(attributes, "values"); fields.more()) {

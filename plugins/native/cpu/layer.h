@@ -13,6 +13,7 @@ enum class Core { kBinary, kDirect, kPool, kSoftmax, kLogSoftmax };
 enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary };
 enum class Reduce { kMax, kMean, kMeanInside };
 enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign };
+constexpr Step kLastStep = Step::kSign;
 
 struct Port {
   Encoding encoding;
