@@ -6,7 +6,10 @@ import pytest
 from onnx import helper
 
 import bnnrt
+from bnnrt.converters.prepare.read import read
 from bnnrt.converters.report import LOST_SIGN_HINT
+from bnnrt.core import nodes
+from bnnrt.core.layers import Step
 from support.networks import SIGNS, Net, assert_matches, convert_and_compare, ops, run_source
 
 LEVELS = {"bare": "ternary", "dead-zone": "ternary", "rounded": "ternary", "flags": "{0, 1}"}
@@ -262,3 +265,11 @@ def test_a_first_layer_behind_a_sign_that_is_not_taken_is_a_miss():
     model = net.model(net.MatMul(net.Add(net.sign(net.x), np.float32(0.3)), net.signs(8, 3)))
     with pytest.raises(bnnrt.BnnrtError, match="--strict"):
         bnnrt.convert(model, strict=True)
+
+
+def test_scales_and_shifts_in_a_row_become_one_of_each():
+    net = Net(16)
+    sums = net.MatMul(net.sign(net.x), net.signs(16, 4))
+    conversion = convert_and_compare(net, net.Add(net.Mul(net.Sub(net.Mul(sums, 0.5), 3), -4), 1))
+    layer = nodes.to_layer(read(conversion.model).graph[-1])
+    assert (layer.steps, layer.table.tolist()) == ((Step.SCALE, Step.SHIFT), [[-2] * 4, [13] * 4])

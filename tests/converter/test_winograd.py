@@ -5,11 +5,14 @@ import pytest
 
 import bnnrt
 from bnnrt import winograd
+from bnnrt.converters.forms import choose_forms
 from bnnrt.converters.prepare.fold import Folder
 from bnnrt.converters.prepare.read import read
 from bnnrt.converters.recognise import Classifier
+from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.converters.record import Record
 from bnnrt.core.layers import Form
+from bnnrt.plugins.specialiser.target import Target
 from support.networks import Net, assert_matches, convert_and_compare, float_3x3, ops, tower
 
 
@@ -75,6 +78,16 @@ def test_auto_takes_a_layer_only_where_the_table_says_that_it_wins(monkeypatch, 
     assert ("Conv" not in [node.op_type for node in compiled.graph.node]) == taken
     first = decisions(compiled)["first"]
     assert (first.form, first.winograd) == ("f2" if taken else None, f"20 µs against cuDNN's {cudnn} at 8 × 7×7 × 24")
+
+
+def test_a_layer_beside_another_is_priced_as_in_a_tower(monkeypatch):
+    times = dict.fromkeys([*Form, winograd.DIRECT], 50) | {winograd.TOWER: 10}
+    row = {"batch": 8, "side": 7, "channels": 24, "exact": times, "cudnn": {"fp32": 20}}
+    monkeypatch.setattr(winograd, "_table", lambda: {"arch": "sm_89", "layers": [row]})
+    for (net, y), form in ((tower(), "f4x4"), (before_a_binary_layer(24), None)):
+        converted = read(bnnrt.convert(net.model(y), verify=False).model)
+        chosen = choose_forms(converted, winograd.Chooser(Rule.AUTO, targets=[Target.parse("sm_89")]))
+        assert decisions(chosen)["first"].form == form
 
 
 def test_auto_leaves_a_gpu_that_was_not_measured(cli, tmp_path):

@@ -23,6 +23,7 @@ from bnnrt.plugins.specialiser.passes.pools import fuse_pools
 from bnnrt.plugins.specialiser.passes.shortcuts import store_shortcuts_pooled
 from bnnrt.plugins.specialiser.passes.towers import fuse_transforms
 from bnnrt.plugins.specialiser.problems import operands
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.program import NULL, Pointer, Space
 from bnnrt.plugins.specialiser.schedule import Call, Schedule, scratch
 from bnnrt.plugins.specialiser.target import Precision, Target
@@ -190,6 +191,18 @@ def test_a_wider_tile_takes_over_once_its_blocks_fill_the_gpu(name, expected):
     call = Call(layer, range(len(layer.operands)), range(-len(layer.results), 0))
     (group,) = tiles.choose_tiles(after([call], choose_forms, precision=Precision.EXACT), tiles.choose).groups
     assert [(start, type(tile), getattr(tile, "columns", 0)) for start, tile in group.tiles[HOPPER]] == expected
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_87", "sm_90"])
+def test_every_batch_has_one_tile(arch):
+    wide = [conv(Port(SIGNS, depth, side, side), 512, SAME) for depth in (64, 256, 2048) for side in (2, 56)]
+    for layer in (*wide, *(layer for layer in CASES.values() if layer.op.has_weights and not layer.form)):
+        starts = [start for start, _ in tiles.choose(Problem(layer, Precision.EXACT), Target.parse(arch))]
+        assert starts == sorted({1, *starts})
+
+
+def test_a_tile_that_would_start_too_early_takes_the_place_of_the_one_before():
+    assert tiles._rising([(1, "a"), (9, "b"), (4, "c"), (20, "c")]) == [(1, "a"), (9, "c")]
 
 
 def spans(schedule, keys):
