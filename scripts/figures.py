@@ -4,7 +4,7 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +19,7 @@ CPU_KERNELS = ("avx512", "avx2", "portable")
 SIX = 6  # TC-BNN's networks, and the layers of the Winograd comparison, come first in their lists
 
 Row = dict[str, Any]
+Cells = Iterator[tuple[str, object]]  # one line of a table, each cell with its column's heading
 
 
 def command(run: Callable[[], Row], publish: Callable[[Row], None], kept: Path) -> None:
@@ -43,63 +44,17 @@ def publish(results: Row) -> None:
     def lead(precision: str) -> str:
         return _mean(r["floor"] / r[precision] for r in small[:SIX])
 
-    def on_cpu(row: Row, kernels: str) -> str:
-        return f"{_cell(row[kernels])} ({_ratio(row['source'], row[kernels])})" if kernels in row else "absent"
-
-    _fill(
-        "README.md",
-        headline=_table(
-            ["Network", "Batch", "bnnrt, µs", "Against the fp16 floor", "Against onnxruntime-gpu"],
-            (
-                [_name(r), r["batch"], r["fp16"], _ratio(r["floor"], r["fp16"]), _ratio(r["source"], r["fp16"])]
-                for r in large
-            ),
-        ),
-    )
+    _fill("README.md", headline=_table(_headline, large))
     _fill(
         "docs/performance.md",
         machine=f"Measured on one {results['device']}, with {results['software']}.",
-        large=_speeds(large),
-        small=f"{_speeds(small)}\n\nOver the first six, the geometric mean is {lead('fp16')} in `fp16` "
+        large=_table(_speeds, large),
+        small=f"{_table(_speeds, small)}\n\nOver the first six, the geometric mean is {lead('fp16')} in `fp16` "
         f"and {lead('exact')} in `exact`.",
-        single=_speeds(single),
-        others=_table(
-            [
-                "Network",
-                "`mma.sync`, µs",
-                "Share of `wgmma`'s speed",
-                "Device memory, MB",
-                "In `exact`",
-                "Shared predictions",
-            ],
-            (
-                [
-                    _name(r),
-                    r["mma_sync"],
-                    f"{r['fp16'] / r['mma_sync']:.0%}",
-                    r["fp16_bytes"] // 10**6,
-                    r["exact_bytes"] // 10**6,
-                    f"{r['shared_predictions']:.1%}",
-                ]
-                for r in large
-            ),
-        ),
-        layers=_table(
-            ["Layer", "Rows × columns × depth", "µs", "TOP/s", "On `mma.sync`", "cuBLAS int8"],
-            (
-                [
-                    f"`{r['op']}`",
-                    " × ".join(map(_cell, r["sizes"])),
-                    r["default"],
-                    *(round(2e-6 * math.prod(r["sizes"]) / r[key]) for key in ("default", "mma_sync", "int8")),
-                ]
-                for r in results["layers"]
-            ),
-        ),
-        cpu=_table(
-            ["Threads", "Source", *(f"`{kernels}`" for kernels in CPU_KERNELS)],
-            ([r["threads"], r["source"], *(on_cpu(r, kernels) for kernels in CPU_KERNELS)] for r in results["cpu"]),
-        ),
+        single=_table(_speeds, single),
+        others=_table(_others, large),
+        layers=_table(_large_layer, results["layers"]),
+        cpu=_table(_on_cpu, results["cpu"]),
     )
     _chart(large, results["device"])
 
@@ -108,25 +63,7 @@ def publish_float(results: Row) -> None:
     layers = results["layers"]
 
     def forms(precision: str, *rivals: str) -> str:
-        return _table(
-            [
-                "Batch, image, channels",
-                *(f"`{form}`" for form in Form),
-                "In a tower",
-                "`DirectConv`",
-                *(f"cuDNN {own}" for own in rivals),
-                f"Best form against {rivals[0]}",
-            ],
-            (
-                [
-                    f"{r['batch']}, {r['side']}×{r['side']}, {r['channels']}",
-                    *(r[precision][key] for key in (*Form, "tower", "direct")),
-                    *(r["cudnn"][own] for own in rivals),
-                    _ratio(r["cudnn"][rivals[0]], min(r[precision][form] for form in Form)),
-                ]
-                for r in layers
-            ),
-        )
+        return _table(lambda row: _forms(row, precision, rivals), layers)
 
     def lead(rival: str) -> str:
         return _mean(r["cudnn"][rival] / min(r["exact"][form] for form in Form) for r in layers[:SIX])
@@ -137,72 +74,84 @@ def publish_float(results: Row) -> None:
         exact=f"{forms('exact', 'fp32', 'tf32')}\n\nOver the first six, the geometric mean is {lead('fp32')} against "
         f"float32 and {lead('tf32')} against TF32.",
         half=forms("fp16", "fp16"),
-        errors=_table(
-            ["Form", "`exact`", "`fp16`"],
-            (
-                [f"`{form}`", *(f"{own[key]:.1e}" for key in ("exact", "fp16"))]
-                for form, own in results["errors"].items()
-            ),
-        ),
-        towers=_table(
-            ["Precision", "`--winograd`", "Winograd layers", "bnnrt, µs", "Source, µs", "Speed-up"],
-            (
-                [
-                    f"`{r['precision']}`",
-                    f"`{r['rule']}`",
-                    r["winograd_layers"],
-                    r["bnnrt"],
-                    r["source"],
-                    _ratio(r["source"], r["bnnrt"]),
-                ]
-                for r in results["towers"]
-            ),
-        ),
-        direct=_table(
-            ["Layer, at batch 64", "`exact`", "Tuned", "cuDNN fp32", "cuDNN tf32", "`fp16`", "Tuned", "cuDNN fp16"],
-            (
-                [
-                    "{1}×{1}, {2} to {3}, {4}×{4} stride {5}".format(*r["shape"]),
-                    *r["exact"],
-                    r["cudnn"]["fp32"],
-                    r["cudnn"]["tf32"],
-                    *r["fp16"],
-                    r["cudnn"]["fp16"],
-                ]
-                for r in results["direct"]
-            ),
-        ),
+        errors=_table(_errors, ({"form": form} | own for form, own in results["errors"].items())),
+        towers=_table(_tower, results["towers"]),
+        direct=_table(_direct, results["direct"]),
     )
 
 
-def _speeds(rows: Iterable[Row]) -> str:
-    return _table(
-        [
-            "Network",
-            "Batch",
-            "fp16 floor",
-            "`fp16`",
-            "Ratio",
-            "`exact`",
-            "Ratio",
-            "`fp16` in ONNX Runtime",
-            "Source in ONNX Runtime",
-        ],
-        (
-            [
-                _name(r),
-                r["batch"],
-                r["floor"],
-                r["fp16"],
-                _ratio(r["floor"], r["fp16"]),
-                r["exact"],
-                _ratio(r["floor"], r["exact"]),
-                r["hosted"],
-                r["source"],
-            ]
-            for r in rows
-        ),
-    )
+def _headline(row: Row) -> Cells:
+    yield "Network", f"`{row['network']}`"
+    yield "Batch", row["batch"]
+    yield "bnnrt, µs", row["fp16"]
+    yield "Against the fp16 floor", _ratio(row["floor"], row["fp16"])
+    yield "Against onnxruntime-gpu", _ratio(row["source"], row["fp16"])
+
+
+def _speeds(row: Row) -> Cells:
+    yield "Network", f"`{row['network']}`"
+    yield "Batch", row["batch"]
+    yield "fp16 floor", row["floor"]
+    for precision in ("fp16", "exact"):
+        yield f"`{precision}`", row[precision]
+        yield "Ratio", _ratio(row["floor"], row[precision])
+    yield "`fp16` in ONNX Runtime", row["hosted"]
+    yield "Source in ONNX Runtime", row["source"]
+
+
+def _others(row: Row) -> Cells:
+    yield "Network", f"`{row['network']}`"
+    yield "`mma.sync`, µs", row["mma_sync"]
+    yield "Share of `wgmma`'s speed", f"{row['fp16'] / row['mma_sync']:.0%}"
+    yield "Device memory, MB", row["fp16_bytes"] // 10**6
+    yield "In `exact`", row["exact_bytes"] // 10**6
+    yield "Shared predictions", f"{row['shared_predictions']:.1%}"
+
+
+def _large_layer(row: Row) -> Cells:
+    yield "Layer", f"`{row['op']}`"
+    yield "Rows × columns × depth", " × ".join(map(_cell, row["sizes"]))
+    yield "µs", row["default"]
+    for heading, key in (("TOP/s", "default"), ("On `mma.sync`", "mma_sync"), ("cuBLAS int8", "int8")):
+        yield heading, round(2e-6 * math.prod(row["sizes"]) / row[key])
+
+
+def _on_cpu(row: Row) -> Cells:
+    yield "Threads", row["threads"]
+    yield "Source", row["source"]
+    for name in CPU_KERNELS:
+        yield f"`{name}`", f"{_cell(row[name])} ({_ratio(row['source'], row[name])})" if name in row else "absent"
+
+
+def _forms(row: Row, precision: str, rivals: Sequence[str]) -> Cells:
+    ours, cudnn = row[precision], row["cudnn"]
+    yield "Batch, image, channels", f"{row['batch']}, {row['side']}×{row['side']}, {row['channels']}"
+    yield from ((f"`{form}`", ours[form]) for form in Form)
+    yield "In a tower", ours["tower"]
+    yield "`DirectConv`", ours["direct"]
+    yield from ((f"cuDNN {rival}", cudnn[rival]) for rival in rivals)
+    yield f"Best form against {rivals[0]}", _ratio(cudnn[rivals[0]], min(ours[form] for form in Form))
+
+
+def _errors(row: Row) -> Cells:
+    yield "Form", f"`{row['form']}`"
+    yield from ((f"`{precision}`", f"{row[precision]:.1e}") for precision in ("exact", "fp16"))
+
+
+def _tower(row: Row) -> Cells:
+    yield "Precision", f"`{row['precision']}`"
+    yield "`--winograd`", f"`{row['rule']}`"
+    yield "Winograd layers", row["winograd_layers"]
+    yield "bnnrt, µs", row["bnnrt"]
+    yield "Source, µs", row["source"]
+    yield "Speed-up", _ratio(row["source"], row["bnnrt"])
+
+
+def _direct(row: Row) -> Cells:
+    yield "Layer, at batch 64", "{1}×{1}, {2} to {3}, {4}×{4} stride {5}".format(*row["shape"])
+    for precision, rivals in (("exact", ("fp32", "tf32")), ("fp16", ("fp16",))):
+        yield from zip((f"`{precision}`", "Tuned"), row[precision], strict=True)
+        yield from ((f"cuDNN {rival}", row["cudnn"][rival]) for rival in rivals)
 
 
 def _chart(rows: Sequence[Row], device: str) -> None:
@@ -215,11 +164,8 @@ def _chart(rows: Sequence[Row], device: str) -> None:
     )
     for index, (key, label, colour) in enumerate(bars):
         places = [place + 0.28 * (index - 1) for place in range(len(rows))]
-        axes.bar_label(
-            axes.bar(places, [r["floor"] / r[key] for r in rows], 0.28, label=label, color=colour),
-            fmt="%.1f",
-            fontsize=8,
-        )
+        drawn = axes.bar(places, [r["floor"] / r[key] for r in rows], 0.28, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.1f", fontsize=8)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="fp16 floor")
     axes.set_xticks(range(len(rows)), [f"{r['network']}\n{r['batch']:,}" for r in rows], fontsize=8)
     axes.set(ylabel="Speed over the fp16 floor", title=f"{device}, by network and batch")
@@ -237,8 +183,10 @@ def _fill(page: str, **blocks: str) -> None:
     path.write_text(re.sub(r"<!-- (\w+) -->.*?<!-- end -->", block, path.read_text("utf-8"), flags=re.DOTALL), "utf-8")
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [headings, ["---", *["--:"] * (len(headings) - 1)], *([_cell(value) for value in row] for row in rows)]
+def _table(cells: Callable[[Row], Cells], rows: Iterable[Row]) -> str:
+    body = [list(cells(row)) for row in rows]
+    headings = [heading for heading, _ in body[0]]
+    lines = [headings, ["---", *["--:"] * (len(headings) - 1)], *([_cell(value) for _, value in row] for row in body)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -246,10 +194,6 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.1f}" if value < 100 else f"{value:,.0f}"
     return f"{value:,}" if isinstance(value, int) else str(value)
-
-
-def _name(row: Row) -> str:
-    return f"`{row['network']}`"
 
 
 def _ratio(theirs: float, ours: float) -> str:
