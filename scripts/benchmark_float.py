@@ -14,16 +14,14 @@ from typing import Any
 import figures
 import numpy as np
 import onnx
-import onnx_ir as ir
 import peers
 from checked import Expectation
 
 import bnnrt
-from bnnrt import compiler, winograd
+from bnnrt import winograd
 from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.prepare.read import read
 from bnnrt.converters.recognise.winograd import Candidate
-from bnnrt.core import nodes
 from bnnrt.core.layers import Encoding, Form, Layer, Op, Port, Slide, Window
 from bnnrt.models import zoo
 from bnnrt.plugins import reference
@@ -32,7 +30,7 @@ from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, ort
-from bnnrt.runtimes.native import NativeModel, time_program
+from bnnrt.runtimes.native import run_program, time_program
 from bnnrt.tools.benchmark import feeds_for, measure
 from bnnrt.tools.tuning import TOWER_LAYERS, Tuner, form_programs, time_forms, timed_layer
 
@@ -106,13 +104,10 @@ def time_direct(shape: tuple[int, ...]) -> Row:
 def error(form: Form, precision: Precision) -> float:
     """Relative L2 error against float64, at 256 channels, with normal inputs and weights and float32 in and out."""
     layer = winograd.layer_of(candidate(19, 256), form)
-    x, y = (nodes.result_value(name, layer.inputs[0], layer.inputs[0].shape, 2) for name in "xy")
-    graph = ir.Graph([x], [y], nodes=[], name="one layer", opset_imports={"": 17, nodes.DOMAIN: nodes.VERSION})
-    graph.append(nodes.to_node(layer, "layer", [x], [y], graph))
-    compiler.add_gpu_code(model := ir.Model(graph, ir_version=8), [here()], precision)
     image = np.random.default_rng(1).standard_normal((2, *layer.inputs[0].shape), np.float32)
     (expected,) = reference.run(replace(layer, form=None), [image])
-    return float(np.linalg.norm(NativeModel(model)(image) - expected) / np.linalg.norm(expected))
+    (found,) = run_program(*assemble_alone(layer, here(), precision), len(image), [image])
+    return float(np.linalg.norm(found.view(np.float32) - expected.ravel()) / np.linalg.norm(expected))
 
 
 def in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:

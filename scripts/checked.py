@@ -10,8 +10,7 @@ from bnnrt.core.packing import encode
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.program import Program
 from bnnrt.plugins.specialiser.target import Precision
-from bnnrt.runtimes import cuda
-from bnnrt.runtimes.native import Executor
+from bnnrt.runtimes.native import run_program
 
 _SAMPLES = 3  # odd, so that their repeats fall on every row of a tile
 _TOLERANCE = {Precision.EXACT: 1e-4, Precision.FP16: 3e-2}  # what `verify` allows the least exact layer
@@ -35,7 +34,8 @@ class Expectation(NamedTuple):
 
     def check(self, program: Program, constants: Array, batch: int) -> None:
         """The batch repeats the samples, so every row of the output is checked."""
-        found = self._run(program, constants, batch)
+        (output,) = run_program(program, constants, batch, [self.image])
+        found = output.view(self.result.dtype).reshape(batch, *self.result.shape[1:])
         if not np.array_equal(found[_SAMPLES:], found[:-_SAMPLES]):
             raise AssertionError("equal samples gave different results")
         if found.dtype.kind == "f":
@@ -44,13 +44,3 @@ class Expectation(NamedTuple):
             np.testing.assert_allclose(found[:_SAMPLES], wanted, rtol=self.tolerance, atol=least)
         else:
             np.testing.assert_array_equal(found[:_SAMPLES], self.result)
-
-    def _run(self, program: Program, constants: Array, batch: int) -> Array:
-        cuda.gpu().enter()
-        stream = cuda.Stream()
-        executor, workspace = Executor(program, constants, stream), cuda.Buffer(program.workspace_bytes(batch))
-        source, target = (cuda.Buffer(batch * samples[0].nbytes) for samples in (self.image, self.result))
-        stream.tile(source, self.image)
-        stream.fill(target, 0xFF)
-        executor.enqueue(batch, [source.address], [target.address], workspace.address, stream.handle)
-        return stream.download(target.address, (batch, *self.result.shape[1:]), self.result.dtype)
