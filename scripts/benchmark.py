@@ -21,6 +21,7 @@ import onnxruntime
 import peers
 from checked import Expectation
 from cuda.bindings import driver
+from figures import Row
 
 import bnnrt
 from bnnrt.converters.graph.write import serialise, write
@@ -44,8 +45,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 SECONDS = 0.1
 CPU_BATCH = 64
-
-Row = dict[str, Any]
 
 
 def export(folder: Path) -> None:

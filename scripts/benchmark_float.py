@@ -9,13 +9,13 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import figures
 import numpy as np
 import onnx
 import peers
 from checked import Expectation
+from figures import Row
 
 import bnnrt
 from bnnrt import winograd
@@ -41,8 +41,6 @@ LAYERS += [(32, 56, 16), (64, 19, 32), (64, 14, 512)]
 DIRECT_LAYERS = [(64, 224, 3, 64, 7, 2), (64, 224, 3, 32, 3, 2), (64, 224, 3, 64, 11, 4), (64, 28, 128, 256, 1, 1)]
 DIRECT_LAYERS += [(64, 56, 64, 64, 1, 1), (64, 28, 32, 64, 5, 1), (64, 56, 16, 16, 3, 1), (64, 56, 32, 32, 3, 1)]
 TOWER_BATCH = 64
-
-Row = dict[str, Any]
 
 
 def here() -> Target:
@@ -112,9 +110,8 @@ def error(form: Form, precision: Precision) -> float:
 
 def in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
     for tensor in model.graph.initializer:
-        tensor.CopyFrom(
-            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype(np.float16), tensor.name)
-        )
+        halves = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(halves, tensor.name))
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     return model
@@ -125,9 +122,8 @@ def compile_tower(precision: Precision, rule: str) -> tuple[onnx.ModelProto, onn
     source = in_half_precision(source) if precision is Precision.FP16 else source
     converted = bnnrt.convert(source, winograd=rule, verify=False).model
     compiled = bnnrt.compile(converted, precision=precision)
-    if failures := bnnrt.verify(
-        source, compiled, inputs=np.random.default_rng(0).normal(size=(2, 18, 19, 19))
-    ).failures:
+    inputs = np.random.default_rng(0).normal(size=(2, 18, 19, 19))
+    if failures := bnnrt.verify(source, compiled, inputs=inputs).failures:
         raise SystemExit(f"leela-20x256, {precision}: {failures[0]}")
     return source, compiled
 
@@ -149,21 +145,16 @@ def run() -> Row:
         for check in checks:
             check.result()
         table = {"arch": here().arch, "device": cuda.gpu().name, "layers": list(itertools.starmap(time_3x3, LAYERS))}
-        winograd.TABLE.write_text(
-            json.dumps(json.loads(json.dumps(table), parse_float=lambda x: round(float(x), 1)), indent=1) + "\n"
-        )
+        rounded = json.loads(json.dumps(table), parse_float=lambda x: round(float(x), 1))
+        winograd.TABLE.write_text(json.dumps(rounded, indent=1) + "\n")
         direct = list(map(time_direct, DIRECT_LAYERS))
         print(table, direct, flush=True)
         cases = [(Precision.FP16, "always"), (Precision.FP16, "auto"), (Precision.EXACT, "auto")]
-        towers = pool.map(compile_tower, *zip(*cases, strict=True))
+        compiling = pool.map(compile_tower, *zip(*cases, strict=True))
         errors = {form: {precision: error(form, precision) for precision in Precision} for form in Form}
-        towers = iter(list(towers))
-    return table | {
-        "software": peers.versions(),
-        "direct": direct,
-        "errors": errors,
-        "towers": [{"precision": precision, "rule": rule} | time_tower(*next(towers)) for precision, rule in cases],
-    }
+        models = dict(zip(cases, compiling, strict=True))
+    towers = [{"precision": precision, "rule": rule} | time_tower(*own) for (precision, rule), own in models.items()]
+    return table | {"software": peers.versions(), "direct": direct, "errors": errors, "towers": towers}
 
 
 if __name__ == "__main__":

@@ -47,11 +47,7 @@ def fp16_floor(source: Path, batch: int) -> float:
         if len(weights) == 2:
             return functools.partial(functional.linear, _signs(batch, *image), _signs(*weights))
         depth = max(4, weights[1])  # cuDNN's fast kernels take no fewer channels
-        x, w = (
-            _signs(rows, depth, *shape[-2:]).contiguous(memory_format=torch.channels_last)
-            for rows, shape in ((batch, image), (weights[0], weights))
-        )
-        return functools.partial(functional.conv2d, x, w, stride=stride, padding=weights[2] // 2)
+        return _conv2d(_signs(batch, depth, *image[-2:]), _signs(weights[0], depth, *weights[-2:]), stride)
 
     time = microseconds([step(*product) for product in _products(source)])
     step.cache_clear()
@@ -64,21 +60,20 @@ def convolution(batch: int, side: int, inputs: int, channels: int, size: int, st
     times = {}
     for name, dtype in (("fp32", torch.float), ("tf32", torch.float), ("fp16", torch.half)):
         torch.backends.cudnn.allow_tf32 = name == "tf32"
-        x, w = (
-            torch.randn(rows, max(4, inputs), length, length, device="cuda", dtype=dtype).contiguous(
-                memory_format=torch.channels_last
-            )
-            for rows, length in ((batch, side), (channels, size))
-        )
-        times[name] = (
-            microseconds([functools.partial(functional.conv2d, x, w, stride=stride, padding=size // 2)] * 4) / 4
-        )
+        x = torch.randn(batch, max(4, inputs), side, side, device="cuda", dtype=dtype)
+        w = torch.randn(channels, max(4, inputs), size, size, device="cuda", dtype=dtype)
+        times[name] = microseconds([_conv2d(x, w, stride)] * 4) / 4
     return times
 
 
 def int8_product(rows: int, columns: int, depth: int) -> float:
     a, b = (_signs(count, depth).to(torch.int8) for count in (rows, columns))
     return microseconds([functools.partial(torch._int_mm, a, b.T)])
+
+
+def _conv2d(x: torch.Tensor, w: torch.Tensor, stride: int) -> Step:
+    x, w = (tensor.contiguous(memory_format=torch.channels_last) for tensor in (x, w))
+    return functools.partial(functional.conv2d, x, w, stride=stride, padding=w.shape[2] // 2)
 
 
 def _signs(*shape: int) -> torch.Tensor:
@@ -92,12 +87,9 @@ def _products(source: Path) -> list[tuple[Shape, Shape, int]]:
     shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     for info in (*graph.input, *graph.value_info):
         shapes.setdefault(info.name, tuple(axis.dim_value for axis in info.type.tensor_type.shape.dim[1:]))
-    return [
-        (
-            shapes[node.input[0]],
-            shapes[node.input[1]],
-            next((a.ints[0] for a in node.attribute if a.name == "strides"), 1),
-        )
-        for node in graph.node
-        if node.op_type in ("Conv", "Gemm")
-    ]
+
+    def stride(node: onnx.NodeProto) -> int:
+        return next((own.ints[0] for own in node.attribute if own.name == "strides"), 1)
+
+    linears = (node for node in graph.node if node.op_type in ("Conv", "Gemm"))
+    return [(shapes[node.input[0]], shapes[node.input[1]], stride(node)) for node in linears]
