@@ -29,22 +29,32 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+// A function of libcuda, which takes the type of the pointer that it initialises. Throws if there is none.
+struct Symbol {
+  explicit Symbol(const char* name);
+  template <class Signature>
+  operator Signature*() const {
+    return reinterpret_cast<Signature*>(address);
+  }
+  void* address;
+};
+
 struct Driver {
-  Result (*init)(unsigned flags);
-  Result (*error_string)(Result, const char**);
-  Result (*stream_context)(Stream, Context*);
-  Result (*push_context)(Context);
-  Result (*pop_context)(Context*);
-  Result (*context_device)(int*);
-  Result (*device_attribute)(int* value, int attribute, int device);
-  Result (*load_module)(Module*, const void* image);
-  Result (*unload_module)(Module);
-  Result (*module_function)(Function*, Module, const char* name);
-  Result (*set_function_attribute)(Function, int attribute, int value);
-  Result (*launch)(const LaunchConfig*, Function, void** parameters, void** extra);
-  Result (*allocate)(void**, size_t bytes, Stream);
-  Result (*free)(void*, Stream);
-  Result (*copy)(void* to, const void* from, size_t bytes, Stream);
+  Result (*init)(unsigned flags) = Symbol("cuInit");
+  Result (*error_string)(Result, const char**) = Symbol("cuGetErrorString");
+  Result (*stream_context)(Stream, Context*) = Symbol("cuStreamGetCtx");
+  Result (*push_context)(Context) = Symbol("cuCtxPushCurrent_v2");
+  Result (*pop_context)(Context*) = Symbol("cuCtxPopCurrent_v2");
+  Result (*context_device)(int*) = Symbol("cuCtxGetDevice");
+  Result (*device_attribute)(int* value, int attribute, int device) = Symbol("cuDeviceGetAttribute");
+  Result (*load_module)(Module*, const void* image) = Symbol("cuModuleLoadData");
+  Result (*unload_module)(Module) = Symbol("cuModuleUnload");
+  Result (*module_function)(Function*, Module, const char* name) = Symbol("cuModuleGetFunction");
+  Result (*set_function_attribute)(Function, int attribute, int value) = Symbol("cuFuncSetAttribute");
+  Result (*launch)(const LaunchConfig*, Function, void** parameters, void** extra) = Symbol("cuLaunchKernelEx");
+  Result (*allocate)(void**, size_t bytes, Stream) = Symbol("cuMemAllocAsync");
+  Result (*free)(void*, Stream) = Symbol("cuMemFreeAsync");
+  Result (*copy)(void* to, const void* from, size_t bytes, Stream) = Symbol("cuMemcpyDtoDAsync_v2");
 };
 
 const Driver& driver();
