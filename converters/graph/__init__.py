@@ -17,6 +17,8 @@ ELEMENTWISE = frozenset(
 )
 # The elements stay in order, and only the shape changes.
 RESHAPES = frozenset({"Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+# Each output element is one of the first input's.
+REARRANGEMENTS = RESHAPES | {"Gather", "Slice", "Split", "Transpose"}
 RANDOM = ("Bernoulli", "Multinomial", "Random")  # how the names of such ops begin
 LINEAR = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 # Shapes are inferred with this prime in place of a batch that varies, so a size depends on the batch if it divides it.
@@ -68,13 +70,16 @@ def varies(size: int) -> bool:
     return size != 0 and size % ANY_BATCH == 0
 
 
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [own.as_graph() for own in node.attributes.values() if own.type == ir.AttributeType.GRAPH]
+
+
 def reads(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, with those that its subgraphs take from outside."""
     yield from (value for value in node.inputs if value is not None)
-    for own in node.attributes.values():
-        if own.type == ir.AttributeType.GRAPH:
-            yield from (value for inner in own.as_graph() for value in reads(inner))
-            yield from own.as_graph().outputs
+    for graph in subgraphs(node):
+        yield from (value for inner in graph for value in reads(inner))
+        yield from graph.outputs
 
 
 def downstream(graph: Iterable[ir.Node], values: Iterable[ir.Value]) -> set[ir.Value]:
@@ -89,8 +94,8 @@ def downstream(graph: Iterable[ir.Node], values: Iterable[ir.Value]) -> set[ir.V
 def remove(node: ir.Node) -> None:
     """Takes a node out of its graph, with its subgraphs' uses of the tensors outside them."""
     assert isinstance(node.graph, ir.Graph)
-    for own in node.attributes.values():
-        for inner in ir.traversal.RecursiveGraphIterator(own.as_graph()) if own.type == ir.AttributeType.GRAPH else ():
+    for graph in subgraphs(node):
+        for inner in graph.all_nodes():
             inner.resize_inputs(0)
     node.graph.remove(node, safe=True)
 

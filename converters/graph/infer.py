@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, shape_inference
 
-from bnnrt.converters.graph import attribute, op_of, reads
+from bnnrt.converters.graph import attribute, op_of, reads, subgraphs
 from bnnrt.core.errors import BnnrtError, one_line
 from bnnrt.core.layers import Array
 
@@ -22,11 +22,9 @@ def infer(node: ir.Node, known: Mapping[str, Array], opset: int) -> dict[str, on
     types = {name: ir.serde.serialize_value(value).type for name, value in given.items()}
     data = {name: onnx.numpy_helper.from_array(array, name) for name, array in known.items()}
     try:
-        schema = onnx.defs.get_schema(
-            node.op_type, max(opset, _TRUE_CEIL_MODE) if attribute(node, "ceil_mode") else opset
-        )
-        has_subgraph = any(own.type == ir.AttributeType.GRAPH for own in node.attributes.values())
-        if schema.has_type_and_shape_inference_function and not has_subgraph:
+        version = max(opset, _TRUE_CEIL_MODE) if attribute(node, "ceil_mode") else opset
+        schema = onnx.defs.get_schema(node.op_type, version)
+        if schema.has_type_and_shape_inference_function and not subgraphs(node):
             return shape_inference.infer_node_outputs(schema, ir.to_proto(node), types, data)
         # Only a whole model's inference looks into subgraphs, and into ops that are defined by a function.
         inputs = [helper.make_value_info(name, type_) for name, type_ in types.items()]

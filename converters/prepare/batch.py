@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from bnnrt.converters.graph import (
     ANY_BATCH,
+    REARRANGEMENTS,
     RESHAPES,
     Builder,
     activations,
@@ -36,7 +37,6 @@ _DEFAULT_AXIS = {"ArgMax": 0, "ArgMin": 0} | dict.fromkeys(
     ["Hardmax", "LayerNormalization", "LogSoftmax", "LpNormalization", "RMSNormalization", "Softmax", "TopK"], -1
 )
 _COPIES = frozenset({"Dropout", "Identity"})
-_REARRANGEMENTS = RESHAPES | {"Gather", "Slice", "Split", "Transpose"}
 _NO_END = 10**9  # tf2onnx ends `x[:]` here, and PyTorch later
 
 
@@ -118,7 +118,7 @@ def _moved_axis(node: ir.Node, given: list[ir.Value], used: list[ir.Value], axis
     """Where the rows are in the node's results. Our layers need them first, so elsewhere they may only be moved."""
     op, before, after = op_of(node), dims(given[0]) or (), dims(used[0]) or ()
     rank = len(before)
-    if op in _REARRANGEMENTS and given == [node.inputs[0]] and (op == "Split" or used == [node.outputs[0]]):
+    if op in REARRANGEMENTS and given == [node.inputs[0]] and (op == "Split" or used == [node.outputs[0]]):
         if op == "Transpose":
             return list(attribute(node, "perm", range(rank)[::-1])).index(axis)
         if op in RESHAPES:

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import RESHAPES, attribute, op_of, setting
+from bnnrt.converters.graph import REARRANGEMENTS, attribute, op_of, setting
 from bnnrt.converters.graph.evaluate import CannotEvaluate
 from bnnrt.converters.recognise import functions, nans
 from bnnrt.converters.recognise.functions import Domain, Function
@@ -18,17 +18,7 @@ from bnnrt.converters.trace.tensors import Map, Pad, Pool, Tensor, root_of, tens
 from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Reduce, Window
 
 # These only pick among their first input's elements.
-_SELECTIONS = RESHAPES | {
-    "DepthToSpace",
-    "Expand",
-    "Gather",
-    "MaxPool",
-    "Slice",
-    "SpaceToDepth",
-    "Split",
-    "Tile",
-    "Transpose",
-}
+_SELECTIONS = REARRANGEMENTS | {"DepthToSpace", "Expand", "MaxPool", "SpaceToDepth", "Tile"}
 
 
 class Core(Protocol):

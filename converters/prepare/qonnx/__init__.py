@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx
 import onnx_ir as ir
 
-from bnnrt.converters.graph import op_of
+from bnnrt.converters.graph import op_of, subgraphs
 from bnnrt.converters.prepare.qonnx import layers, quantisers
 from bnnrt.converters.prepare.qonnx.builder import Lowering
 from bnnrt.core.errors import BnnrtError
@@ -75,8 +75,7 @@ def _is_qonnx(node: ir.Node) -> bool:
 
 
 def _nested(node: ir.Node) -> ir.Node | None:
-    graphs = (own.as_graph() for own in node.attributes.values() if own.type == ir.AttributeType.GRAPH)
-    return next((inner for graph in graphs for inner in graph.all_nodes() if _is_qonnx(inner)), None)
+    return next((inner for graph in subgraphs(node) for inner in graph.all_nodes() if _is_qonnx(inner)), None)
 
 
 def _multiplies_patches(node: ir.Node) -> bool:
