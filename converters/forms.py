@@ -5,26 +5,21 @@ Nothing is folded or classified again: the model holds its shapes, and its recor
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import onnx_ir as ir
 
 from bnnrt.converters import prepare
 from bnnrt.converters.fuse import Plan
+from bnnrt.converters.fuse.demand import Findings
 from bnnrt.converters.graph.write import stamp_versions
 from bnnrt.converters.recognise import FLOAT_INPUT, weights
-from bnnrt.converters.recognise.products import Product, Regions, direct, suits_direct
+from bnnrt.converters.recognise.products import Regions, direct, suits_direct
 from bnnrt.converters.recognise.winograd import Candidate, Picker, obstacle
 from bnnrt.converters.record import Record
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Linear, Tensor
+from bnnrt.converters.trace.tensors import Linear
 from bnnrt.core import nodes
 from bnnrt.core.layers import Form, Op
-
-
-class _Floats(NamedTuple):
-    products: Mapping[Tensor, Product]
-    recogniser: None = None
 
 
 def choose_forms(model: ir.Model, pick: Picker) -> ir.Model:
@@ -65,7 +60,7 @@ def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
     def planned(forms: Mapping[Linear, Form | None]) -> Plan:
         taken = [replace(p, form=forms.get(own)) for own, p in products.items() if forms.get(own) or own in small]
         apart = regions.apart(taken)
-        return Plan(trace, _Floats({p.linear: p for p in taken if p.linear not in apart}))
+        return Plan(trace, Findings({p.linear: p for p in taken if p.linear not in apart}))
 
     candidates, towers = planned(dict.fromkeys(able, Form.F2X2)).layers, regions.towers(able)
     decisions = {own: pick(Candidate.of(own.name, candidates[own], own in towers)) for own in able}

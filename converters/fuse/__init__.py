@@ -10,6 +10,7 @@ import onnx_ir as ir
 from bnnrt.converters.fuse.demand import Demand, Findings
 from bnnrt.converters.fuse.epilogue import Epilogue
 from bnnrt.converters.graph import dims, prune
+from bnnrt.converters.recognise import Classifier
 from bnnrt.converters.recognise.signs import Activation
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.record import Origin
@@ -45,7 +46,7 @@ class _Draft:
 class Plan:
     """The layers that a traced graph becomes. The graph is as it was until `write`."""
 
-    def __init__(self, trace: Trace, classifier: Findings) -> None:
+    def __init__(self, trace: Trace, classifier: Classifier | Findings) -> None:
         self._trace, self._products, self._demand = trace, classifier.products, Demand(trace, classifier)
         self.origins: dict[str, Origin] = {}
         self.layers: dict[Tensor, Layer] = {}  # by core

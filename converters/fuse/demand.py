@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from bnnrt.converters.graph import reads
+from bnnrt.converters.recognise import Classifier
 from bnnrt.converters.recognise.products import Product
-from bnnrt.converters.recognise.signs import Activation, Recogniser
+from bnnrt.converters.recognise.signs import Activation
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.trace.tensors import Concat, Linear, Map, Pad, Pool, Softmax, Sum, Tensor, root_of
@@ -16,13 +17,11 @@ from bnnrt.converters.trace.tensors import Concat, Linear, Map, Pad, Pool, Softm
 _MAX_SHORTCUT_TAPS = 9
 
 
-class Findings(Protocol):
-    """What was recognised. Without a recogniser, no sign becomes ours."""
+class Findings(NamedTuple):
+    """Products that were found with no `Classifier`. Without a recogniser, no sign becomes ours."""
 
-    @property
-    def products(self) -> Mapping[Tensor, Product]: ...
-    @property
-    def recogniser(self) -> Recogniser | None: ...
+    products: Mapping[Tensor, Product]
+    recogniser: None = None
 
 
 class Residual(NamedTuple):
@@ -37,7 +36,7 @@ class Residual(NamedTuple):
 
 
 class Demand:
-    def __init__(self, trace: Trace, classifier: Findings) -> None:
+    def __init__(self, trace: Trace, classifier: Classifier | Findings) -> None:
         self._trace, self._classifier = trace, classifier
         self.ours: set[Tensor] = set()
         self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)  # ours, of its floats
