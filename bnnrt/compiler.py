@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -10,7 +11,7 @@ from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array, Encoding, Port
 from bnnrt.plugins.specialiser import nvrtc
-from bnnrt.plugins.specialiser.assemble import Assembly, assemble
+from bnnrt.plugins.specialiser.assemble import Assembly, Types, assemble
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.schedule import Call
@@ -31,7 +32,8 @@ def add_gpu_code(
     graph = model.graph
     if precision is Precision.FP16:
         narrow_inner_floats(graph)
-    runs = [_Run(run, targets, precision, choose, merge) for run in _runs(graph, merge)]
+    assembler = partial(assemble, targets=targets, precision=precision, choose=choose, merge=merge)
+    runs = [_Run(run, assembler) for run in _runs(graph, merge)]
     if explain:
         explain("\n\n".join(str(run.assembly.schedule) for run in runs))
     cubins = {
@@ -122,14 +124,7 @@ def _runs(graph: ir.Graph, merge: bool) -> Iterator[list[ir.Node]]:
 
 
 class _Run:
-    def __init__(
-        self,
-        members: list[ir.Node],
-        targets: Sequence[Target],
-        precision: Precision,
-        choose: tiles.Chooser,
-        merge: bool,
-    ) -> None:
+    def __init__(self, members: list[ir.Node], assembler: Callable[[list[Call], Types, Types], Assembly]) -> None:
         self._members, inside = members, set(members)
         calls: list[Call] = []
         inputs: dict[Hashable, TensorType] = {}
@@ -144,7 +139,7 @@ class _Run:
             for value, port, shape in zip(node.outputs, layer.results, layer.result_shapes, strict=True):
                 if value.is_graph_output() or any(use.node not in inside for use in value.uses()):
                     outputs[value] = TensorType.of(port, shape)
-        self.assembly: Assembly = assemble(calls, inputs, outputs, targets, precision, choose, merge)
+        self.assembly = assembler(calls, inputs, outputs)
         self._outputs = [value for node in members for value in node.outputs if value in outputs]
         # Where each input is read, since replacing an earlier run changes the values themselves.
         reads_at = {value: (node, index) for node in members for index, value in enumerate(node.inputs)}
@@ -154,12 +149,10 @@ class _Run:
         first, last = self._members[0], self._members[-1]
         name = str(first.name) if first is last else f"{first.name}..{last.name}"
         outputs = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in self._outputs]
+        inputs = [reader.inputs[index] for reader, index in self._inputs]
         node = ir.node(
             first.op_type if first is last else nodes.FUSED_LAYERS,
-            [
-                *(reader.inputs[index] for reader, index in self._inputs),
-                nodes.initializer(graph, f"{name}.constants", self.assembly.constants),
-            ],
+            [*inputs, nodes.initializer(graph, f"{name}.constants", self.assembly.constants)],
             {"program": ir.tensor(program.encode()), "plugin_version": "1", "plugin_namespace": nodes.DOMAIN},
             domain=nodes.DOMAIN,
             outputs=[*outputs, ir.val(f"{name}.workspace", ir.DataType.INT32, [None])],

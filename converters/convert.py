@@ -1,7 +1,7 @@
 """The converter's passes, in order: tidy, simplify, trace, classify, fuse."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -72,7 +72,8 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     plan.write()
 
     plus_signs = sorted({str(sign.value.name) for activation in plan.activations for sign in activation.plus_signs})
-    notes = _notes(model, declared, classifier, layers, options, plus_signs)
+    notes = [*_sign_notes(model, classifier, layers), *_zero_notes(layers, plus_signs, options.zero)]
+    notes += _batch_notes(graph, declared)
     prepare.restore_shapes(graph, declared)
     nodes.add_squeezes(graph, squeezed)
     for node in graph:
@@ -117,29 +118,23 @@ def _describe(node: ir.Node, trace: Trace, classifier: Classifier, plan: Plan) -
     return replace(report, reason=reason, missed=missed, form=form and form.value, winograd=why)
 
 
-def _notes(
-    model: ir.Model,
-    declared: dict[str | None, ir.Shape | None],
-    classifier: Classifier,
-    layers: list[LayerReport],
-    options: Options,
-    plus_signs: list[str],
-) -> list[str]:
-    notes = []
+def _sign_notes(model: ir.Model, classifier: Classifier, layers: list[LayerReport]) -> Iterator[str]:
     if all(layer.reason for layer in layers):
         lost = model.producer_name in (None, "", "pytorch") and classifier.has_lost_signs()
-        notes.append(LOST_SIGN_HINT if lost else "No layer is binary.")
+        yield LOST_SIGN_HINT if lost else "No layer is binary."
+
+
+def _zero_notes(layers: list[LayerReport], plus_signs: list[str], zero: Zero) -> Iterator[str]:
     if plus_signs:
         count = sum(layer.zero_is_plus for layer in layers)
         where = f"before {count} of the layers" if count else f"in {plus_signs[0]!r}"
         accident = "where it follows float arithmetic and is a rounding accident; --zero exact keeps it"
-        why = "as --zero plus asks" if options.zero == Zero.PLUS else accident
-        notes.append(f"Sign(0) is taken as +1 {where}, {why}.")
-    for value in model.graph.inputs[:1]:
+        yield f"Sign(0) is taken as +1 {where}, {'as --zero plus asks' if zero == Zero.PLUS else accident}."
+
+
+def _batch_notes(graph: ir.Graph, declared: Mapping[str | None, ir.Shape | None]) -> Iterator[str]:
+    for value in graph.inputs[:1]:
         before, after = declared[value.name], dims(value)
         if before and after and isinstance(before[0], int):
-            freed = after[0] == ANY_BATCH
-            notes.append(
-                f"The fixed batch of {before[0]} " + ("now varies." if freed else "stays: some node may mix rows.")
-            )
-    return notes
+            fate = "now varies" if after[0] == ANY_BATCH else "stays: some node may mix rows"
+            yield f"The fixed batch of {before[0]} {fate}."

@@ -79,7 +79,9 @@ class EngineBuilder:
         self._runtime.logger.errors.clear()
         builder = self._trt.Builder(self._runtime.logger)
         network, _parser = self._parse(builder, model)  # the parser owns the weights until the build is over
-        config = self._configure(builder, signature, profiles, targets, compiler.precision_of(model))
+        config = builder.create_builder_config()
+        _add_profiles(builder, config, signature, profiles)
+        self._configure(config, targets, compiler.precision_of(model))
         with self._timing_cache(config), self._progress(config):
             built = builder.build_serialized_network(network, config)
             if built is None:
@@ -126,21 +128,8 @@ class EngineBuilder:
             raise BnnrtError(f"TensorRT cannot read {error.node_operator()} {error.node_name()!r}: {why}")
         return network, parser
 
-    def _configure(
-        self,
-        builder: Any,
-        signature: Signature,
-        profiles: list[Profile],
-        targets: Sequence[Target],
-        precision: Precision,
-    ) -> Any:
-        trt, config, options = self._trt, builder.create_builder_config(), self._options
-        for own in profiles:
-            profile = builder.create_optimization_profile()
-            for info in signature.inputs:
-                if info.shape[:1] == (None,):
-                    profile.set_shape(info.name, *((batch, *info.shape[1:]) for batch in own[info.name]))
-            config.add_optimization_profile(profile)
+    def _configure(self, config: Any, targets: Sequence[Target], precision: Precision) -> None:
+        trt, options = self._trt, self._options
         if options.plugin_library is PluginLibrary.EMBEDDED:
             config.plugins_to_serialize = [str(library_path())]
         if options.workspace is not None:
@@ -155,7 +144,6 @@ class EngineBuilder:
             config.num_compute_capabilities = len(targets)
             for index, target in enumerate(targets):
                 config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{target.sm}"), index)
-        return config
 
     @contextlib.contextmanager
     def _timing_cache(self, config: Any) -> Iterator[None]:
@@ -200,6 +188,15 @@ def save(engine: bytes, manifest: Manifest, path: Path) -> None:
     with replacing(manifest_path(path)) as manifest_draft, replacing(path) as engine_draft:
         engine_draft.write_bytes(engine)
         manifest_draft.write_bytes(manifest.encode())
+
+
+def _add_profiles(builder: Any, config: Any, signature: Signature, profiles: list[Profile]) -> None:
+    for own in profiles:
+        profile = builder.create_optimization_profile()
+        for info in signature.inputs:
+            if info.shape[:1] == (None,):
+                profile.set_shape(info.name, *((batch, *info.shape[1:]) for batch in own[info.name]))
+        config.add_optimization_profile(profile)
 
 
 def _warn_of_unequal_batches(graph: ir.Graph, profile: Profile) -> None:
