@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.files import replacing
+from bnnrt.core.files import reading, replacing
 from bnnrt.core.layers import Array
 
 _IMAGES = {
@@ -26,12 +26,10 @@ _SAVE = "save the numbers with numpy.save"
 def read_arrays(path: Path) -> dict[str, Array]:
     """The one array of a `.npy` file takes the file's name."""
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             head = file.peek()
             loaded = np.load(file, allow_pickle=False)
             arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else _members(loaded)
-    except OSError as error:
-        raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise BnnrtError(f"{path} {_complaint(head, error)}") from error
     if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):

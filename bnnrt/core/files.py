@@ -37,6 +37,15 @@ def replacing(path: Path) -> Iterator[Path]:
                 draft.unlink()
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports a failure of the block to read that file."""
+    try:
+        yield
+    except OSError as error:
+        raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
+
+
 def check_output(path: Path, *sources: Path) -> None:
     """Refuses, before any long work, an output that cannot be written or that would destroy an input."""
     target = _target(path)

@@ -16,7 +16,7 @@ from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.record import Record
 from bnnrt.core import nodes, progress
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.files import replacing
+from bnnrt.core.files import reading, replacing
 from bnnrt.core.library import library_path
 from bnnrt.plugins.specialiser import program
 from bnnrt.plugins.specialiser.target import Precision, Target
@@ -154,10 +154,8 @@ class EngineBuilder:
             return
         if self.rtx:
             raise BnnrtError("TensorRT-RTX times nothing as it builds, so it has no --timing-cache")
-        try:
+        with reading(path):
             cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
-        except OSError as error:
-            raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
         if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
             raise self._runtime.failure(f"use {path} as the timing cache of this GPU and version")
         yield

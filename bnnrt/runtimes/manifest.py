@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.files import check_output
+from bnnrt.core.files import check_output, reading
 from bnnrt.core.interface import Backend, TensorInfo
 from bnnrt.runtimes.model import Signature
 
@@ -136,10 +136,8 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def read_engine(path: Path) -> tuple[bytes, Manifest]:
-    try:
+    with reading(path):
         engine = path.read_bytes()
-    except OSError as error:
-        raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
     manifest = read_manifest(beside := manifest_path(path))
     if hashlib.sha256(engine).hexdigest() != manifest.engine_sha256:
         raise BnnrtError(f"{path} is damaged or truncated, or is not the engine that {beside.name} describes")

@@ -13,7 +13,7 @@ from onnx.external_data_helper import uses_external_data
 
 from bnnrt.converters.prepare import protos
 from bnnrt.core.errors import BnnrtError, one_line
-from bnnrt.core.files import StrPath
+from bnnrt.core.files import StrPath, reading
 from bnnrt.core.nodes import DOMAIN, VERSION
 
 ModelLike = StrPath | onnx.ModelProto | ir.Model  # the last as `read` has returned it
@@ -92,15 +92,12 @@ def _files(proto: onnx.ModelProto, path: Path) -> list[Path]:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
-    try:
-        with path.open("rb") as file:
-            head = file.peek(64)
-            for signature, complaint in _NOT_ONNX.items():
-                if head.startswith(signature):
-                    raise BnnrtError(f"{path} {complaint}")
-            content = file.read()
-    except OSError as error:
-        raise BnnrtError(f"cannot read {path}: {error.strerror}") from error
+    with reading(path), path.open("rb") as file:
+        head = file.peek(64)
+        for signature, complaint in _NOT_ONNX.items():
+            if head.startswith(signature):
+                raise BnnrtError(f"{path} {complaint}")
+        content = file.read()
     with contextlib.suppress(DecodeError):
         if (proto := onnx.load_model_from_string(content)).ir_version:
             return proto
