@@ -87,11 +87,8 @@ def convert(
     proto, record = serialise(result), Record.of(result)
     host_ops = nodes.host_ops(result.graph)
     size = proto.ByteSize()
-    report = (
-        Report(record.layers, record.source_bytes, size, host_ops, record.notes)
-        if record
-        else Report([], size, size, host_ops, [])
-    )
+    layers, source_bytes, notes = (record.layers, record.source_bytes, record.notes) if record else ([], size, [])
+    report = Report(layers, source_bytes, size, host_ops, notes)
     if strict and (missed := [layer for layer in report.layers if layer.missed]):
         more = f" (and {len(missed) - 1} more)" if len(missed) > 1 else ""
         hint = f". {LOST_SIGN_HINT}" if LOST_SIGN_HINT in report.notes else ""
@@ -123,15 +120,9 @@ def verify(
         subject = stages.opened_engine(Path(str(converted)), chosen, options, codegen.precision)
     elif converted is not None:
         subject = read(converted)
-    return stages.verified(
-        trained,
-        subject,
-        inputs if inputs is None or isinstance(inputs, Mapping) else {"": inputs},
-        None if labels is None else np.asarray(labels),
-        chosen,
-        options,
-        codegen,
-    )
+    feeds = inputs if inputs is None or isinstance(inputs, Mapping) else {"": inputs}
+    classes = None if labels is None else np.asarray(labels)
+    return stages.verified(trained, subject, feeds, classes, chosen, options, codegen)
 
 
 def compile(
@@ -195,9 +186,8 @@ def build(
         if cache.resolve() in [path.resolve() for path in outputs]:
             raise BnnrtError(f"{cache} cannot be both the timing cache and an output")
     library = _choice(PluginLibrary, plugin_library) or PluginLibrary.EMBEDDED
-    builder = EngineBuilder(
-        BuildOptions(_profiles(batch), workspace, cache, optimization_level, version_compatible, library)
-    )
+    settings = BuildOptions(_profiles(batch), workspace, cache, optimization_level, version_compatible, library)
+    builder = EngineBuilder(settings)
     codegen = Codegen(_architectures(arch), _choice(Precision, precision), merge, wgmma, tune)
     engine, manifest = _built(source, _options(shapes, zero, keep_float, winograd), codegen, builder, verify)
     save(engine, manifest, Path(output))
@@ -231,9 +221,8 @@ def deploy(
     """
     if cpu and gpus:
         raise BnnrtError("--cpu and --gpus contradict each other")
-    chosen = _choice(TritonBackend, backend) or (
-        TritonBackend.TENSORRT if is_engine(model) else TritonBackend.ONNXRUNTIME
-    )
+    usual = TritonBackend.TENSORRT if is_engine(model) else TritonBackend.ONNXRUNTIME
+    chosen = _choice(TritonBackend, backend) or usual
     path = None if isinstance(model, onnx.ModelProto | ir.Model) else Path(model)
     name = name or (path.stem if path else "model")
     repository = Repository(
@@ -245,9 +234,8 @@ def deploy(
     for old in filter(Path.is_file, repository.folder.rglob("*")):  # which may be links to the input
         check_output(old, *(files_of(model) if isinstance(model, ir.Model) else [Path(str(model))]))
     codegen = Codegen(_architectures(arch), _choice(Precision, precision))
-    return repository.write(
-        served(model, chosen, max_batch, cpu, _options(shapes, zero, keep_float, winograd), codegen)
-    )
+    options = _options(shapes, zero, keep_float, winograd)
+    return repository.write(served(model, chosen, max_batch, cpu, options, codegen))
 
 
 def load(

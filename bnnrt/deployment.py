@@ -10,6 +10,7 @@ from bnnrt.converters.graph.write import encode, serialise
 from bnnrt.converters.prepare.read import ModelLike, read
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import TensorInfo
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder
 from bnnrt.runtimes.manifest import Manifest, PluginLibrary, is_engine, read_engine
@@ -53,9 +54,8 @@ def served(
         model = stages.portable(model, options)
     else:
         model = stages.compiled(model, options, replace(codegen, archs=codegen.archs or compiler.architectures(model)))
-    limit = min(
-        (compiler.program_of(node).max_batch for node in model.graph if nodes.is_compiled(node)), default=1 << 31
-    )
+    programs = (compiler.program_of(node) for node in model.graph if nodes.is_compiled(node))
+    limit = min((program.max_batch for program in programs), default=1 << 31)
     signature, tf32 = Signature.of(model), compiler.precision_of(model) is Precision.FP16
     batch = _joinable(signature, max_batch, min(DEFAULT_BATCHES[2], limit), limit)
     return Served(signature, {"model.onnx": encode(serialise(nodes.unsqueezed(model)))}, batch, not cpu, tf32)
@@ -81,21 +81,19 @@ def _engine(engine: bytes, manifest: Manifest, max_batch: int | None) -> Served:
 
 def _as_built(signature: Signature) -> Signature:
     """Triton refuses a config whose types are not the engine's, and converts nothing."""
-    for name, dtype, _ in (*signature.inputs, *signature.outputs):
-        if engine_dtype(dtype) != dtype:
-            _LOG.warning(f"TensorRT has no {dtype}, so Triton serves {name!r} as {engine_dtype(dtype)}.")
-    inputs, outputs = (
-        [info._replace(dtype=engine_dtype(info.dtype)) for info in infos]
-        for infos in (signature.inputs, signature.outputs)
-    )
-    return signature._replace(inputs=inputs, outputs=outputs)
+
+    def as_built(info: TensorInfo) -> TensorInfo:
+        if (dtype := engine_dtype(info.dtype)) != info.dtype:
+            _LOG.warning(f"TensorRT has no {info.dtype}, so Triton serves {info.name!r} as {dtype}.")
+        return info._replace(dtype=dtype)
+
+    return signature._replace(inputs=[*map(as_built, signature.inputs)], outputs=[*map(as_built, signature.outputs)])
 
 
 def _joinable(signature: Signature, wanted: int | None, default: int, limit: int) -> int:
     """How many rows of separate requests may be joined. None may if the model could mix them, or its batch is fixed."""
-    if not signature.independent_rows or any(
-        info.shape[:1] != (None,) for info in (*signature.inputs, *signature.outputs)
-    ):
+    varies = all(info.shape[:1] == (None,) for info in (*signature.inputs, *signature.outputs))
+    if not (signature.independent_rows and varies):
         default = limit = 0
     if wanted and wanted > limit:
         why = f"is past this model's limit of {limit}" if limit else _NEEDS

@@ -28,9 +28,8 @@ def layer_of(candidate: Candidate, form: Form) -> Layer:
     """A layer of the candidate's shape, to measure or to fit."""
     image, channels = candidate.image, candidate.channels
     values = Port(image.encoding, channels, *candidate.window.outputs(image.height, image.width))
-    weights = np.random.default_rng(0).standard_normal((channels, 3, 3, image.channels), np.float32) / math.sqrt(
-        9 * image.channels
-    )
+    normal = np.random.default_rng(0).standard_normal((channels, 3, 3, image.channels), np.float32)
+    weights = normal / math.sqrt(9 * image.channels)
     table = np.zeros((0, channels), np.float32)
     return Layer(
         Op.WINOGRAD_CONV, (image,), channels, candidate.window, values=values, form=form, weights=weights, table=table
@@ -80,10 +79,11 @@ class Chooser:
     def _nearest(self, candidate: Candidate) -> tuple[Times, str]:
         """The narrower side sets how much of the time is transforms, so channels count for more than pixels."""
         channels, side = min(candidate.channels, candidate.image.channels), math.sqrt(candidate.image.pixels)
-        row = min(
-            _table()["layers"],
-            key=lambda row: 3 * abs(math.log(row["channels"] / channels)) + abs(math.log(row["side"] / side)),
-        )
+
+        def distance(row: Mapping[str, Any]) -> float:
+            return 3 * abs(math.log(row["channels"] / channels)) + abs(math.log(row["side"] / side))
+
+        row = min(_table()["layers"], key=distance)
         times = {**row[self.precision], CUDNN: row[CUDNN][host_arithmetic(candidate.image, self.precision)]}
         return times, f"at {row['batch']} × {row['side']}×{row['side']} × {row['channels']}"
 

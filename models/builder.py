@@ -39,9 +39,8 @@ class NetworkBuilder:
         ]
         node = ir.node(op_type, values, attributes, outputs=[ir.Value(name=f"{name}.out")], name=name)
         self._graph.append(node)
-        return Flow(
-            node.outputs[0], evaluate(node, [x.sample if isinstance(x, Flow) else x for x in inputs], _OPSET)[0]
-        )
+        samples = [x.sample if isinstance(x, Flow) else x for x in inputs]
+        return Flow(node.outputs[0], evaluate(node, samples, _OPSET)[0])
 
     def finish(self, **outputs: Flow) -> ir.Model:
         for name, (value, sample) in outputs.items():

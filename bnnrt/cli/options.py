@@ -45,12 +45,8 @@ BackendName = Annotated[Backend | None, Option("--backend", help="Default: the b
 
 
 def conversion(shapes: list[str] | None, zero: Zero, keep_float: list[str] | None, winograd: Rule) -> dict[str, Any]:
-    return {
-        "shapes": dict(map(_shape, shapes or ())),
-        "zero": zero,
-        "keep_float": keep_float or (),
-        "winograd": winograd,
-    }
+    sizes = dict(map(_shape, shapes or ()))
+    return {"shapes": sizes, "zero": zero, "keep_float": keep_float or (), "winograd": winograd}
 
 
 def profile(text: str) -> Batches | Mapping[str, Batches]:

@@ -16,6 +16,7 @@ from bnnrt.converters.report import LayerReport, Report
 from bnnrt.converters.verify import Verification
 from bnnrt.tools.benchmark import Benchmark, Timing
 from bnnrt.tools.diagnosis import Finding
+from bnnrt.tools.profile import LayerTime
 
 
 def as_json(fields: dict[str, Any]) -> None:
@@ -39,19 +40,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def report(report: Report) -> None:
-    rows = [
-        (
-            layer.name,
-            layer.source_op,
-            "unchanged" if layer.op == layer.source_op else layer.op,
-            layer.inputs + (", Sign(0) as +1" if layer.zero_is_plus else ""),
-            "; ".join(
-                filter(None, [layer.reason and f"float: {layer.reason}", _winograd(layer), " ".join(layer.fused)])
-            ),
-        )
-        for layer in report.layers
-    ]
-    table(("Layer", "Was", "Now", "Input", "Why float; what it fused"), rows)
+    def row(layer: LayerReport) -> tuple[str, ...]:
+        now = "unchanged" if layer.op == layer.source_op else layer.op
+        inputs = layer.inputs + (", Sign(0) as +1" if layer.zero_is_plus else "")
+        remarks = [layer.reason and f"float: {layer.reason}", _winograd(layer), " ".join(layer.fused)]
+        return layer.name, layer.source_op, now, inputs, "; ".join(filter(None, remarks))
+
+    table(("Layer", "Was", "Now", "Input", "Why float; what it fused"), map(row, report.layers))
     binary = sum(layer.reason is None for layer in report.layers)
     print(f"\n{binary} of {len(report.layers)} layers are binary.", end=" ")
     print(f"Size: {decimal(report.source_bytes)} before, {decimal(report.converted_bytes)} after.")
@@ -114,6 +109,9 @@ def benchmark(result: Benchmark) -> None:
         times = (f"{time:,.1f}" for time in (timing.median_us, timing.p90_us, timing.p99_us))
         return label, *times, f"{timing.samples_per_second:,.0f}"
 
+    def layer_row(own: LayerTime) -> tuple[str, ...]:
+        return own.name, own.op, f"{own.us:,.1f}", f"{own.floor_us:,.1f}", own.bound, f"{own.floor_us / own.us:.0%}"
+
     print(f"Batch {result.batch} on {result.device}, {result.precision} precision")
     rows = [row(f"bnnrt, {result.backend} backend", result.timing)]
     rows += [row("source, ONNX Runtime", result.source)] if result.source else []
@@ -124,10 +122,4 @@ def benchmark(result: Benchmark) -> None:
         print(note)
     if result.layers:
         print()
-        table(
-            ("Layer", "Op", "µs", "Floor µs", "Bound by", "Share of floor"),
-            [
-                (k.name, k.op, f"{k.us:,.1f}", f"{k.floor_us:,.1f}", k.bound, f"{k.floor_us / k.us:.0%}")
-                for k in result.layers
-            ],
-        )
+        table(("Layer", "Op", "µs", "Floor µs", "Bound by", "Share of floor"), map(layer_row, result.layers))

@@ -28,19 +28,15 @@ class TensorInfo(NamedTuple):
     def of(cls, value: ir.Value) -> "TensorInfo":
         if value.dtype is None:
             raise BnnrtError(f"the model does not say what type {value.name!r} has")
-        return cls(
-            str(value.name), value.dtype.numpy(), tuple(d if isinstance(d, int) else None for d in value.shape or ())
-        )
+        shape = tuple(size if isinstance(size, int) else None for size in value.shape or ())
+        return cls(str(value.name), value.dtype.numpy(), shape)
 
     def describe(self) -> str:
         return f"{self.dtype}[{', '.join('N' if size is None else str(size) for size in self.shape)}]"
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "dtype": self.dtype.name,
-            "shape": [-1 if size is None else size for size in self.shape],
-        }
+        shape = [-1 if size is None else size for size in self.shape]
+        return {"name": self.name, "dtype": self.dtype.name, "shape": shape}
 
     def batched(self, given: tuple[int, ...]) -> tuple[int, ...]:
         """The given shape, with a batch axis if it is one bare sample's."""

@@ -112,10 +112,9 @@ class Repository:
         for library in (library_path(), library_path().with_name(_LOADER)):
             with replacing(self.root / library.name) as draft:
                 shutil.copy(library, draft)
-        for path, content in (
-            *((version / name, x) for name, x in files.items()),
-            (self.folder / triton_config.NAME, text_format.MessageToString(config, as_utf8=True).encode()),
-        ):
+        contents = {version / name: content for name, content in files.items()}
+        contents[self.folder / triton_config.NAME] = text_format.MessageToString(config, as_utf8=True).encode()
+        for path, content in contents.items():
             with replacing(path) as draft:
                 draft.write_bytes(content)
         for name in _FILES - files.keys():  # another backend's
@@ -162,12 +161,8 @@ class Repository:
                 triton_config.describe(tensors.add(), info, batched=served.max_batch > 0)
         if served.max_batch:
             config.dynamic_batching.max_queue_delay_microseconds = self.queue_delay_us
-        config.instance_group.add(
-            kind="KIND_GPU" if served.on_gpu else "KIND_CPU",
-            count=self.instances,
-            gpus=self.gpus,
-            profile=map(str, served.profiles),
-        )
+        kind = "KIND_GPU" if served.on_gpu else "KIND_CPU"
+        config.instance_group.add(kind=kind, count=self.instances, gpus=self.gpus, profile=map(str, served.profiles))
         if self.backend is TritonBackend.ONNXRUNTIME:
             config.model_operations.op_library_filename.append(library)
             if served.on_gpu:
