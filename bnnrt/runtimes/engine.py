@@ -113,9 +113,8 @@ class EngineModel(Model):
                 lane.shape(shapes, self._profile(shapes), stream.handle)
                 lane.stage(self.dtypes, shapes)
             for info in self.inputs:
-                lane.mirrors[info.name].array[...] = info._replace(dtype=self.dtypes[info.name]).accept(
-                    feeds[info.name]
-                )
+                as_built = info._replace(dtype=self.dtypes[info.name])
+                lane.mirrors[info.name].array[...] = as_built.accept(feeds[info.name])
 
             def enqueue() -> None:
                 for info in self.inputs:

@@ -85,13 +85,10 @@ def time_program(program: Program, constants: Array, batch: int) -> float:
     rig, rng = _Rig(program, constants, batch), np.random.default_rng(0)
     for buffer, tensor in zip(rig.inputs, program.inputs, strict=True):
         count = min(buffer.nbytes, _NOISE_BYTES) // tensor.dtype.itemsize
-        packed = tensor.dtype.kind == "i"
-        rig.stream.tile(
-            buffer,
-            rng.integers(1 << 32, size=count, dtype=np.uint32)
-            if packed
-            else rng.normal(size=count).astype(tensor.dtype),
-        )
+        if tensor.dtype.kind == "i":
+            rig.stream.tile(buffer, rng.integers(1 << 32, size=count, dtype=np.uint32))
+        else:
+            rig.stream.tile(buffer, rng.normal(size=count).astype(tensor.dtype))
     graph = cuda.Graph(rig.stream, lambda: rig.enqueue(_REPEATS))
     graph.microseconds(2)  # warms the caches and the clocks
     return statistics.median(graph.microseconds(1) for _ in range(5)) / _REPEATS

@@ -34,8 +34,5 @@ def operations_per_microsecond(math: Math) -> float:
     word = TensorType.of(Port(Encoding.SIGNS, 32 * kernel.threads))
     launch = kernel.launch(0, kernels.Buffers(bits=Pointer(Space.OUTPUT), inputs=(Pointer(Space.INPUT),)).pointers())
     code = Code(target.sm, tuple(nvrtc.cubins([kernel.source], target).values()), (launch,))
-    return (
-        _BLOCKS
-        * operations
-        / time_program(Program((word,), (word,), 1, 0, _BLOCKS, (code,)), np.zeros(1, np.int32), _BLOCKS)
-    )
+    program = Program((word,), (word,), 1, 0, _BLOCKS, (code,))
+    return _BLOCKS * operations / time_program(program, np.zeros(1, np.int32), _BLOCKS)

@@ -34,7 +34,6 @@ def profile(unmerged: ir.Model, portable: ir.Model, batch: int) -> list[LayerTim
             bits = Problem(layer, compiler.precision_of(unmerged)).math is Math.BITS
             floors["arithmetic"] = operations / rates.operations_per_microsecond(Math.BITS if bits else Math.HALF)
         bound = max(floors, key=floors.__getitem__)
-        times.append(
-            LayerTime(str(node.name), node.op_type, time_program(program, constants, batch), floors[bound], bound)
-        )
+        us = time_program(program, constants, batch)
+        times.append(LayerTime(str(node.name), node.op_type, us, floors[bound], bound))
     return times

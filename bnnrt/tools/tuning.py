@@ -72,13 +72,12 @@ class Tuner:
     def stopwatch(self, candidate: Candidate, precision: Precision) -> winograd.Times:
         """At the largest batch, since a layer has one form."""
         batch = self._batches[-1]
-        return self._remembered(
-            f"{batch} {precision} {candidate[1:4]}",
-            lambda: {
-                **time_forms(candidate, precision, self._target, batch),
-                winograd.CUDNN: _time_host(candidate, precision, batch),
-            },
-        )
+
+        def measure() -> winograd.Times:
+            ours = time_forms(candidate, precision, self._target, batch)
+            return ours | {winograd.CUDNN: _time_host(candidate, precision, batch)}
+
+        return self._remembered(f"{batch} {precision} {candidate[1:4]}", measure)
 
     def _best(self, problem: Problem, batch: int, default: Tile) -> Tile:
         layer = problem.layer
@@ -155,14 +154,11 @@ def _time_host(candidate: Candidate, precision: Precision, batch: int) -> float:
     image, (y, x), rng = candidate.image, candidate.window, np.random.default_rng(0)
     dtype, shape = ir.DataType.from_numpy(image.encoding.dtype), (batch, image.channels, image.height, image.width)
     graph = ir.Graph([ir.val("x", dtype, ir.Shape(shape))], [], nodes=[], name="cuDNN", opset_imports={"": 17})
+    pads = [y.before, x.before, y.after, x.after]
     for index in range(_COPIES):
         weights = rng.normal(size=(candidate.channels, image.channels, 3, 3)).astype(image.encoding.dtype)
         operands = [graph.inputs[0], nodes.initializer(graph, f"w{index}", weights)]
-        graph.append(
-            ir.node(
-                "Conv", operands, {"pads": [y.before, x.before, y.after, x.after]}, outputs=[ir.val(f"y{index}", dtype)]
-            )
-        )
+        graph.append(ir.node("Conv", operands, {"pads": pads}, outputs=[ir.val(f"y{index}", dtype)]))
         graph.outputs.extend(graph[-1].outputs)
     host = ort.CudaModel(ir.Model(graph, ir_version=8), tf32=precision is Precision.FP16)
     timer = host.timer({"x": rng.standard_normal(shape, np.float32).astype(image.encoding.dtype)})
