@@ -123,9 +123,8 @@ class Plan:
         # After a sign, the shortcut could depend on this very layer's bits.
         if residual and residual.main is tensor and draft.bits is None and draft.layer.shortcut is None:
             source, pool = self._floats_of(residual.shortcut), residual.pool
-            shortcut = Shortcut(
-                source.port, residual.first, residual.channels, *((pool.window, pool.reduce) if pool else ())
-            )
+            pooling = (pool.window, pool.reduce) if pool else ()
+            shortcut = Shortcut(source.port, residual.first, residual.channels, *pooling)
             draft.layer = replace(draft.layer, shortcut=shortcut)
             draft.operands.append(source.value)
             draft.epilogue.add(Step.SHORTCUT)
@@ -213,9 +212,8 @@ class Plan:
         if key not in self._bits:
             channels, height, width = activation.start.extent
             port = Port(activation.staircase.encoding, channels, *activation.pool.outputs(height, width))
-            self._bits[key] = _Slot(
-                self._new_value(f"{activation.end.value.name}.bits", activation.end.value, port), port
-            )
+            value = self._new_value(f"{activation.end.value.name}.bits", activation.end.value, port)
+            self._bits[key] = _Slot(value, port)
         return self._bits[key]
 
     def _new_value(self, name: str, like: ir.Value, port: Port) -> ir.Value:

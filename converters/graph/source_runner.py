@@ -28,9 +28,8 @@ class SourceRunner:
         self._values = values = ir.convenience.create_value_mapping(graph)
         self._batch_name = next((value.shape[0] for value in graph.inputs if value.shape), None)
         for value in graph.inputs:
-            value.shape = ir.Shape(
-                [None if isinstance(size, int) and varies(size) else size for size in value.shape or ()]
-            )
+            sizes = [None if isinstance(size, int) and varies(size) else size for size in value.shape or ()]
+            value.shape = ir.Shape(sizes)
         self.inputs = [TensorInfo.of(value) for value in graph.inputs]
         self.fixed_batch = next((info.shape[0] for info in self.inputs if info.shape), None)
         names = dict.fromkeys([*shown, *(str(value.name) for value in graph.outputs)])

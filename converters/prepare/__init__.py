@@ -136,9 +136,8 @@ def _lower_opset(graph: ir.Graph) -> None:
 
     def signature(op_type: str, opset: int) -> object:
         schema = onnx.defs.get_schema(op_type, min(opset, onnx.defs.onnx_opset_version()))
-        return [parameter.name for parameter in (*schema.inputs, *schema.outputs)], set(schema.attributes) - {
-            "round_mode"
-        }
+        parameters = [parameter.name for parameter in (*schema.inputs, *schema.outputs)]
+        return parameters, set(schema.attributes) - {"round_mode"}
 
     standard = [node for node in ir.traversal.RecursiveGraphIterator(graph) if node.domain == ""]
     if all(

@@ -111,11 +111,8 @@ class Folder:
         fills = [self._seeds.get(value, constant(value)) for value in node.inputs if value is not None]
         shapes = [shape for value in node.inputs if (shape := dims(value))]
         data = [index for index, fill in enumerate(fills) if fill is None]
-        if (
-            len(data) != 1
-            or len(shapes) != len(fills)
-            or any(fill is not None and (fill.dtype.kind != "f" or fill.any()) for fill in fills)
-        ):
+        zeros = (fill.dtype.kind == "f" and not fill.any() for fill in fills if fill is not None)
+        if len(data) != 1 or len(shapes) != len(fills) or not all(zeros):
             return None
         rank, x = len(shapes[0]), node.inputs[data[0]]
         axis, pads = attribute(node, "axis") % rank, [0] * 2 * rank
@@ -170,9 +167,8 @@ class Folder:
 
     def _follow_shape(self, node: ir.Node) -> None:
         if (shape := dims(node.inputs[0])) is not None:
-            sizes = (
-                math.prod(shape) if node.op_type == "Size" else shape[attribute(node, "start") : attribute(node, "end")]
-            )
+            start, end = attribute(node, "start"), attribute(node, "end")
+            sizes = math.prod(shape) if node.op_type == "Size" else shape[start:end]
             self._learn(node, [np.array(sizes, np.int64)], moved_only=True)
 
     def _follow_arithmetic(self, node: ir.Node) -> None:

@@ -66,9 +66,8 @@ class Recogniser:
                 self._found[chain[0], end] = self._recognise(chain)
             except CannotEvaluate:
                 self._found[chain[0], end] = None
-        return self._found[chain[0], end] or (
-            self.activation(end) if any(isinstance(t, Pad) for t in chain[1:]) else None
-        )
+        padded = any(isinstance(tensor, Pad) for tensor in chain[1:])
+        return self._found[chain[0], end] or (self.activation(end) if padded else None)
 
     def _recognise(self, chain: list[Tensor], levels: Array | None = None) -> Activation | None:
         """`levels` are all that the chain's first tensor holds, if that is known."""

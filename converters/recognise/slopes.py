@@ -51,10 +51,8 @@ def _slopes(tensor: Map, opset: int) -> Array | None:
         return None
     try:
         # where(x > 0, x, 0) makes 0 of NaN, which PRelu does not. Left as it is, it becomes part of the sign after it.
-        if (
-            _only_compared(tensor)
-            and not np.isnan(function(np.full((1, channels), np.nan, tensor.dtype))[tensor]).all()
-        ):
+        nans = np.full((1, channels), np.nan, tensor.dtype)
+        if _only_compared(tensor) and not np.isnan(function(nans)[tensor]).all():
             return None
         slopes = -function(np.full((1, channels), -1, tensor.dtype))[tensor]
         for points in (np.array([-3, 3]), domain.value(domain.grid)):  # the first turns most others away cheaply

@@ -11,12 +11,9 @@ Steps = list[tuple[Step, Array | float]]
 
 def steps_of(tensor: Tensor) -> Steps | None:
     """The steps that compute a tensor from its one input, if there are such."""
-    if (
-        not isinstance(tensor, Map)
-        or len(tensor.inputs) != 1
-        or not tensor.is_float
-        or tensor.dtype != tensor.inputs[0].dtype
-    ):
+    if not isinstance(tensor, Map) or len(tensor.inputs) != 1:
+        return None
+    if not tensor.is_float or tensor.dtype != tensor.inputs[0].dtype:
         return None
     node, x_first = tensor.node, isinstance(tensor.operands[0], Tensor)
     c = [None if x is None else x.astype(np.float64) for x in tensor.operands if not isinstance(x, Tensor)]

@@ -34,10 +34,8 @@ def zero_arrives(model: ir.Model) -> Callable[[Map], bool]:
             return None
 
     def arrives(sign: Map) -> bool:
-        found = by_design()
-        return found is None or any(
-            value.name in found for value in activations(sign.node)
-        )  # keeping it is never wrong
+        found = by_design()  # where that cannot be told, keeping the zero is never wrong
+        return found is None or any(value.name in found for value in activations(sign.node))
 
     return arrives
 

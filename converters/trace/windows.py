@@ -24,9 +24,8 @@ def window_of(node: ir.Node, sizes: Sequence[int], lengths: Sequence[int], outpu
         if attribute(node, "ceil_mode"):  # the last window hangs over the edge, but must start inside the image
             if (outputs[axis] - 1) * slide.stride - slide.before >= length:
                 return None
-            slide = slide._replace(
-                after=max(slide.after, (outputs[axis] - 1) * slide.stride + span - length - slide.before)
-            )
+            overhang = (outputs[axis] - 1) * slide.stride + span - length - slide.before
+            slide = slide._replace(after=max(slide.after, overhang))
         if min(slide.before, slide.after) < 0 or slide.outputs(length) != outputs[axis] or outputs[axis] < 1:
             return None
         slides.append(slide)
@@ -34,9 +33,7 @@ def window_of(node: ir.Node, sizes: Sequence[int], lengths: Sequence[int], outpu
 
 
 def with_padding(window: Window, padding: Window) -> Window:
-    return Window(
-        *(
-            own._replace(before=own.before + more.before, after=own.after + more.after)
-            for own, more in zip(window, padding, strict=True)
-        )
-    )
+    def padded(own: Slide, more: Slide) -> Slide:
+        return own._replace(before=own.before + more.before, after=own.after + more.after)
+
+    return Window(padded(window.y, padding.y), padded(window.x, padding.x))

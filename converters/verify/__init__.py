@@ -60,9 +60,8 @@ class Check:
 
     @property
     def problem(self) -> str | None:
-        return self.fault or (
-            f"{self.wrong} of {self.elements} {self.kind} differ from the source's" if self.wrong else None
-        )
+        differ = f"{self.wrong} of {self.elements} {self.kind} differ from the source's"
+        return self.fault or (differ if self.wrong else None)
 
 
 @dataclass
@@ -155,9 +154,8 @@ class Verifier:
         self._least: dict[str, float] = {}  # for a result whose sums have cancelled, the size of their terms
 
         sizes = [math.prod(size or 1 for size in info.shape[1:]) for info in self._source.inputs]
-        sizes += [result.port.pixels * result.port.channels for result in results] + [
-            2 * j.elements for j in self._jumps
-        ]
+        sizes += [result.port.pixels * result.port.channels for result in results]
+        sizes += [2 * jump.elements for jump in self._jumps]
         self._source_batch = self._source.fixed_batch or 1
         most = _MAX_FIXED_ROWS if self._source.fixed_batch else _MAX_CHUNK_ROWS
         rows = max(2, min(_CHUNK_ELEMENTS // sum(sizes), _TENSOR_ELEMENTS // max(sizes), most))
@@ -188,9 +186,8 @@ class Verifier:
                 theirs.append(written[first].reshape(chunk.rows, -1)[: chunk.real])
                 ours.append(outputs[first].reshape(chunk.rows, -1)[: chunk.real])
         if labels is not None:
-            verification.source_accuracy, verification.accuracy = (
-                accuracy(np.concatenate(y), labels) for y in (theirs, ours)
-            )
+            verification.source_accuracy = accuracy(np.concatenate(theirs), labels)
+            verification.accuracy = accuracy(np.concatenate(ours), labels)
         return verification
 
     def _generated(self) -> list[_Chunk]:
@@ -293,9 +290,8 @@ class Verifier:
         for jump in self._jumps:
             yield chunk.marked(np.not_equal(*self._jump_range(jump, source)))
         for result in self._pieces.results if self._pieces.has_host_nodes else ():
-            exact = result.origin.tap in self._pieces.unsummed or (
-                result.layer.op.is_binary and not result.layer.shortcut
-            )
+            whole_sums = result.layer.op.is_binary and not result.layer.shortcut
+            exact = whole_sums or result.origin.tap in self._pieces.unsummed
             if result.port.encoding.packed and not exact:
                 yield chunk.marked(np.not_equal(*self._range(result, source)))
 
@@ -386,9 +382,8 @@ def compare_constants(converted: ir.Model, fresh: ir.Model, verification: Verifi
         ):
             if found is not None and right is not None:
                 tolerance = 0 if found.dtype.kind == "i" else 1e-5
-                same = (
-                    np.isclose(found, right, tolerance, tolerance / 10, equal_nan=True).reshape(len(found), -1).all(1)
-                )
+                close = np.isclose(found, right, tolerance, tolerance / 10, equal_nan=True)
+                same = close.reshape(len(found), -1).all(1)
                 if (wrong := np.flatnonzero(alike & ~same)).size:
                     checks[str(node.name)].fault = f"its {what} for channel {wrong[0]} are not the source's"
 
