@@ -18,6 +18,5 @@ def peak(math: Math, target: Target) -> tuple[Kernel, int]:
     """A kernel that takes a block for each sample, and the operations that the block does."""
     loop, teams = PeakLoop(math), 4
     depth = loop.rounds * loop.slices * (16 if math is Math.HALF else 256)
-    return specialised(
-        "Peak", BlockShape(128 * teams, target.unit), Grid(1, 1), Loop=loop
-    ), 2 * teams * 64 * 128 * depth
+    kernel = specialised("Peak", BlockShape(128 * teams, target.unit), Grid(1, 1), Loop=loop)
+    return kernel, 2 * teams * 64 * 128 * depth

@@ -51,9 +51,8 @@ def weightless(layer: Layer, sole_reader: bool = False) -> Kernel:
     """`sole_reader` says that the inputs are the host's, and that no other layer reads them."""
     pixels = math.prod(layer.extent)
     if layer.op.is_softmax:
-        softmax = SoftmaxLayer(
-            **vars(epilogue_layer(layer)), input=layer.inputs[0], logarithm=layer.op is Op.ROW_LOG_SOFTMAX
-        )
+        logarithm = layer.op is Op.ROW_LOG_SOFTMAX
+        softmax = SoftmaxLayer(**vars(epilogue_layer(layer)), input=layer.inputs[0], logarithm=logarithm)
         return specialised("Softmax", _BLOCK, Grid(pixels, _BLOCK.threads // 32), Layer=softmax)
     eights = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
     grid, arguments = Grid(pixels * eights, _BLOCK.threads), f"Arguments<{len(layer.inputs)}>"

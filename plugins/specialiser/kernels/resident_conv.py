@@ -37,12 +37,8 @@ def widths(problem: Problem, target: Target) -> list[int]:
     widest = 128 if problem.narrow or problem.math is not Math.BITS else 64
     if problem.integer_sign and problem.parts == 1 and target.wgmma and problem.columns % 256 == 0:
         widest = 256
-    return [
-        columns
-        for columns in (256, 128, 64, 32)
-        if columns <= min(widest, problem.columns)
-        and ResidentTile(columns, 4, 1).shared_bytes(problem) <= target.shared_bytes
-    ]
+    allowed = (columns for columns in (256, 128, 64, 32) if columns <= min(widest, problem.columns))
+    return [columns for columns in allowed if ResidentTile(columns, 4, 1).shared_bytes(problem) <= target.shared_bytes]
 
 
 def resident(problem: Problem, target: Target, columns: int) -> ResidentTile:

@@ -18,10 +18,8 @@ class SplitTile:
     stage_slices: int
 
     def kernel(self, problem: Problem, target: Target) -> Kernel:
-        block, grid = (
-            BlockShape(32 * self.warps, target.unit),
-            Grid(problem.rows, 16, ceil_div(problem.layer.channels, 32)),
-        )
+        block = BlockShape(32 * self.warps, target.unit)
+        grid = Grid(problem.rows, 16, ceil_div(problem.layer.channels, 32))
         return specialised("SplitConv", block, grid, Layer=product_layer(problem, target), Tile=self)
 
 
@@ -35,12 +33,11 @@ def chain(layers: Sequence[Layer], target: Target, precision: Precision) -> Kern
         return None
     blocks = 8  # the largest cluster that every later GPU has
     warps = max(4, *(ceil_div(layer.channels, 32 * blocks) for layer in layers))
-    structs = {
-        f"Layer{index}": product_layer(Problem(layer, precision), target)
-        if layer.op.is_binary
-        else pointwise_layer(layer)
-        for index, layer in enumerate(layers)
-    }
+
+    def constants(layer: Layer) -> object:
+        return product_layer(Problem(layer, precision), target) if layer.op.is_binary else pointwise_layer(layer)
+
+    structs = {f"Layer{index}": constants(layer) for index, layer in enumerate(layers)}
     block, arguments = BlockShape(32 * warps, target.unit, cluster=blocks), f"FusedArguments<{len(layers)}>"
     kernel = specialised("SplitChain", block, Grid(1, 16, blocks), arguments, **structs)
     return replace(kernel, min_batch=SPLIT_BATCHES[0], max_batch=SPLIT_BATCHES[1])

@@ -111,12 +111,9 @@ def choose_products(problem: Winograd, target: Target) -> DomainTile:
     half = problem.math is Math.HALF
     stage_slices = next(slices for slices in range(8 if half else 4, 0, -1) if problem.slabs % slices == 0)
     widest = 64 if not half else 256 if target.wgmma and problem.columns % 256 == 0 else 128
-    options = (DomainTile(columns, 2 if columns == 256 else 3, stage_slices) for columns in (256, 128, 64, 32))
-    return next(
-        tile
-        for tile in options
-        if tile.columns <= min(widest, problem.columns) and tile.shared_bytes(problem) <= target.shared_bytes
-    )
+    allowed = (columns for columns in (256, 128, 64, 32) if columns <= min(widest, problem.columns))
+    options = (DomainTile(columns, 2 if columns == 256 else 3, stage_slices) for columns in allowed)
+    return next(tile for tile in options if tile.shared_bytes(problem) <= target.shared_bytes)
 
 
 def products(problem: Winograd, target: Target) -> Kernel:

@@ -37,9 +37,8 @@ def choose(problem: Problem, target: Target) -> Choices:
         return [(1, stem_conv.options(problem, target.shared_bytes)[0])]
     fitting = _good_widths(problem, target)
     if problem.math is not Math.BITS:  # float sums depend on their order, so one kernel serves every batch
-        return (
-            _rising(_residents(problem, target, fitting, 1)) if fitting and not problem.flat else [(1, split(problem))]
-        )
+        stays_resident = fitting and not problem.flat
+        return _rising(_residents(problem, target, fitting, 1)) if stays_resident else [(1, split(problem))]
     deep = not fitting or problem.slices > _DEEPEST_RESIDENT
     start = _batch_that_fills(problem, 16, 32, 2 * target.multiprocessors)
     return _rising([(1, split(problem)), *(_deep if deep else _residents)(problem, target, fitting, start)])

@@ -85,9 +85,8 @@ def offsets(problem: Problem, math: Math) -> Array:
 
 
 def _taps_inside(slide: Slide, length: int, interior: Interior) -> Array:
-    seen = (
-        np.array(interior.positions())[:, None] * slide.stride + np.arange(slide.size) * slide.dilation - slide.before
-    )
+    starts = np.array(interior.positions()) * slide.stride - slide.before
+    seen = starts[:, None] + np.arange(slide.size) * slide.dilation
     return ((seen >= 0) & (seen < length)).astype(np.int64)
 
 

@@ -80,9 +80,8 @@ class Winograd:
         u = np.pad(self._transformed[0], [(0, 0)] * 3 + [(0, -self.layer.inputs[0].channels % _SLAB)])
         lanes = u.reshape(self.points, self.layer.channels, -1, 4, 4).swapaxes(2, 3)
         parts = np.stack(operands.float_parts(lanes.reshape(*lanes.shape[:3], -1), self.math, self.parts), axis=1)
-        return np.stack(
-            [operands.in_blocks(words, self.columns) for words in np.ascontiguousarray(parts).view(np.int32)]
-        )
+        by_point = np.ascontiguousarray(parts).view(np.int32)
+        return np.stack([operands.in_blocks(words, self.columns) for words in by_point])
 
     @cached_property
     def _transformed(self) -> tuple[Array, Array]:
