@@ -29,17 +29,10 @@ from bnnrt.core.interface import Backend
 from bnnrt.deployment import served
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes import cuda
+from bnnrt.runtimes import manifest as manifests
 from bnnrt.runtimes.engine import EngineModel
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder, save
-from bnnrt.runtimes.manifest import (
-    Batches,
-    Manifest,
-    PluginLibrary,
-    Trial,
-    check_model_output,
-    is_engine,
-    manifest_path,
-)
+from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Trial, is_engine
 from bnnrt.runtimes.model import Model
 from bnnrt.runtimes.trial import tried
 from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
@@ -60,7 +53,7 @@ class Conversion:
     source_files: Sequence[Path] = ()
 
     def save(self, path: StrPath) -> None:
-        check_model_output(Path(path), *self.source_files)
+        manifests.check_model_output(Path(path), *self.source_files)
         write(self.model, Path(path))
 
 
@@ -175,7 +168,7 @@ def build(
     manifest's `trial` tells what was seen, and a `VerificationError` means that nothing was written.
     """
     source, cache = read(model), None if timing_cache is None else Path(timing_cache)
-    outputs = [Path(output), manifest_path(Path(output))]
+    outputs = [Path(output), manifests.manifest_path(Path(output))]
     source_files = files_of(source)
     for path in outputs:
         check_output(path, *source_files)

@@ -9,22 +9,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import (
-    ANY_BATCH,
-    REARRANGEMENTS,
-    RESHAPES,
-    Builder,
-    activations,
-    attribute,
-    constant,
-    dims,
-    input_at,
-    is_elementwise,
-    op_of,
-    reads,
-    setting,
-    varies,
-)
+from bnnrt.converters import graph as graphs
+from bnnrt.converters.graph import attribute, constant, dims, op_of, reads, setting, varies
 from bnnrt.core.layers import Array
 
 BATCH_NAME = "batch name"  # a key of an input's `meta`
@@ -75,19 +61,19 @@ def free_batch(graph: ir.Graph, batch: int) -> None:
         value.meta[BATCH_NAME] = "batch"
     for value, axis in axes.items():
         sizes = list(dims(value) or ())
-        sizes[axis] = sizes[axis] // batch * ANY_BATCH
+        sizes[axis] = sizes[axis] // batch * graphs.ANY_BATCH
         value.shape = ir.Shape(sizes)
-    for node in list(filter(activations, graph)):
-        op, build, x, shape = op_of(node), Builder(node), node.inputs[0], dims(node.outputs[0]) or ()
-        if op in RESHAPES - _COPIES:
+    for node in list(filter(graphs.activations, graph)):
+        op, build, x, shape = op_of(node), graphs.Builder(node), node.inputs[0], dims(node.outputs[0]) or ()
+        if op in graphs.RESHAPES - _COPIES:
             build.finish(build.op("Reshape", x, np.array([-1 if varies(size) else size for size in shape], np.int64)))
         elif op == "Expand":
             build.finish(build.op("Expand", x, np.array([1, *shape[1:]], np.int64)))
-        elif op == "Resize" and input_at(node, 3):  # its sizes name the batch
+        elif op == "Resize" and graphs.input_at(node, 3):  # its sizes name the batch
             build.finish(build.op("Resize", *node.inputs[:2], *_any_batch_sizes(node, build), **node.attributes))
 
 
-def _any_batch_sizes(node: ir.Node, build: Builder) -> list[ir.Value | Array | None]:
+def _any_batch_sizes(node: ir.Node, build: graphs.Builder) -> list[ir.Value | Array | None]:
     """A Resize's scales and sizes. Only whole factors are sure to give the same sizes and coordinates."""
     before, after = (np.array(dims(value), np.int64) for value in (node.inputs[0], node.outputs[0]))
     if not (after % before).any():
@@ -100,7 +86,7 @@ def _row_axes(graph: ir.Graph, batch: int) -> dict[ir.Value, int]:
     """Nothing, if some node may mix rows."""
     axes = dict.fromkeys(graph.inputs, 0)
     for node in (node for node in graph if constant(node.outputs[0]) is None):
-        given = activations(node)
+        given = graphs.activations(node)
         used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         if not given or not used or not all(map(dims, (*given, *used))):
             return {}
@@ -108,7 +94,7 @@ def _row_axes(graph: ir.Graph, batch: int) -> dict[ir.Value, int]:
         axis, size = places.pop()
         if places or (found := _moved_axis(node, given, used, axis, batch)) is None:
             return {}
-        if op_of(node) not in RESHAPES and any((dims(value) or ())[found:][:1] != (size,) for value in used):
+        if op_of(node) not in graphs.RESHAPES and any((dims(value) or ())[found:][:1] != (size,) for value in used):
             return {}
         axes.update(dict.fromkeys(used, found))
     return axes
@@ -118,10 +104,10 @@ def _moved_axis(node: ir.Node, given: list[ir.Value], used: list[ir.Value], axis
     """Where the rows are in the node's results. Our layers need them first, so elsewhere they may only be moved."""
     op, before, after = op_of(node), dims(given[0]) or (), dims(used[0]) or ()
     rank = len(before)
-    if op in REARRANGEMENTS and given == [node.inputs[0]] and (op == "Split" or used == [node.outputs[0]]):
+    if op in graphs.REARRANGEMENTS and given == [node.inputs[0]] and (op == "Split" or used == [node.outputs[0]]):
         if op == "Transpose":
             return list(attribute(node, "perm", range(rank)[::-1])).index(axis)
-        if op in RESHAPES:
+        if op in graphs.RESHAPES:
             outer = math.prod(before[:axis])
             return next(
                 (i for i, size in enumerate(after) if math.prod(after[:i]) == outer and size % batch == 0), None
@@ -152,7 +138,7 @@ def _treats_rows_alone(node: ir.Node, given: list[ir.Value], used: list[ir.Value
         array = constant(value)
         return array is None or array.ndim < ranks[-1] or len(array) == 1
 
-    if is_elementwise(node):
+    if graphs.is_elementwise(node):
         return same_rank and all(map(shared_by_rows, node.inputs))
     if op == "Concat":
         return len(given) == len(node.inputs) and spares_batch([attribute(node, "axis")])
@@ -170,7 +156,7 @@ def _treats_rows_alone(node: ir.Node, given: list[ir.Value], used: list[ir.Value
         return spares_batch(setting(node, "axes", 1))
     match op:
         case "Gemm":
-            return not attribute(node, "transA") and shared_by_rows(input_at(node, 2))
+            return not attribute(node, "transA") and shared_by_rows(graphs.input_at(node, 2))
         case "MatMul":
             return rank > 1 and len(dims(node.inputs[1]) or ()) == 2
         case "Pad":
@@ -185,4 +171,4 @@ def _resizes_rows_alone(node: ir.Node) -> bool:
     crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     if crops or attribute(node, "axes") or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
         return False
-    return bool(input_at(node, 3)) or setting(node, "scales", min(max(len(node.inputs) - 1, 1), 2))[0] == 1
+    return bool(graphs.input_at(node, 3)) or setting(node, "scales", min(max(len(node.inputs) - 1, 1), 2))[0] == 1

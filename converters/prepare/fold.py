@@ -14,20 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import (
-    ANY_BATCH,
-    ELEMENTWISE,
-    RANDOM,
-    RESHAPES,
-    Builder,
-    activations,
-    attribute,
-    constant,
-    dims,
-    op_of,
-    reads,
-    varies,
-)
+from bnnrt.converters import graph as graphs
+from bnnrt.converters.graph import attribute, constant, dims, op_of, reads, varies
 from bnnrt.converters.graph.evaluate import CannotEvaluate, evaluate
 from bnnrt.converters.graph.infer import infer
 from bnnrt.converters.prepare import qonnx, stand_ins
@@ -39,8 +27,8 @@ from bnnrt.core.progress import track
 # Constants may hold this many elements at once, beyond eight times those that the file stores.
 SPARE_ELEMENTS = 1 << 27
 _SHAPE_ELEMENTS = 64  # a larger tensor is not a shape
-_MOVES = RESHAPES | {"Cast", "Concat", "Gather", "Slice", "Split"}
-_NOT_CONSTANT = (*RANDOM, "If", "Loop", "Scan", "Sequence", "Optional")
+_MOVES = graphs.RESHAPES | {"Cast", "Concat", "Gather", "Slice", "Split"}
+_NOT_CONSTANT = (*graphs.RANDOM, "If", "Loop", "Scan", "Sequence", "Optional")
 _QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -66,7 +54,7 @@ class Folder:
         """Leaves every node that reads data as it is written."""
         for node in list(self._graph):
             fixed = op_of(node) and not node.op_type.startswith(_NOT_CONSTANT)
-            if fixed and not activations(node):
+            if fixed and not graphs.activations(node):
                 self._infer(node)
                 self._fold(node)
 
@@ -87,7 +75,7 @@ class Folder:
             self._follow_arithmetic(node)
         elif self._only is not None:
             return
-        elif op in ELEMENTWISE:
+        elif op in graphs.ELEMENTWISE:
             self._shrink_broadcasts(node)
         elif op == "Reshape" and node.inputs[1] in self._from_shape:
             shape = dims(node.outputs[0])
@@ -101,7 +89,7 @@ class Folder:
         if self._only is not None and op_of(node) not in self._only:
             return []
         if op_of(node) == "Concat" and (padding := self._zero_padding(node)):
-            (x, pads), build = padding, Builder(node)
+            (x, pads), build = padding, graphs.Builder(node)
             old = self._opset < 11
             return build.finish(build.op("Pad", x, pads=pads) if old else build.op("Pad", x, np.array(pads, np.int64)))
         return stand_ins.replace(node)
@@ -238,7 +226,7 @@ def _is_quantised(node: ir.Node) -> bool:
 
 def _trustworthy(shape: tuple[int, ...]) -> bool:
     """Whether a shape derived from a varying batch holds for every batch, unlike those of x[:5] or x[1:]."""
-    return any(map(varies, shape)) and not any(size > ANY_BATCH // 4 and not varies(size) for size in shape)
+    return any(map(varies, shape)) and not any(size > graphs.ANY_BATCH // 4 and not varies(size) for size in shape)
 
 
 def _unbroadcast(array: Array) -> Array:

@@ -6,20 +6,8 @@ So the axis stays, wherever the nodes after it then compute the same numbers, an
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import (
-    ANY_BATCH,
-    Builder,
-    attribute,
-    constant,
-    dims,
-    downstream,
-    input_at,
-    is_elementwise,
-    op_of,
-    reads,
-    setting,
-    varies,
-)
+from bnnrt.converters import graph as graphs
+from bnnrt.converters.graph import attribute, constant, dims, op_of, reads, setting, varies
 
 SQUEEZED = "squeezed"  # a key of an output's `meta`
 
@@ -27,15 +15,15 @@ SQUEEZED = "squeezed"  # a key of an output's `meta`
 def keep_batch(graph: ir.Graph) -> None:
     """Shapes must have been inferred. Where the axis cannot stay they are forgotten, which leaves all to the host."""
     for node in list(graph):
-        bare = op_of(node) == "Squeeze" and input_at(node, 1) is None and not attribute(node, "axes")
-        if not bare or ANY_BATCH not in (shape := dims(node.outputs[0]) or ()):
+        bare = op_of(node) == "Squeeze" and graphs.input_at(node, 1) is None and not attribute(node, "axes")
+        if not bare or graphs.ANY_BATCH not in (shape := dims(node.outputs[0]) or ()):
             continue
         outputs = None if any(map(varies, shape[1:])) else _outputs_without_batch(node.outputs[0])
         if outputs is None:
-            for value in downstream(graph, node.outputs):
+            for value in graphs.downstream(graph, node.outputs):
                 value.shape = None
             continue
-        names, build = {value.name for value in outputs}, Builder(node)
+        names, build = {value.name for value in outputs}, graphs.Builder(node)
         reshape = build.op("Reshape", node.inputs[0], np.array([-1, *shape[1:]], np.int64))
         build.finish(reshape)
         for value in graph.outputs:
@@ -60,7 +48,7 @@ def _stays_thin(node: ir.Node, thin: set[ir.Value]) -> bool | None:
     """Whether the result lacks the axis too. False also where the source cannot run one row, as anything then does."""
     op, rank = op_of(node), len(dims(node.outputs[0]) or ())
     others = [value for value in reads(node) if value not in thin]
-    if is_elementwise(node) or op in ("Identity", "Dropout"):
+    if graphs.is_elementwise(node) or op in ("Identity", "Dropout"):
         if any(len(dims(value) or ()) < rank for value in thin.intersection(node.inputs)):
             return None
         return all(len(dims(value) or ()) < rank for value in others)

@@ -6,17 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import (
-    RESHAPES,
-    activations,
-    attribute,
-    constant,
-    dims,
-    is_elementwise,
-    op_of,
-    reads,
-    setting,
-)
+from bnnrt.converters import graph as graphs
+from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, op_of, reads, setting
 from bnnrt.converters.prepare.batch import batches
 from bnnrt.converters.trace.readers import READERS, Refusal, Shape, require
 from bnnrt.converters.trace.tensors import Extent, Linear, Map, Sum, Tensor, View, root_of, tensors_between
@@ -59,8 +50,8 @@ class Trace:
         self.linears = [tensor for tensor in self.tensors.values() if isinstance(tensor, Linear)]
 
     def _read(self, node: ir.Node) -> None:
-        op, given, result = op_of(node), activations(node), node.outputs[0]
-        moves = op in RESHAPES or op == "Transpose"
+        op, given, result = op_of(node), graphs.activations(node), node.outputs[0]
+        moves = op in graphs.RESHAPES or op == "Transpose"
         require(moves or is_elementwise(node) or op in READERS or op == "BatchNormalization", _UNKNOWN.get(op, UNKNOWN))
         require(given, "it reads only constants")
         if op != "Concat" and not is_elementwise(node):
@@ -112,7 +103,7 @@ class Trace:
         """A sign whose constants are scalars suits any layout, and in its reader's it needs no bits unpacked."""
         while isinstance(end, Map):
             run = [tensor for tensor in tensors_between(end.parent, end) if isinstance(tensor, Map)]
-            entries = {value for tensor in run for value in activations(tensor.node)} - {t.value for t in run}
+            entries = {value for tensor in run for value in graphs.activations(tensor.node)} - {t.value for t in run}
             if len(entries) > 1 or any(isinstance(x, np.ndarray) and x.ndim for t in run for x in t.operands):
                 return
             self.misplaced.update((tensor.node, Placement(extent, channels_last)) for tensor in run)
@@ -140,7 +131,7 @@ class Trace:
         self.layout_nodes.add(node)
 
     def _elementwise(self, node: ir.Node, _: Shape, shape: Shape) -> Tensor:
-        given, place = activations(node), self._placed.get(node)
+        given, place = graphs.activations(node), self._placed.get(node)
         require(all(sample_shape(value) == shape for value in given), "it broadcasts a tensor")
         require(not attribute(node, "training_mode"), "it is in training mode")
         views = [self._placed_view(value, place) if place else self.view(value) for value in given]
@@ -160,7 +151,7 @@ class Trace:
 
     def _map(self, node: ir.Node, views: list[View], shape: Shape) -> Map:
         """The constants of a node with one input may go with the channels of another layout than that input's."""
-        x = activations(node)[0]
+        x = graphs.activations(node)[0]
         own = [View(Tensor(x, extent_of(shape, last), last), last) for last in (False, True) if len(views) == 1]
         options = ((view, _constants(node, view, shape)) for view in (views[0], *own))
         view, constants = require(next((pair for pair in options if pair[1] is not None), None), _NO_LAYOUT)

@@ -5,15 +5,8 @@ import math
 from dataclasses import dataclass
 
 from bnnrt.core.layers import Layer, Op, Port, Window, ceil_div
-from bnnrt.plugins.specialiser.kernels import (
-    BlockShape,
-    EpilogueLayer,
-    Grid,
-    Kernel,
-    Source,
-    epilogue_layer,
-    specialised,
-)
+from bnnrt.plugins.specialiser import kernels
+from bnnrt.plugins.specialiser.kernels import BlockShape, EpilogueLayer, Grid, Kernel, Source, specialised
 from bnnrt.plugins.specialiser.problems.product import padded_columns
 
 _BLOCK = BlockShape(256)
@@ -44,7 +37,7 @@ def pointwise_layer(layer: Layer, sole_reader: bool = False) -> PointwiseLayer:
         Source(port, first, port.channels, layer.window, layer.reduce, sole_reader and layer.window.taps == 1)
         for port, first in zip(layer.inputs, firsts, strict=False)
     ]
-    return PointwiseLayer(**vars(epilogue_layer(layer)), sources=sources)
+    return PointwiseLayer(**vars(kernels.epilogue_layer(layer)), sources=sources)
 
 
 def weightless(layer: Layer, sole_reader: bool = False) -> Kernel:
@@ -52,7 +45,7 @@ def weightless(layer: Layer, sole_reader: bool = False) -> Kernel:
     pixels = math.prod(layer.extent)
     if layer.op.is_softmax:
         logarithm = layer.op is Op.ROW_LOG_SOFTMAX
-        softmax = SoftmaxLayer(**vars(epilogue_layer(layer)), input=layer.inputs[0], logarithm=logarithm)
+        softmax = SoftmaxLayer(**vars(kernels.epilogue_layer(layer)), input=layer.inputs[0], logarithm=logarithm)
         return specialised("Softmax", _BLOCK, Grid(pixels, _BLOCK.threads // 32), Layer=softmax)
     eights = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
     grid, arguments = Grid(pixels * eights, _BLOCK.threads), f"Arguments<{len(layer.inputs)}>"
