@@ -117,9 +117,10 @@ def test_a_lists_weights_are_loaded(cli, place):
 @pytest.mark.parametrize("place", RUNNABLE | LISTS | UNREAD)
 def test_no_output_replaces_the_weights(cli, place):
     save((RUNNABLE | LISTS | UNREAD)[place](external))
+    cause = "may be sparse" if place in UNREAD else "refusing to overwrite the input"
     for name in ["w.data", "indices.data"] if "sparse" in place else ["w.data"]:
-        cli.refuses("refusing to overwrite the input", "convert", "model.onnx", "-o", name)
-        cli.refuses("refusing to overwrite the input", "run", "model.onnx", "--input", "x.npy", "-o", name)
+        cli.refuses(cause, "convert", "model.onnx", "-o", name)
+        cli.refuses(cause, "run", "model.onnx", "--input", "x.npy", "-o", name)
 
 
 @pytest.mark.parametrize("place", RUNNABLE | LISTS)
