@@ -1,6 +1,6 @@
 """Gives a converted model's float 3×3 layers their Winograd forms, once the GPU and the precision are known.
 
-Nothing is folded or classified again: the model holds its shapes, and its record tells which layers are float.
+Nothing is folded or classified again: the model's record tells which layers are float.
 """
 
 from collections.abc import Mapping
@@ -13,11 +13,12 @@ from bnnrt.converters.fuse import Plan
 from bnnrt.converters.fuse.demand import Findings
 from bnnrt.converters.graph.write import stamp_versions
 from bnnrt.converters.recognise import FLOAT_INPUT, weights
-from bnnrt.converters.recognise.products import Regions, direct, suits_direct
+from bnnrt.converters.recognise.products import Product, Regions, direct, suits_direct
+from bnnrt.converters.recognise.signs import Recogniser
 from bnnrt.converters.recognise.winograd import Candidate, Picker, obstacle
 from bnnrt.converters.record import Record
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Linear
+from bnnrt.converters.trace.tensors import Linear, Tensor
 from bnnrt.core import nodes
 from bnnrt.core.layers import Form, Op
 
@@ -46,7 +47,7 @@ def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
         return model
     model, squeezed = nodes.unsqueezed(model).clone(), nodes.squeezed_outputs(model.graph)
     declared, reports = prepare.declared_shapes(model.graph), {report.name: report for report in record.layers}
-    prepare.number_shapes(model.graph)
+    prepare.infer_shapes(model.graph)
     trace = Trace(model.graph)
     trace = Trace(model.graph, trace.misplaced) if trace.misplaced else trace
 
@@ -60,7 +61,8 @@ def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
     def planned(forms: Mapping[Linear, Form | None]) -> Plan:
         taken = [replace(p, form=forms.get(own)) for own, p in products.items() if forms.get(own) or own in small]
         apart = regions.apart(taken)
-        return Plan(trace, Findings({p.linear: p for p in taken if p.linear not in apart}))
+        cores: dict[Tensor, Product] = {p.linear: p for p in taken if p.linear not in apart}
+        return Plan(trace, Findings(cores, Recogniser(trace, cores, lambda _: True)))  # the host's Sign kept its zero
 
     candidates, towers = planned(dict.fromkeys(able, Form.F2X2)).layers, regions.towers(able)
     decisions = {own: pick(Candidate.of(own.name, candidates[own], own in towers)) for own in able}

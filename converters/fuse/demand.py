@@ -9,7 +9,7 @@ import onnx_ir as ir
 from bnnrt.converters.graph import reads
 from bnnrt.converters.recognise import Classifier
 from bnnrt.converters.recognise.products import Product
-from bnnrt.converters.recognise.signs import Activation
+from bnnrt.converters.recognise.signs import Activation, Recogniser
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.trace.tensors import Concat, Linear, Map, Pad, Pool, Softmax, Sum, Tensor, root_of
@@ -18,10 +18,10 @@ _MAX_SHORTCUT_TAPS = 9
 
 
 class Findings(NamedTuple):
-    """Products that were found with no `Classifier`. Without a recogniser, no sign becomes ours."""
+    """Products that were found with no `Classifier`."""
 
     products: Mapping[Tensor, Product]
-    recogniser: None = None
+    recogniser: Recogniser
 
 
 class Residual(NamedTuple):
@@ -117,8 +117,7 @@ class Demand:
             self._wanted.add(tensor.value)
 
     def _activation(self, tensor: Map) -> Activation | None:
-        recogniser = self._classifier.recogniser
-        activation = recogniser.activation(tensor) if recogniser and tensor.root in self.ours else None
+        activation = self._classifier.recogniser.activation(tensor) if tensor.root in self.ours else None
         return activation if activation and activation.start is not tensor else None
 
     def _normalises_input(self, tensor: Tensor) -> bool:

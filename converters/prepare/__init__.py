@@ -59,7 +59,16 @@ def simplify(model: ir.Model) -> bool:
 
 
 def fold(graph: ir.Graph, only: Container[str] | None = None) -> None:
-    """Runs a `Folder`, with `ANY_BATCH` in place of a batch that varies."""
+    _number_batch(graph)
+    Folder(graph, only).run()
+    prune(graph)
+    for domain in qonnx.DOMAINS:
+        if all(node.domain != domain for node in graph):
+            graph.opset_imports.pop(domain, None)
+
+
+def _number_batch(graph: ir.Graph) -> None:
+    """Puts `ANY_BATCH` in place of a batch that varies."""
     batch_names = {value.shape[0] for value in graph.inputs if value.shape and not isinstance(value.shape[0], int)}
     for value in graph.inputs:
         if value.shape and isinstance(value.shape[0], ir.SymbolicDim):
@@ -71,11 +80,6 @@ def fold(graph: ir.Graph, only: Container[str] | None = None) -> None:
         value.shape = (
             ir.Shape([ANY_BATCH, *value.shape[1:]]) if named and value.shape else None if batch_names else value.shape
         )
-    Folder(graph, only).run()
-    prune(graph)
-    for domain in qonnx.DOMAINS:
-        if all(node.domain != domain for node in graph):
-            graph.opset_imports.pop(domain, None)
 
 
 def runnable(source: ir.Model, shapes: Shapes) -> ir.Model:
@@ -104,13 +108,10 @@ def declared_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:
     return {value.name: value.shape for value in (*graph.outputs, *graph.inputs)}
 
 
-def number_shapes(graph: ir.Graph) -> None:
-    """Undoes `restore_shapes`, and so gives a converted model's shapes as they were inferred."""
-    for value in graph.inputs:
-        value.meta[BATCH_NAME] = value.shape and isinstance(value.shape[0], ir.SymbolicDim) and value.shape[0].value
-    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-        sizes = [n if isinstance(n, int) else ANY_BATCH * (1 if n.value else 2) for n in value.shape or ()]
-        value.shape = value.shape and ir.Shape(sizes)  # an axis with no name is some multiple of the batch
+def infer_shapes(graph: ir.Graph) -> None:
+    """Gives a model that is folded already the numeric shapes that `simplify` would, and changes no node."""
+    _number_batch(graph)
+    Folder(graph).infer()
 
 
 def restore_shapes(graph: ir.Graph, declared: Mapping[str | None, ir.Shape | None]) -> None:

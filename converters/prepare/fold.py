@@ -50,6 +50,10 @@ class Folder:
         for node in track(list(self._graph), "Folding constants", len(self._graph)):
             self._visit(node)
 
+    def infer(self) -> None:
+        for node in self._graph:
+            self._infer(node)
+
     def run_on_constants(self) -> None:
         """Leaves every node that reads data as it is written."""
         for node in list(self._graph):

@@ -119,6 +119,35 @@ def test_forms_are_chosen_without_folding_or_classifying_again(monkeypatch):
     assert decisions(later.model) == decisions(at_once)
 
 
+def test_a_sign_after_a_layer_that_gets_its_form_later_is_ours_too():
+    net, y = tower()
+    source = net.model(net.Sign(net.Sub(y, 0.5)))
+    later = bnnrt.convert(bnnrt.convert(source, verify=False).model, winograd="f4")
+    assert ops(later) == ["WinogradConv"] * 3 + ["UnpackBits"]
+    assert bnnrt.verify(source, later.model, backend="cpu").failures == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "axes", "expected"),
+    [
+        (None, [-1, 16], ["rows", 16], ["WinogradConv", "Reshape"]),
+        ([-1, 4, 2, 4], None, ["frames", 4, 2, 4], ["Reshape", "WinogradConv"]),
+        ([-1, 4, 2, 4], [-1, 8], ["rows", 8], ["Reshape", "WinogradConv", "Reshape"]),
+    ],
+)
+def test_a_later_form_keeps_a_reshape_that_changes_the_rows(before, after, axes, expected):
+    net = Net(4, 4, 4)
+    y = float_3x3(net, net.Reshape(net.x, before) if before else net.x, 4, 4)
+    source = net.model(net.Reshape(y, after) if after else y)
+    source.graph.output[0].type.tensor_type.shape.dim[0].dim_param = axes[0]
+    converted = bnnrt.convert(source, verify=False).model
+    del converted.graph.value_info[:]
+    later = bnnrt.convert(converted, winograd="f2x2")
+    assert ops(later) == expected
+    assert [axis.dim_param or axis.dim_value for axis in later.model.graph.output[0].type.tensor_type.shape.dim] == axes
+    assert_matches(source, later.model, net.inputs(3))
+
+
 def test_filters_too_deep_for_f4x4_get_another_form():
     net = Net(400, 3, 3)
     compiled = bnnrt.compile(net.model(float_3x3(net, net.x, 400, 8, name="deep")), arch="sm_75", winograd="f4x4")
