@@ -1,4 +1,4 @@
-"""A model's stages are source, converted, compiled and loaded. Each function here does whatever steps are missing."""
+"""A model's stages are source, converted, compiled and loaded. Each function here does whichever are missing."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence

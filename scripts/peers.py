@@ -9,7 +9,7 @@ import onnx
 import torch
 from torch.nn import functional
 
-Step = Callable[[], object]
+Work = Callable[[], object]
 Shape = tuple[int, ...]
 
 torch.backends.cudnn.benchmark = True
@@ -20,14 +20,14 @@ def versions() -> str:
     return f"PyTorch {torch.__version__}, cuDNN {cudnn // 10000}.{cudnn // 100 % 100}"
 
 
-def microseconds(steps: Sequence[Step]) -> float:
-    """The median time of a CUDA graph that holds all the steps, over groups of five replays as for bnnrt."""
-    for step in (*steps, *steps):
-        step()
+def microseconds(works: Sequence[Work]) -> float:
+    """The median time of a CUDA graph that holds all the work, over groups of five replays as for bnnrt."""
+    for work in (*works, *works):
+        work()
     graph, times = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
-        for step in steps:
-            step()
+        for work in works:
+            work()
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(11):
         start.record()
@@ -43,14 +43,14 @@ def fp16_floor(source: Path, batch: int) -> float:
     """A network's convolutions and matrix products alone, in half precision. Everything else is taken as free."""
 
     @functools.cache
-    def step(image: Shape, weights: Shape, stride: int) -> Step:
+    def work(image: Shape, weights: Shape, stride: int) -> Work:
         if len(weights) == 2:
             return functools.partial(functional.linear, _signs(batch, *image), _signs(*weights))
         depth = max(4, weights[1])  # cuDNN's fast kernels take no fewer channels
         return _conv2d(_signs(batch, depth, *image[-2:]), _signs(weights[0], depth, *weights[-2:]), stride)
 
-    time = microseconds([step(*product) for product in _products(source)])
-    step.cache_clear()
+    time = microseconds([work(*product) for product in _products(source)])
+    work.cache_clear()
     torch.cuda.empty_cache()
     return time
 
@@ -71,7 +71,7 @@ def int8_product(rows: int, columns: int, depth: int) -> float:
     return microseconds([functools.partial(torch._int_mm, a, b.T)])
 
 
-def _conv2d(x: torch.Tensor, w: torch.Tensor, stride: int) -> Step:
+def _conv2d(x: torch.Tensor, w: torch.Tensor, stride: int) -> Work:
     x, w = (tensor.contiguous(memory_format=torch.channels_last) for tensor in (x, w))
     return functools.partial(functional.conv2d, x, w, stride=stride, padding=w.shape[2] // 2)
 

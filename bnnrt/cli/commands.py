@@ -35,7 +35,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _bnnrt(_: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False) -> None:
-    """Binarized neural networks on 1-bit tensor cores. Each command does whatever earlier steps are missing."""
+    """Binarized neural networks on 1-bit tensor cores. Each command does whatever earlier stages are missing."""
 
 
 @app.command()

@@ -31,7 +31,23 @@ def _old_name(module: str, name: str) -> Any:
         return importlib.import_module(f"{module}.{name}")
     if name in MOVES["names"].get(module, ()):
         return pkgutil.resolve_name(MOVES["names"][module][name])
+    if name == "__all__":
+        return [*(own for own in vars(sys.modules[module]) if own[0] != "_"), *MOVES["names"].get(module, ())]
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _take_old_members(owner: Any, members: dict[str, str]) -> None:
+    """As attributes, and as the constructor's keywords."""
+    construct = owner.__init__
+
+    @functools.wraps(construct)
+    def renaming(*arguments: Any, **given: Any) -> None:
+        renamed = {new: given.pop(old) for old, new in members.items() if old in given}
+        construct(*arguments, **given | renamed)
+
+    owner.__init__ = renaming
+    for old, new in members.items():
+        setattr(owner, old, property(operator.attrgetter(new)))
 
 
 def install() -> None:
@@ -39,5 +55,4 @@ def install() -> None:
     for module in {*MOVES["names"], *(old.rpartition(".")[0] for old in MOVES["modules"])}:
         vars(importlib.import_module(module))["__getattr__"] = functools.partial(_old_name, module)
     for owner, members in MOVES["members"].items():
-        for old, new in members.items():
-            setattr(pkgutil.resolve_name(owner), old, property(operator.attrgetter(new)))
+        _take_old_members(pkgutil.resolve_name(owner), members)

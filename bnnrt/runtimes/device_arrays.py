@@ -88,7 +88,7 @@ def view(name: str, array: Any, stream: int) -> View:
         raise BnnrtError(f"input {name!r} cannot be read where it lies: {one_line(error)}") from error
     dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if 0 not in shape:
-        if any(size > 1 and own != step for size, own, step in zip(shape, strides or dense, dense, strict=True)):
+        if any(size > 1 and own != tight for size, own, tight in zip(shape, strides or dense, dense, strict=True)):
             raise BnnrtError(f"input {name!r} is not contiguous in C order: make a contiguous copy on the GPU")
         if not cuda.gpu().owns(strided.ptr):
             raise BnnrtError(

@@ -39,8 +39,8 @@ class Product:
             return None
         # Signs keep the parity of their count, unless zero padding takes an odd number of them away.
         whole = not self.window.padded or self.activation.pad_value or self.linear.weights.shape[3] % 2 == 0
-        step = 2 if self.activation.staircase.encoding is Encoding.SIGNS and whole else 1
-        return functions.sums(self.linear.weights[0].size, step)
+        spacing = 2 if self.activation.staircase.encoding is Encoding.SIGNS and whole else 1
+        return functions.sums(self.linear.weights[0].size, spacing)
 
     def lift(self, sums: Array, channels: slice = functions.ALL) -> Array:
         return self.scales[channels] * sums + self.linear.bias[channels].astype(np.float32)

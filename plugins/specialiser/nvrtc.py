@@ -38,11 +38,14 @@ def compile_source(source: str, target: Target, *options: str) -> tuple[bytes, s
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
+        text = log.decode().rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"a kernel did not compile:\n{log.decode().rstrip(chr(0))}\n{source}")
+            error = RuntimeError(f"a kernel did not compile: {text.splitlines()[0]}")
+            error.add_note(f"{text}\n{source}")
+            raise error
         cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin, log.decode().rstrip("\0")
+        return cubin, text
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

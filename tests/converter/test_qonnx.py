@@ -282,7 +282,7 @@ def quantised_branch(net):
         (lambda n: n.q("Quant", n.x, 1, 0, 0), "bit width of 0"),
         (lambda n: n.q("Quant", n.x, 1, 0, 4, rounding_mode="DITHER"), "unknown rounding mode 'DITHER'"),
         (lambda n: n.q("FloatQuant", n.x, 1, 4, 3, 7, 448, saturation=0), "does not saturate"),
-        (lambda n: n.bits(n.x, np.zeros(4)), "not channels by steps"),
+        (lambda n: n.bits(n.x, np.zeros(4)), "not a row for each channel"),
         (lambda n: n.bits(n.x, np.zeros((5, 1))), "thresholds for 5 channels"),
         (lambda n: n.q("XnorPopcountMatMul", n.x, np.ones(4)), "not a matrix"),
         (lambda n: n.q("Im2Col", n.x), "lacks its attribute 'kernel_size'"),

@@ -5,6 +5,7 @@ import json
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -51,6 +52,7 @@ def test_an_old_path_is_the_new_module(path):
         "import bnnrt.layers; bnnrt.layers.Port",
         "import bnnrt; bnnrt.layers.Port, bnnrt.converters.read.read",
         "from bnnrt.plugins.specialiser import tiles; tiles.Resident",
+        "from bnnrt.benchmark import *; benchmark, measure",
     ],
 )
 def test_an_old_path_as_a_programs_first_import(program):
@@ -93,5 +95,6 @@ def test_a_tile_under_its_old_names():
     tile = old("tiles").split(problem)
     assert isinstance(tile, old("tiles").Split)
     assert (tile.stage_steps, problem.steps) == (tile.stage_slices, problem.slices)
+    assert replace(tile, stage_steps=7) == old("tiles").Split(tile.warps, stage_steps=7) == type(tile)(tile.warps, 7)
     assert old("kernels").product(problem, HOPPER, tile) == tile.kernel(problem, HOPPER)
     assert old("kernels").product_constants(problem, HOPPER)["channels"] == problem.layer.channels

@@ -72,7 +72,5 @@ def test_a_missing_member_is_named_before_the_kernel_is_instantiated(struct, mem
     source = resident_conv.resident(problem, target, 32).kernel(problem, target).source
     with pytest.raises(RuntimeError) as caught:
         nvrtc.compile_source(re.sub(rf".* {member} = .*\n", "", source), target)
-    assert re.findall(r"error: (.*)", str(caught.value)) == [
-        f'class "{struct}" has no member "{member}"',
-        "template constraint not satisfied",
-    ]
+    (line,) = str(caught.value).splitlines()
+    assert line.endswith(f'error: class "{struct}" has no member "{member}"')

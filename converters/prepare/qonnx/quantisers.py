@@ -69,7 +69,7 @@ def minifloat(build: Lowering) -> ir.Value:
 def multi_threshold(build: Lowering) -> ir.Value:
     exact = build.parameter(1, "thresholds")
     if exact.ndim != 2 or not exact.size:
-        raise build.refusal(f"has thresholds of shape {exact.shape}, not channels by steps")
+        raise build.refusal(f"has thresholds of shape {exact.shape}, not a row for each channel")
     with np.errstate(over="ignore"):  # rounded up, a threshold is reached by the same values as before
         rounded = build.number(exact)
         thresholds = np.where(rounded < exact, np.nextafter(rounded, build.number(np.inf)), rounded)

@@ -60,24 +60,24 @@ int64_t first_element(const Port& port, Pixel at) {
 }
 
 void load(const Port& port, const void* data, Pixel at, float* out) {
-  const int64_t first = first_element(port, at), step = port.channels_last ? 1 : port.pixels();
+  const int64_t first = first_element(port, at), stride = port.channels_last ? 1 : port.pixels();
   if (port.packed()) {
     const uint32_t* words = static_cast<const uint32_t*>(data) + first;
     for (int c = 0; c < port.channels; ++c)
       out[c] = port.low() + port.gain() * (bit(words, c) + (port.planes() > 1 && bit(words + port.words(), c)));
   } else if (port.encoding == Encoding::kFloat16) {
-    for (int c = 0; c < port.channels; ++c) out[c] = from_half(static_cast<const uint16_t*>(data)[first + c * step]);
+    for (int c = 0; c < port.channels; ++c) out[c] = from_half(static_cast<const uint16_t*>(data)[first + c * stride]);
   } else {
-    for (int c = 0; c < port.channels; ++c) out[c] = static_cast<const float*>(data)[first + c * step];
+    for (int c = 0; c < port.channels; ++c) out[c] = static_cast<const float*>(data)[first + c * stride];
   }
 }
 
 void store(const Port& port, void* data, Pixel at, const float* v) {
-  const int64_t first = first_element(port, at), step = port.channels_last ? 1 : port.pixels();
+  const int64_t first = first_element(port, at), stride = port.channels_last ? 1 : port.pixels();
   if (port.encoding == Encoding::kFloat16)
-    for (int c = 0; c < port.channels; ++c) static_cast<uint16_t*>(data)[first + c * step] = to_half(v[c]);
+    for (int c = 0; c < port.channels; ++c) static_cast<uint16_t*>(data)[first + c * stride] = to_half(v[c]);
   else
-    for (int c = 0; c < port.channels; ++c) static_cast<float*>(data)[first + c * step] = v[c];
+    for (int c = 0; c < port.channels; ++c) static_cast<float*>(data)[first + c * stride] = v[c];
 }
 
 void pool(const Port& port, const void* data, const Window& window, Reduce reduce, Pixel at, float* out, float* tap) {
