@@ -60,7 +60,9 @@ def test_every_kernel_family_compiles_and_binary_layers_use_tensor_cores(arch, t
         model = model_of(CASES[name])
         compiler.add_gpu_code(model, [Target.parse(arch)], Precision.FP16, choose=widest_of_each_family)
         (code,) = compiler.program_of(model.graph[0]).targets
-        assert any(re.search(instruction, disassemble(cubin, tmp_path)) for cubin in code.cubins), name
+        listings = [disassemble(cubin, tmp_path) for cubin in code.cubins]
+        assert any(re.search(instruction, listing) for listing in listings), name
+        assert not re.search(r"c\[0x4\]\[(RZ|0x)", "".join(listings)), f"{name} reads a constant from global memory"
 
 
 @pytest.mark.parametrize("arch", INSTRUCTIONS)

@@ -23,15 +23,19 @@ inline void read_eight(EightChannels& v, const float* from) {
 template <Port kPort>
 constexpr bool kWholeEights = kPort.channels_last && kPort.channels % 8 == 0;
 
+// Call a member function on a copy of a template argument. The argument itself is an object in global memory, and NVRTC
+// 13.5 reads it from there at run time.
 template <Port kPort>
 __forceinline__ i64 offset_of(Site site, int element) {
-  return site.image * kPort.bytes() + kPort.offset(site.y, site.x, element);
+  constexpr Port kCopy = kPort;
+  return site.image * kCopy.bytes() + kCopy.offset(site.y, site.x, element);
 }
 
 // Eight channels as they are stored, so that their load can be issued long before they are used.
 template <Port kPort>
 struct StoredEight {
-  uint4 parts[kPort.half() ? 1 : 2];
+  static constexpr bool kHalf = kPort.half();
+  uint4 parts[kHalf ? 1 : 2];
 
   // Zeros, unless it is `present`.
   __forceinline__ void load(const char* tensor, Site site, int channel, bool present = true) {
@@ -49,12 +53,13 @@ struct StoredEight {
   __forceinline__ void widen(EightChannels& v) const {
     const u32* words = &parts[0].x;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) v[i] = kPort.half() ? from_half(words[i / 2] >> i % 2 * 16) : __uint_as_float(words[i]);
+    for (int i = 0; i < 8; ++i) v[i] = kHalf ? from_half(words[i / 2] >> i % 2 * 16) : __uint_as_float(words[i]);
   }
 };
 
-template <Port kPort>
+template <Port kTensor>
 __forceinline__ float read_value(const char* tensor, Site site, int channel) {
+  constexpr Port kPort = kTensor;
   if constexpr (kPort.packed()) {
     const u32* words = reinterpret_cast<const u32*>(tensor + offset_of<kPort>(site, channel / 32));
     int set = 0;
@@ -147,7 +152,10 @@ __forceinline__ void write_eight(char* tensor, Site site, int channel, const Eig
   if constexpr (kWholeEights<kPort>) {
     if (channel >= kPort.channels) return;
     char* to = tensor + offset_of<kPort>(site, channel);
-    kPort.half() ? write_halves(to, v) : write_eight(reinterpret_cast<float*>(to), v);
+    if constexpr (kPort.half())
+      write_halves(to, v);
+    else
+      write_eight(reinterpret_cast<float*>(to), v);
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i)

@@ -7,8 +7,10 @@
 #include "ptx/copy.cuh"
 
 // Asks the L2 cache, some tiles ahead, for the lines under the middle column of each row's window.
-template <Port kPort, Window kWindow>
+template <class Layer>
 class Lookahead {
+  static constexpr Port kPort = Layer::input;
+  static constexpr Window kWindow = Layer::window;
   static constexpr int kPerLine = kPort.channels_last ? least(4, ceil_div(kPort.offset(0, 1, 0), 128)) : kPort.depth();
   // Lines that the stride does not skip are also those of the rows above and below, in other teams.
   static constexpr int kLines = least(kWindow.y.size, kWindow.y.stride),
@@ -72,7 +74,7 @@ class DirectLoader {
 
   const Arguments<1>& arguments_;
   int images_[2];
-  Lookahead<Layer::input, Layer::window> lookahead_;
+  Lookahead<Layer> lookahead_;
 };
 
 // Through a ring in shared memory. In a channels-last tensor, the lines that a tile's windows touch are one range of
