@@ -15,11 +15,16 @@ def run(layer: Layer, operands: Sequence[Array]) -> list[Array]:
     v = _core(layer, np.concatenate(images[: len(layer.inputs)], axis=-1))
     bits = []
     for step, rows in layer.epilogue():
+        rows = rows if step is Step.SIGN else rows.astype(v.dtype)
         match step:
             case Step.SCALE:
                 v = v * rows[0]
             case Step.SHIFT:
                 v = v + rows[0]
+            case Step.ROUND:
+                v = v.astype(np.float16)
+            case Step.AFFINE:
+                v = (v.astype(np.float64) * rows[0] + rows[1]).astype(np.float32)
             case Step.FLOOR:
                 v = np.where(v < rows[0], rows[0], v)
             case Step.CEILING:
@@ -28,7 +33,7 @@ def run(layer: Layer, operands: Sequence[Array]) -> list[Array]:
                 v = np.where(v < 0, v * rows[0], v)
             case Step.SHORTCUT:
                 assert layer.shortcut
-                v = v + _shortcut(layer.shortcut, images[-1], layer.channels)
+                v = v + _shortcut(layer.shortcut, images[-1], layer.channels).astype(v.dtype)
             case Step.SIGN:
                 *thresholds, below, invert = rows
                 planes = [np.any(list(_taps((v >= t) ^ (below != 0), layer.pool, False)), axis=0) for t in thresholds]

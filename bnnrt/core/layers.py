@@ -160,6 +160,9 @@ class Step(enum.IntEnum):
     PRELU = 4  # v < 0 ? v * row : v
     SHORTCUT = 5  # v + shortcut
     SIGN = 6  # emits any(over the pool window, (v >= threshold) ^ below) ^ invert, and leaves v alone
+    # The specialiser's own, which no model stores
+    AFFINE = 7  # v * row + next row, with one rounding
+    ROUND = 8  # v becomes a half, and so do the rows and the results of all later steps
 
 
 class Form(enum.StrEnum):
@@ -233,7 +236,7 @@ class Layer:
         if step is Step.SIGN:
             assert self.bits
             return self.bits.encoding.planes + 2
-        return 0 if step is Step.SHORTCUT else 1
+        return {Step.SHORTCUT: 0, Step.ROUND: 0, Step.AFFINE: 2}.get(step, 1)
 
     def epilogue(self) -> Iterator[tuple[Step, Array]]:
         """Each step with its rows of the table."""

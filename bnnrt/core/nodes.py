@@ -149,6 +149,8 @@ def _parse(node: ir.Node) -> Layer:
     )
     if layer.table.shape != (sum(map(layer.rows, layer.steps)), channels):
         raise ValueError(f"its table has the shape {layer.table.shape}")
+    if max(layer.steps, default=0) > Step.SIGN:
+        raise ValueError(f"it has the step {max(layer.steps)}")
     if layer.form and (groups > 1 or not layer.window.suits_winograd):
         raise ValueError("it is not a 3×3 convolution of stride 1 in one group")
     if weights is not None:

@@ -55,7 +55,7 @@ BNNRT_CONCEPT(BlockShape, Its::threads, Its::unit, Its::shared_bytes, Its::block
 
 enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kAbsent };
 enum class Reduce { kMax, kMean, kMeanInside };
-enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kEnd };
+enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kAffine, kRound, kEnd };
 
 struct Port {
   Encoding encoding = Encoding::kAbsent;
@@ -116,7 +116,7 @@ struct Buffers {
   const u32* masks;    // [below, invert][Layer::columns / 32]
   char* values;
   u32* bits;
-  char* transformed;  // a result in Winograd's domain
+  char* transformed;  // a result in Winograd's domain, or the samples' ranges
   const char* shortcut;
   const char* inputs[Inputs];
 };

@@ -1,16 +1,29 @@
 """Assembles a run of layers into one program: a schedule, the passes over it, and the launches for each target."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from bnnrt.core.layers import Array, Layer
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX
-from bnnrt.plugins.specialiser.passes import chains, emit, forms, memory, pools, shortcuts, tiles, towers
+from bnnrt.plugins.specialiser.passes import (
+    blocks,
+    chains,
+    emit,
+    forms,
+    halves,
+    memory,
+    pools,
+    shortcuts,
+    siblings,
+    stems,
+    tiles,
+    towers,
+)
 from bnnrt.plugins.specialiser.problems.product import Pooled
 from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
-from bnnrt.plugins.specialiser.schedule import Call, Schedule, Tensor, Tile
+from bnnrt.plugins.specialiser.schedule import Call, Group, Schedule, Tensor, Tile
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 Pass = Callable[[Schedule], Schedule]
@@ -18,10 +31,12 @@ Types = Mapping[Hashable, TensorType]
 
 
 def passes(choose: tiles.Chooser = tiles.choose, merge: bool = True) -> list[Pass]:
-    """Shortcuts come first, since dropping a pool makes neighbours of the layers on either side."""
-    fusing = [pools.fuse_pools, towers.fuse_transforms, chains.chain_small_layers]
-    grouping = [shortcuts.store_shortcuts_pooled, forms.choose_forms, *fusing] if merge else [forms.choose_forms]
-    return [*grouping, partial(tiles.choose_tiles, choose=choose), memory.place_memory]
+    """Layers are merged before they get their launches, since that makes neighbours of those on either side."""
+    rewriting = [halves.compute_in_halves, stems.normalise_stems]
+    merging = [siblings.merge_siblings, shortcuts.store_shortcuts_pooled] if merge else []
+    fusing = [pools.fuse_pools, towers.fuse_transforms, blocks.fuse_blocks, chains.chain_small_layers] if merge else []
+    placing: list[Pass] = [partial(tiles.choose_tiles, choose=choose), memory.place_memory]
+    return [*rewriting, *merging, forms.choose_forms, *fusing, *placing]
 
 
 @dataclass
@@ -37,6 +52,12 @@ class Assembly:
 
     def sources(self, target: Target) -> list[str]:
         return list(dict.fromkeys(kernel.source for kernel, _ in self.launches[target]))
+
+    def part(self, group: Group) -> "Assembly":
+        """One group's launches alone, in the same memory."""
+        assert self.schedule
+        constants, launches = emit.emit(self.schedule, group)
+        return replace(self, constants=constants, launches=launches)
 
     def compiled(self) -> tuple[Program, Array]:
         cubins = {target: nvrtc.cubins(self.sources(target), target) for target in self.launches}

@@ -1,5 +1,7 @@
 """Where a program's constants and intermediate tensors lie."""
 
+import hashlib
+
 import numpy as np
 
 from bnnrt.core.layers import Array, round_up
@@ -7,19 +9,23 @@ from bnnrt.plugins.specialiser.program import NULL, Pointer, Space
 
 
 class Constants:
-    """One blob, in which each array starts on a 128-byte line."""
+    """One blob, in which each array starts on a 128-byte line. Equal arrays share their place."""
 
     def __init__(self) -> None:
         self._parts: list[Array] = []
+        self._places: dict[bytes, Pointer] = {}
         self._size = 0
 
     def add(self, array: Array) -> Pointer:
         if not array.size:
             return NULL
         words = np.ascontiguousarray(array).view(np.int32).ravel()
+        if known := self._places.get(key := hashlib.sha256(words.data).digest()):
+            return known
+        self._places[key] = Pointer(Space.CONSTANTS, self._size)
         self._parts.append(np.pad(words, (0, -words.size % 32)))
         self._size += self._parts[-1].nbytes
-        return Pointer(Space.CONSTANTS, self._size - self._parts[-1].nbytes)
+        return self._places[key]
 
     def words(self) -> Array:
         return np.concatenate(self._parts) if self._parts else np.zeros(1, np.int32)  # TensorRT takes no empty input

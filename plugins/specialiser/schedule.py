@@ -1,12 +1,14 @@
 """A schedule: a run's layers in groups, each of which is one launch, and a table of the tensors between them."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from bnnrt.core.layers import Layer, Port, Reduce
-from bnnrt.plugins.specialiser.kernels import resident_conv, split_conv, stem_conv, streamed_conv
+from bnnrt.plugins.specialiser.kernels import resident_conv, rolling_block, split_conv, stem_conv, streamed_conv
+from bnnrt.plugins.specialiser.problems.block import Block, InRing, Member
 from bnnrt.plugins.specialiser.problems.product import Pooled, Problem
 from bnnrt.plugins.specialiser.program import Pointer, Space
 from bnnrt.plugins.specialiser.target import Precision, Target
@@ -14,7 +16,9 @@ from bnnrt.plugins.specialiser.target import Precision, Target
 Tile = resident_conv.ResidentTile | streamed_conv.StreamedTile | split_conv.SplitTile | stem_conv.StemTile
 Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in rising order
 # A product's tile says which of the *_conv kernels it is.
-Family = Literal["product", "weightless", "pool_bits", "pooled_stem", "chain", "winograd", "transform", "multiply"]
+Family = Literal[
+    "product", "weightless", "pool_bits", "pooled_stem", "chain", "block", "range", "winograd", "transform", "multiply"
+]
 
 
 class Call(NamedTuple):
@@ -41,7 +45,8 @@ class Group:
     calls: tuple[Call, ...]
     family: Family | None = None
     tiles: Mapping[Target, Choices] = field(default_factory=dict)  # none, if the family has one for each shape
-    domain_in: Hashable = None  # the tensors in Winograd's domain that it reads and writes
+    rolling: Mapping[Target, rolling_block.Rolling] = field(default_factory=dict)  # of a block
+    domain_in: Hashable = None  # the tensors that it reads and writes between the launches of one layer or tower
     domain_out: Hashable = None
     fallback: tuple["Group", ...] = ()  # for the GPUs and batches that a fused kernel does not take
     why: str = ""  # it was fused
@@ -86,9 +91,35 @@ class Schedule:
         """Whether a tensor has one reader, and is not the host's."""
         return self.tensors[key].home.space is Space.WORKSPACE and len(self.readers(key)) == 1
 
+    def boundary(self, calls: Sequence[Call]) -> set[Hashable]:
+        """The tensors that some calls read from outside, and those that they write for a reader outside."""
+        made = {key for call in calls for key in call.results}
+        inside = Counter(key for call in calls for key in call.operands)
+        taken = {key for key in made if self.tensors[key].home.space is Space.OUTPUT}
+        return (inside.keys() - made) | taken | {key for key in made if len(self.readers(key)) > inside[key]}
+
     def problem(self, call: Call) -> Problem:
         layout, _, pooled_by = self.tensors[call.results[0]]
         return Problem(call.layer, self.precision, None if pooled_by is None else Pooled(layout, pooled_by))
+
+    def block(self, calls: Sequence[Call]) -> Block:
+        writers = {key: index for index, call in enumerate(calls) for key in call.results}
+        stored = self.boundary(calls)
+
+        def member(call: Call) -> Member:
+            layer, operands, results = call
+            sources = writers.get(operands[0]), writers.get(operands[-1]) if layer.shortcut else None
+            stores = bool(layer.values) and results[0] in stored, bool(layer.bits) and results[-1] in stored
+            problem = self.problem(call)
+            return Member(
+                problem if sources[0] is None else InRing(layer, self.precision, problem.pooled), *sources, *stores
+            )
+
+        return Block(tuple(map(member, calls)))
+
+    def with_layers(self, rewrite: Callable[[Layer], Layer]) -> "Schedule":
+        """While there is a group for each layer."""
+        return replace(self, groups=[Group((call._replace(layer=rewrite(call.layer)),)) for call in self.calls])
 
     def replacing(self, old: Sequence[Group], new: Group) -> "Schedule":
         """`new` takes the place of the first of `old`, and the others go."""
@@ -110,6 +141,7 @@ def _describe(group: Group) -> Iterator[str]:
         yield f"  fused: {group.why}"
     for target, choices in group.tiles.items():
         yield from (f"  {target.arch}, from batch {start}: {tile}" for start, tile in choices)
+    yield from (f"  {target.arch}: {own}" for target, own in group.rolling.items())
     yield from (f"  | {line}" for own in group.fallback for line in _describe(own))
 
 

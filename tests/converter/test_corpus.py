@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import bnnrt
+from support.gpu_harness import variants
 
 
 def assert_outputs(case, outputs):
@@ -48,6 +49,7 @@ def test_on_the_gpu(corpus_case):
     others = [{name: value.numpy() for name, value in replay.outputs.items()}]
     if not converted.report.host_ops:
         others += [bnnrt.load(converted.model, "native", merge=merge).run(inputs) for merge in (True, False)]
+        others += [model.run(inputs) for model in variants(compiled)]
     for other in others:
         np.testing.assert_equal(other, outputs)
 

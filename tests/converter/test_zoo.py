@@ -1,16 +1,11 @@
-from dataclasses import replace
-
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 
 import bnnrt
-from bnnrt.compiler import program_of
 from bnnrt.converters.graph.write import serialise
-from bnnrt.converters.prepare.read import read
 from bnnrt.models import zoo
-from bnnrt.runtimes.native import NativeModel
+from support.gpu_harness import variants
 
 BINARY_LAYERS = {"mlp-mnist": 4, "vgg-cifar": 8, "resnet14-cifar": 14, "alexnet": 7, "vgg16": 15, "resnet18": 18}
 BINARY_LAYERS |= {"birealnet18": 16, "reactnet-a": 31}
@@ -31,23 +26,6 @@ def test_a_network_is_all_ours_and_its_signs_are_mixed(name):
     most = 0.98 if name == "reactnet-a" else 0.85  # its signs follow an RPReLU, with no batch norm to centre them
     for info in bits:
         assert 0.15 < np.unpackbits(outputs[info.name].view(np.uint8)).mean() < most, info.name
-
-
-def variants(compiled):
-    """For each range of batches, a model that runs that range's kernels at any batch. Some begin at gigabytes."""
-    model = read(compiled)
-    (node,) = model.graph
-    program = program_of(node)
-    (code,) = program.targets
-    for start in {launch.min_batch for launch in code.launches}:
-        launches = [
-            launch._replace(min_batch=1, max_batch=program.max_batch)
-            for launch in code.launches
-            if launch.min_batch <= start <= launch.max_batch
-        ]
-        forced = replace(program, targets=(code._replace(launches=launches),))
-        node.attributes["program"] = ir.AttrTensor("program", ir.tensor(forced.encode()))
-        yield NativeModel(model)
 
 
 @pytest.mark.gpu

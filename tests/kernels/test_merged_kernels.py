@@ -1,35 +1,44 @@
 """What only a merged run has: kernels for several layers, and shortcuts stored pooled. Each against the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from bnnrt.core.layers import Reduce
+from bnnrt.core.layers import Port, Reduce, Slide, Step, Window
 from bnnrt.plugins import reference
+from bnnrt.plugins.specialiser.kernels import rolling_block
 from bnnrt.plugins.specialiser.kernels.split_conv import SPLIT_BATCHES
 from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.passes.halves import compute_in_halves
+from bnnrt.plugins.specialiser.problems.product import Problem
+from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Unit
-from support.gpu_harness import assembled, here, in_a_row, run_launcher, tuners_tiles
+from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row, launcher, run_launcher, tuners_tiles
 from support.layer_cases import (
+    AFFINE,
+    CASES,
     F16,
     F32,
+    SIGNS,
     assert_same,
+    conv,
     operands_of,
     planar,
     square,
 )
-from support.runs import downsampling, perceptron, pooled_stem
+from support.runs import doubling, downsampling, perceptron, pooled_stem, residual_block, shortcut_tower
+from support.schedules import after, computed
 
 pytestmark = pytest.mark.gpu
 
 
-def check(calls, batches, unit=None, precision=Precision.EXACT, choose=tiles.choose):
+def check(calls, batches, unit=None, precision=Precision.EXACT, choose=tiles.choose, samples=23):
     """Large batches repeat a few samples."""
-    launch, operands = run_launcher(calls, here(unit), precision, choose), operands_of(calls[0].layer, 23)
-    tensors = dict(zip(calls[0].operands, operands, strict=True))
-    for layer, reads, writes in calls:
-        tensors |= zip(writes, reference.run(layer, [tensors[key] for key in reads]), strict=True)
-    for rows in (np.arange(batch) % 23 for batch in batches):
-        assert_same(launch([operand[rows] for operand in operands]), [tensors[key][rows] for key in calls[-1].results])
+    launch, operands = run_launcher(calls, here(unit), precision, choose), operands_of(calls[0].layer, samples)
+    expected = computed(after(calls, compute_in_halves, precision=precision).calls, samples)
+    for rows in (np.arange(batch) % samples for batch in batches):
+        assert_same(launch([operand[rows] for operand in operands]), [result[rows] for result in expected])
 
 
 @pytest.mark.parametrize("unit", Unit)
@@ -41,17 +50,42 @@ def test_small_layers_in_one_launch(widths, unit):
 
 
 @pytest.mark.parametrize("unit", Unit)
+@pytest.mark.parametrize("steps", [AFFINE, (*AFFINE, Step.PRELU)])
 @pytest.mark.parametrize(
-    "shapes",
+    ("shapes", "stored"),
     [
-        (planar(3, 70, 136), 64, square(7, 2, 3), square(3, 2, 1)),
-        (planar(1, 21, 20, F16), 75, square(3, 2), square(3, 2)),
+        ((planar(3, 70, 136), 64, square(7, 2, 3), square(3, 2, 1)), F16),
+        ((planar(3, 37, 44), 40, square(7, 2, 3), square(3, 2, 1)), F32),
+        ((planar(4, 30, 20), 70, square(5, 2, 1), square(3, 2)), F32),
+        ((planar(1, 21, 20, F16), 75, square(3, 2), square(3, 2)), F16),
     ],
 )
-def test_a_stem_with_its_pool(shapes, unit):
-    calls = in_a_row(pooled_stem(*shapes))
-    assert [group.family for group in assembled(calls, here(unit), Precision.FP16).schedule.groups] == ["pooled_stem"]
-    check(calls, (1, 301), unit, Precision.FP16)
+def test_a_stem_with_its_pool(shapes, stored, steps, unit):
+    calls = in_a_row(pooled_stem(*shapes, steps, stored))
+    precision = Precision.FP16 if stored is F16 else Precision.EXACT
+    assert assembled(calls, here(unit), precision).schedule.groups[-1].family == "pooled_stem"
+    check(calls, (1, 301), unit, precision)
+
+
+@pytest.mark.parametrize("scale", [1e-33, 1e-8, 1, 1e6, 1e30])
+def test_a_split_stem_keeps_float32_accuracy_and_its_pool_changes_no_bit(scale):
+    """Each sample has a magnitude of its own, and so has each filter."""
+    rng = np.random.default_rng(0)
+    stem, pool = pooled_stem(planar(3, 30, 28), 40, square(7, 2, 3), square(3, 2, 1), (), F32)
+    weights = rng.normal(size=stem.weights.shape) * np.logspace(-3, 3, 40)[:, None, None, None]
+    stem = replace(stem, weights=weights.astype(np.float32))
+    image = (rng.normal(size=(5, 3, 30, 28)) * scale * np.logspace(0, 2, 5)[:, None, None, None]).astype(np.float32)
+    (got,), (expected,) = launcher(stem, here())([image]), reference.run(stem, [image])
+    errors, sizes = (np.linalg.norm(x.astype(float), axis=(1, 2)) for x in (got - expected, expected))
+    assert (errors < 1e-6 * sizes).all()
+    assert_same(run_launcher(in_a_row([stem, pool]), here())([image]), launcher(pool, here())([got]))
+
+
+@pytest.mark.parametrize("unit", Unit)
+def test_a_stream_in_halves_on_every_kind_of_tile(unit):
+    layer, target = CASES["residual-half"], here(unit)
+    for tile in every_kind_of_tile(Problem(layer, Precision.FP16), target):
+        check([Call(layer, "xs", "yz")], (1, 131), unit, Precision.FP16, lambda *_, tile=tile: [(1, tile)])
 
 
 @pytest.mark.parametrize("stored", [F16, F32])
@@ -73,3 +107,39 @@ def test_every_tile_that_the_tuner_may_choose_stores_a_shortcut_pooled():
             (1, 301),
             choose=lambda problem, target, tile=tile: [(1, tile)] if problem.pooled else tiles.choose(problem, target),
         )
+
+
+@pytest.mark.parametrize(("stored", "precision"), [(F16, Precision.FP16), (F32, Precision.EXACT)])
+def test_siblings_as_one_layer(stored, precision):
+    calls = doubling(stored, 3)
+    assert len(assembled(calls, here(), precision).schedule.groups) == 1
+    check(calls, (1, 301), precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("extent", "channels", "window", "channels_last"),
+    [
+        ((1, 32767), 32, Window(Slide(1), Slide(3, 1, 1, 1, 1)), True),
+        ((2, 3), 1, square(7, pad=3), True),
+        ((9, 5), 21, square(3, pad=1), False),
+        ((7, 8), 128, square(3, 1, 2, 2), True),
+    ],
+)
+def test_a_rolling_block_of_an_unusual_shape(extent, channels, window, channels_last, monkeypatch):
+    options = {"steps": (*AFFINE, Step.SHORTCUT, Step.SIGN), "values": F32, "channels_last": channels_last}
+    layer = conv(Port(SIGNS, channels, *extent), channels, window, **options)
+    calls = [call._replace(layer=layer) for call in shortcut_tower(2)]
+    monkeypatch.setattr(rolling_block.Rolling, "first_batch", lambda *_: 1)
+    assert [group.family for group in assembled(calls, here(), Precision.EXACT).schedule.groups] == ["block"]
+    check(calls, (1, 3), samples=2)
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_a_rolling_block(seed, monkeypatch):
+    """The seeds go round the instruction sets, the stream's types and the ways to share a block."""
+    stored, precision = F32 if seed % 4 == 1 else F16, Precision.EXACT if seed % 2 else Precision.FP16
+    calls, unit = residual_block(seed, stored), list(Unit)[seed % 3]
+    monkeypatch.setattr(rolling_block, "options", lambda *given: rolling_block.fitting(*given)[seed % 5 :: -1])
+    monkeypatch.setattr(rolling_block.Rolling, "first_batch", lambda *_: 1 + seed % 2)
+    assert "block" in [group.family for group in assembled(calls, here(unit), precision).schedule.groups]
+    check(calls, (1, 2, 7, 263, 600), unit, precision)

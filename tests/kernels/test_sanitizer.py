@@ -4,20 +4,22 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from bnnrt.core.layers import Form, Port, Step
 from bnnrt.plugins.specialiser.assemble import assemble_alone
+from bnnrt.plugins.specialiser.kernels.rolling_block import Rolling
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
 from support import ROOT
 from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row
-from support.layer_cases import CASES, F16, operands_of, planar, square
-from support.runs import perceptron, pooled_stem, winograd
+from support.layer_cases import CASES, F16, F32, operands_of, planar, square
+from support.runs import SPLIT_STEM, perceptron, pooled_stem, residual_block, winograd
 
 
 def merged(layers, precision):
@@ -41,6 +43,14 @@ def stems():
     for name in ("direct-stem", "direct-stem-3x3"):
         yield CASES[name], assemble_alone(CASES[name], here(), Precision.FP16)
     yield merged(pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1)), Precision.FP16)
+    yield merged(SPLIT_STEM, Precision.EXACT)
+
+
+def blocks():
+    for seed, stored, precision in ((0, F16, Precision.FP16), (1, F32, Precision.EXACT), (5, F16, Precision.FP16)):
+        calls = residual_block(seed, stored)
+        with mock.patch.object(Rolling, "first_batch", return_value=1):
+            yield calls[0].layer, assembled(calls, here(), precision).compiled()
 
 
 def winograd_forms(precision):
@@ -57,6 +67,7 @@ FAMILIES = {
     "streamed": lambda: products("fc-streamed"),
     "direct": lambda: products("direct-7x7", "direct-1x1"),
     "stems": stems,
+    "blocks": blocks,
     "small": small_kernels,
     "many-samples": lambda: [merged(perceptron((70, 130, 9)), Precision.EXACT)],
     "winograd-exact": lambda: winograd_forms(Precision.EXACT),
@@ -82,7 +93,7 @@ def test_it_is_clean(tool, family):
 
 if __name__ == "__main__":
     cuda.gpu().enter()
-    stream, batch = cuda.Stream(), {"small": 51, "many-samples": 20_001}.get(sys.argv[1], 5)
+    stream, batch = cuda.Stream(), {"small": 51, "blocks": 37, "many-samples": 20_001}.get(sys.argv[1], 5)
     for layer, (program, constants) in FAMILIES[sys.argv[1]]():
         executor, operands = Executor(program, constants, stream), operands_of(layer, batch)
         # Each buffer is just its size and never written, so that any stray access shows.

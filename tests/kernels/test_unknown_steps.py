@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
+from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Step
 from bnnrt.plugins import reference
@@ -34,3 +36,11 @@ def test_the_gpu_kernels():
     source = weightless(LAYER, False).source.replace("Step::kEnd", "Step(99), Step::kEnd")
     with pytest.raises(RuntimeError, match="does not know this step"):
         nvrtc.compile_source(source, Target.parse("sm_89"))
+
+
+@pytest.mark.parametrize("step", [Step.AFFINE, Step.ROUND])
+def test_no_model_may_store_a_step_of_the_specialisers(step):
+    rows = np.ones((LAYER.rows(step), LAYER.channels), np.float32)
+    model = model_of(replace(LAYER, steps=(*LAYER.steps, step), table=np.vstack([LAYER.table, rows])))
+    with pytest.raises(BnnrtError, match=f"it has the step {step}"):
+        nodes.to_layer(model.graph[0])

@@ -80,8 +80,9 @@ def test_the_package_uses_no_old_path():
 def test_joints_are_the_schedules_groups(layers, precision):
     calls = in_a_row(layers)
     assert list(old("joints").runs(calls, precision, lambda _: True)) == [range(len(layers))]
-    (kernel, _), *_ = assembled(calls, HOPPER, precision).launches[HOPPER]
-    assert old("joints").joined(layers, HOPPER, precision) == kernel
+    assembly = assembled(calls, HOPPER, precision)
+    joint = old("joints").joined([call.layer for call in assembly.schedule.calls], HOPPER, precision)
+    assert joint.source in assembly.sources(HOPPER)
 
 
 @pytest.mark.parametrize("apart", [False, True])

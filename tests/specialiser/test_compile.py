@@ -21,8 +21,8 @@ from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support.gpu_harness import assembled, in_a_row
-from support.layer_cases import CASES, F16, model_of, planar, square
-from support.runs import perceptron, pooled_stem, winograd
+from support.layer_cases import CASES, F16, F32, model_of, planar, square
+from support.runs import SPLIT_STEM, perceptron, pooled_stem, shortcut_tower, winograd
 
 INSTRUCTIONS = {
     "sm_75": r"BMMA\.88128\.XOR",
@@ -71,8 +71,14 @@ def test_the_kernels_of_merged_runs_compile(arch):
     stem = pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1))
     target = Target.parse(arch)
     chain = "SplitChain" if target.sm >= 90 else "SplitConv"
-    for layers, kernel in ((perceptron((70, 9)), chain), (stem, "PooledStem"), (tower, "WinogradProducts")):
-        assembly = assembled(in_a_row(layers), target, Precision.FP16, widest_of_each_family)
+    for calls, precision, kernel in (
+        (in_a_row(perceptron((70, 9))), Precision.FP16, chain),
+        (in_a_row(stem), Precision.FP16, "PooledStem"),
+        (in_a_row(SPLIT_STEM), Precision.EXACT, "SampleRange"),
+        (in_a_row(tower), Precision.FP16, "WinogradProducts"),
+        (shortcut_tower(2, channels=32), Precision.FP16, "RollingBlock"),
+    ):
+        assembly = assembled(calls, target, precision, widest_of_each_family)
         assert any(kernel in source for source in assembly.sources(target))
         assert all(cubin.startswith(b"\x7fELF") for cubin in assembly.compiled()[0].targets[0].cubins)
 
@@ -141,3 +147,13 @@ def test_overlapped_stages_leave_the_products_registers_alone(name, tmp_path):
         listing = disassemble(cubin, tmp_path)
         assert list(early_overwrites(listing)) == []
         assert list(early_overwrites(listing.replace("WARPGROUP.DEPBAR", "NOP"))) != []
+
+
+@pytest.mark.parametrize(("stored", "channels"), [(F16, 64), (F32, 128)])
+def test_so_do_the_stages_of_a_rolling_block(stored, channels, tmp_path):
+    target, precision = Target.parse("sm_90"), Precision.FP16 if stored is F16 else Precision.EXACT
+    source, *_ = assembled(shortcut_tower(2, stored, channels=channels), target, precision).sources(target)
+    listing = disassemble(nvrtc.cubins([source], target)[source], tmp_path)
+    assert "RollingBlock" in source
+    assert list(early_overwrites(listing)) == []
+    assert list(early_overwrites(listing.replace("WARPGROUP.DEPBAR", "NOP"))) != []

@@ -1,29 +1,31 @@
 """What Python hands to CUDA: each dataclass against the concept of the same name."""
 
 import dataclasses
+import importlib
+import pkgutil
 import re
 
 import pytest
 
 from bnnrt.core.layers import Form, Port
 from bnnrt.plugins.specialiser import kernels, nvrtc
-from bnnrt.plugins.specialiser.kernels import peak_rate, pointwise, resident_conv, split_conv, stem_conv, streamed_conv
-from bnnrt.plugins.specialiser.kernels import winograd as winograd_kernels
+from bnnrt.plugins.specialiser.kernels import resident_conv
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support import ROOT
 from support.gpu_harness import assembled, in_a_row
 from support.layer_cases import CASES, F16, planar, square
-from support.runs import perceptron, pooled_stem, winograd
+from support.runs import SPLIT_STEM, perceptron, pooled_stem, shortcut_tower, winograd
 
-MODULES = kernels, peak_rate, pointwise, resident_conv, split_conv, stem_conv, streamed_conv, winograd_kernels
+FAMILIES = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
+MODULES = kernels, *(importlib.import_module(family.name) for family in FAMILIES)
 STRUCTS = {
     name: own
     for module in MODULES
     for name, own in vars(module).items()
     if dataclasses.is_dataclass(own)
     and own.__module__ == module.__name__
-    and own not in (kernels.Kernel, stem_conv.Paired)
+    and not issubclass(own, (kernels.Kernel, Problem))
 }
 HEADERS = "".join(path.read_text("utf-8") for path in (ROOT / "plugins/cuda").rglob("*.cuh"))
 CONCEPTS = dict(re.findall(r"^BNNRT_CONCEPT\((\w+),([^;]*);", HEADERS, re.MULTILINE))
@@ -48,9 +50,9 @@ def test_each_template_argument_is_held_to_the_concept_of_its_struct():
     ]
     runs += [perceptron((70, 9)), pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1))]
     runs += [[winograd(Form.F4X4, image, 32, values=F16)]]
-    sources = [
-        source for layers in runs for source in assembled(in_a_row(layers), target, Precision.FP16).sources(target)
-    ]
+    runs = [(in_a_row(layers), Precision.FP16) for layers in runs]
+    runs += [(in_a_row(SPLIT_STEM), Precision.EXACT), (shortcut_tower(2), Precision.FP16)]
+    sources = [source for calls, precision in runs for source in assembled(calls, target, precision).sources(target)]
     templates = {name: own for own, name in re.findall(r"template <(BlockShape .*)>\n(?:class|struct) (\w+)", HEADERS)}
     for source in sources:
         (template,) = re.findall(r"(\w+)<Block, .*>::run", source)
@@ -61,6 +63,8 @@ def test_each_template_argument_is_held_to_the_concept_of_its_struct():
         wanted = [members(concept) for concept in re.findall(r"(\w+)(?:\.\.\.)? \w+", templates[template])]
         if template == "SplitChain":  # its layers are of two kinds
             wanted[1:] = members("PointwiseLayer"), members("ProductLayer")
+        if template == "RollingBlock":
+            wanted.append(wanted[-1])
         assert given == wanted, template
 
 

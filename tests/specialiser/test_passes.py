@@ -25,26 +25,14 @@ from bnnrt.plugins.specialiser.passes.towers import fuse_transforms
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.program import NULL, Pointer, Space
-from bnnrt.plugins.specialiser.schedule import Call, Schedule, scratch
+from bnnrt.plugins.specialiser.schedule import Call, scratch
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support.gpu_harness import assembled, in_a_row
 from support.layer_cases import CASES, F16, F32, SAME, SIGNS, conv, dense, make, planar, square
-from support.runs import downsampling, perceptron, pooled_stem, winograd
+from support.runs import doubling, downsampling, perceptron, pooled_stem, shortcut_tower, winograd
+from support.schedules import HOPPER, TURING, after, families
 
-TURING, HOPPER = Target.parse("sm_75"), Target.parse("sm_90")
 STEM = pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1))
-
-
-def after(calls, *rewrites, outputs=(), targets=(HOPPER,), precision=Precision.FP16):
-    """The first layer's operands go in. The last one's results come out, and `outputs` too."""
-    schedule = Schedule.of(calls, calls[0].operands, [*calls[-1].results, *outputs], targets, precision)
-    for rewrite in rewrites:
-        schedule = rewrite(schedule)
-    return schedule
-
-
-def families(schedule):
-    return [(group.family, len(group.calls)) for group in schedule.groups]
 
 
 def tower(count, channels=32, window=SAME):
@@ -122,7 +110,6 @@ def test_a_stem_takes_its_pool_and_stores_nothing_between():
     ("pool", "options"),
     [
         (STEM[1], {"outputs": [1]}),
-        (STEM[1], {"precision": Precision.EXACT}),
         (replace(STEM[1], reduce=Reduce.MEAN), {}),
         (make(Op.POINTWISE, STEM[0].values, window=square(3, 1, 1), values=F16), {}),
     ],
@@ -273,13 +260,21 @@ def test_a_launch_points_at_its_own_tensors_and_constants():
 
 
 @pytest.mark.parametrize(
-    "calls", [in_a_row(STEM), in_a_row(perceptron((64, 96, 10))), tower(2), downsampling(F16, Reduce.MAX, apart=True)]
+    "calls",
+    [
+        in_a_row(STEM),
+        in_a_row(perceptron((64, 96, 10))),
+        tower(2),
+        downsampling(F16, Reduce.MAX, apart=True),
+        shortcut_tower(2),
+        doubling(F16),
+    ],
 )
 def test_without_merging_nothing_is_fused(calls):
     assert any(group.why for group in after(calls, *passes()).groups)
     schedule = after(calls, *passes(merge=False))
     assert not any(group.why or len(group.calls) > 1 for group in schedule.groups)
-    assert schedule.calls == calls
+    assert [call[1:] for call in schedule.calls] == [call[1:] for call in calls]
 
 
 def test_the_tuner_times_the_kernel_that_a_merged_run_has(monkeypatch):
@@ -297,7 +292,8 @@ def test_a_schedule_prints_what_was_fused_and_why():
     assert str(after(calls, *passes(lambda *_: [(1, SplitTile(8, 1))]))).splitlines() == [
         "pooled_stem: DirectConv -> stem; Pointwise -> bits",
         "  fused: only the 3x3 max-pool reads the first layer's values",
-        "  sm_90, from batch 1: StemTile(columns=64, teams=2, lines=13, blocks_per_sm=2)",
+        "  sm_90, from batch 1: StemTile(columns=64, teams=2, lines=3, blocks_per_sm=2)",
+        "  sm_90, from batch 66: StemTile(columns=64, teams=2, lines=13, blocks_per_sm=2)",
         "product: BinaryFC -> y",
         "  sm_90, from batch 1: SplitTile(warps=8, stage_slices=1)",
         "tensor x: float32 3x21x20 planar, input 0",

@@ -3,8 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+from bnnrt.compiler import program_of
+from bnnrt.converters.prepare.read import read
+from bnnrt.core import nodes
 from bnnrt.plugins.specialiser.assemble import assemble
 from bnnrt.plugins.specialiser.kernels import stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import can_stage, resident, widths
@@ -15,7 +19,7 @@ from bnnrt.plugins.specialiser.program import TensorType
 from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda
-from bnnrt.runtimes.native import Executor
+from bnnrt.runtimes.native import Executor, NativeModel
 
 GUARD = 4096
 
@@ -99,3 +103,20 @@ def _launcher(assembly):
         ]
 
     return launch
+
+
+def variants(compiled):
+    """For each range of batches, a model that runs that range's kernels at any batch. Some begin at gigabytes."""
+    model = read(compiled)
+    programs = {node: program_of(node) for node in model.graph if nodes.is_compiled(node)}
+    for start in {launch.min_batch for program in programs.values() for launch in program.targets[0].launches}:
+        for node, program in programs.items():
+            (code,) = program.targets
+            launches = [
+                launch._replace(min_batch=1, max_batch=program.max_batch)
+                for launch in code.launches
+                if launch.min_batch <= start <= launch.max_batch
+            ]
+            forced = replace(program, targets=(code._replace(launches=launches),))
+            node.attributes["program"] = ir.AttrTensor("program", ir.tensor(forced.encode()))
+        yield NativeModel(model)

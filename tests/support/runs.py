@@ -4,9 +4,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnnrt.core.layers import Op, Port, Shortcut, Step
+from bnnrt.core.layers import Op, Port, Reduce, Shortcut, Slide, Step, Window
 from bnnrt.plugins.specialiser.schedule import Call
-from support.layer_cases import AFFINE, EVERY_STEP, F16, F32, SAME, SIGNS, TERNARY, conv, dense, direct, make, square
+from support.layer_cases import (
+    AFFINE,
+    EVERY_STEP,
+    F16,
+    F32,
+    FLAGS,
+    SAME,
+    SIGNS,
+    TERNARY,
+    conv,
+    dense,
+    direct,
+    make,
+    planar,
+    square,
+)
 
 
 def perceptron(widths):
@@ -16,9 +31,12 @@ def perceptron(widths):
     return [*layers, dense(layers[-1].bits, widths[-1], steps=AFFINE, values=F32)]
 
 
-def pooled_stem(image, channels, window, pool):
-    stem = direct(image, channels, window, float_weights=True, steps=AFFINE, values=F16)
-    return [stem, make(Op.POINTWISE, stem.values, window=pool, steps=(Step.SIGN, Step.PRELU), values=F16)]
+def pooled_stem(image, channels, window, pool, steps=AFFINE, stored=F16):
+    stem = direct(image, channels, window, float_weights=True, steps=steps, values=stored)
+    return [stem, make(Op.POINTWISE, stem.values, window=pool, steps=(Step.SIGN, Step.PRELU), values=stored)]
+
+
+SPLIT_STEM = pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1), stored=F32)
 
 
 def downsampling(stored, reduce, apart):
@@ -43,3 +61,65 @@ def winograd(form, image, channels, window=SAME, seed=0, **options):
     )
     weights = np.random.default_rng(seed).normal(size=layer.weights.shape) / np.sqrt(layer.fan_in)
     return replace(layer, form=form, weights=weights.astype(np.float32))
+
+
+def shortcut_tower(count, stored=F16, side=12, channels=64):
+    """Bi-Real Net's layers, each of which adds its input."""
+    steps = (*AFFINE, Step.SHORTCUT, Step.SIGN)
+    layer = conv(Port(SIGNS, channels, side, side), channels, SAME, steps=steps, values=stored)
+    return [Call(layer, [f"bits{i}", f"values{i}"], [f"values{i + 1}", f"bits{i + 1}"]) for i in range(count)]
+
+
+def residual_block(seed, stored):
+    """A seeded run of layers of one size, as Bi-Real Net, ReActNet or TC-BNN have them, with odd sizes of all kinds."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    pooled, stride = pick(None, None, Reduce.MAX, Reduce.MEAN), pick(1, 1, 2)
+    height, width = (2 * pick(1, 2, 7, 17) - (not pooled and pick(0, 1)) + 2 for _ in range(2))
+    channels, bits = pick(20, 32, 33, 64, 96, 128), pick(SIGNS, SIGNS, FLAGS, TERNARY)
+    options = {"steps": pick(EVERY_STEP, (*AFFINE, Step.SIGN)), "values": stored, "bits": bits, "seed": seed}
+    if pick(0, 0, 1):
+        image = Port(F32, pick(3, 8), height * stride, width * stride, pick(False, True))
+        first = direct(image, channels, square(3, stride, 1), **options)
+    else:
+        first = conv(
+            Port(SIGNS, pick(32, 40, 128), height * stride, width * stride), channels, square(3, stride, 1), **options
+        )
+    calls = [Call(first, ["x", "shortcut"][: len(first.operands)], ["values0", "bits0"])]
+    stream, key = first.values, "values0"
+    count = pick(1, 2, 3, 4)
+    for index in range(1, count + 1):
+        image, seed = calls[-1].layer.bits, seed + 1
+        window = pick(SAME, SAME, SAME, square(1), square(5, pad=2), Window(Slide(2, 1, 2, 0, 2), Slide(2, 1, 1, 1, 0)))
+        options = {"bits": pick(SIGNS, SIGNS, SIGNS, TERNARY), "pad_value": pick(0, 0, 1), "seed": seed}
+        if index < count and pick(0, 0, 1):
+            calls.append(Call(conv(image, pick(32, 70), window, **options), [f"bits{index - 1}"], [f"bits{index}"]))
+            continue
+        wider = stream.channels in (32, 64) and pick(0, 0, 1)
+        channels = stream.channels * (1 + wider)
+        shortcut = pick(Shortcut(stream, 0, channels), Shortcut(stream, 32 * wider, stream.channels))
+        options["groups"] = pick(1, 1, 1, 2) if image.channels % 2 == channels % 2 == 0 else 1
+        steps = pick(EVERY_STEP, (Step.SHORTCUT, Step.SIGN))
+        layer = conv(image, channels, window, steps=steps, values=stored, shortcut=shortcut, **options)
+        calls.append(Call(layer, [f"bits{index - 1}", key], [f"values{index}", f"bits{index}"]))
+        stream, key = layer.values, f"values{index}"
+    if pooled:
+        shortcut = Shortcut(stream, 0, stream.channels, square(2, 2), pooled)
+        last = conv(
+            calls[-1].layer.bits, stream.channels, square(3, 2, 1), steps=EVERY_STEP, values=F32, shortcut=shortcut
+        )
+        calls.append(Call(last, [f"bits{count}", key], ["y", "z"]))
+    return calls
+
+
+def doubling(stored, count=2):
+    """ReActNet's way to more channels: several layers on the same bits and shortcut, concatenated."""
+    parts = [
+        conv(Port(SIGNS, 40, 5, 6), 40, square(1), steps=(*AFFINE, Step.SHORTCUT), values=stored, seed=seed)
+        for seed in range(count)
+    ]
+    joined = make(Op.POINTWISE, tuple(part.values for part in parts), steps=(Step.SIGN, Step.PRELU), values=stored)
+    return [*(Call(part, ["x", "s"], [i]) for i, part in enumerate(parts)), Call(joined, range(count), ["y", "z"])]

@@ -10,9 +10,13 @@ inline void write_eight(float* to, const EightChannels& v) {
   reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
 }
 
-inline void write_halves(void* to, const EightChannels& v) {
-  *static_cast<uint4*>(to) = {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]),
-                              to_halves(v[6], v[7])};
+inline uint4 as_halves(const EightChannels& v) {
+  return {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]), to_halves(v[6], v[7])};
+}
+
+inline void widen(EightChannels& v, uint4 halves) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) v[i] = from_half((&halves.x)[i / 2] >> i % 2 * 16);
 }
 
 inline void read_eight(EightChannels& v, const float* from) {
@@ -50,10 +54,13 @@ struct StoredEight {
     for (uint4& part : parts) part = ::load_once(from), from += 16;
   }
 
-  __forceinline__ void widen(EightChannels& v) const {
-    const u32* words = &parts[0].x;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) v[i] = kHalf ? from_half(words[i / 2] >> i % 2 * 16) : __uint_as_float(words[i]);
+  // As floats, and as halves. The compiler drops the form that is not used.
+  __forceinline__ uint4 read(EightChannels& v) const {
+    if constexpr (kHalf)
+      widen(v, parts[0]);
+    else
+      for (int i = 0; i < 8; ++i) v[i] = __uint_as_float((&parts[0].x)[i]);
+    return kHalf ? parts[0] : as_halves(v);
   }
 };
 
@@ -100,7 +107,7 @@ __forceinline__ void read_pooled(EightChannels& v, const char* tensor, Site site
         stored.load_once(tensor, from, source_channel(0));
       else
         stored.load(tensor, from, source_channel(0));
-      stored.widen(seen);
+      stored.read(seen);
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
@@ -130,7 +137,7 @@ __forceinline__ void read_pooled(EightChannels (&v)[Pixels], const char* tensor,
     if (channel >= kPort.channels) return;
     StoredEight<kPort> stored[Pixels];
     for (int i = 0; i < Pixels; ++i) stored[i].load(tensor, sites[i], channel);
-    for (int i = 0; i < Pixels; ++i) stored[i].widen(v[i]);
+    for (int i = 0; i < Pixels; ++i) stored[i].read(v[i]);
   } else {
 #pragma unroll
     for (int i = 0; i < Pixels; ++i) read_pooled<kSource>(v[i], tensor, sites[i], channel);
@@ -146,14 +153,14 @@ __forceinline__ void write_value(char* tensor, Site site, int channel, float val
     *reinterpret_cast<float*>(to) = value;
 }
 
-// Channels beyond the tensor's are dropped.
+// Channels beyond the tensor's are dropped. `halves` is v again.
 template <Port kPort>
-__forceinline__ void write_eight(char* tensor, Site site, int channel, const EightChannels& v) {
+__forceinline__ void write_eight(char* tensor, Site site, int channel, const EightChannels& v, uint4 halves) {
   if constexpr (kWholeEights<kPort>) {
     if (channel >= kPort.channels) return;
     char* to = tensor + offset_of<kPort>(site, channel);
     if constexpr (kPort.half())
-      write_halves(to, v);
+      *reinterpret_cast<uint4*>(to) = halves;
     else
       write_eight(reinterpret_cast<float*>(to), v);
   } else {

@@ -18,6 +18,20 @@ BNNRT_CONCEPT(ProductLayer, Its::fused_pool, Its::window_rows, Its::pooled_value
               Its::integer_sign, Its::interior_y, Its::interior_x, Its::slot_bytes) and
     (EpilogueLayer<Its> and GatheredLayer<Its>);
 
+// Whether the shortcut is one load for each pixel and eight channels, which can then be issued early.
+template <class Layer, Source kSource = Layer::shortcut>
+constexpr bool kPlainShortcut = kSource.port.present() && kWholeEights<kSource.port> && kSource.window.area() == 1 &&
+                                kSource.port.height == Layer::height && kSource.port.width == Layer::width &&
+                                !kSource.window.padded() && kSource.first % 8 == 0 && kSource.span % 8 == 0;
+
+template <class Layer>
+__forceinline__ void load_shortcut(StoredEight<Layer::shortcut.port>& to, const char* tensor, Site site, int channel) {
+  constexpr Source kSource = Layer::shortcut;
+  const u32 own = channel - kSource.first;
+  to.load(tensor, site, kSource.span > kSource.port.channels ? own % kSource.port.channels : own,
+          kSource.span == Layer::columns || own < kSource.span);
+}
+
 template <ProductLayer Layer, int Columns, int TableStride>
 class Epilogue {
   static constexpr int kGroups = Columns / 32, kPairs = ceil_div(kGroups, 2), kPlanes = Layer::bits.planes();
@@ -29,10 +43,7 @@ class Epilogue {
   static constexpr bool kFloatSign =
       !kBinary && kStepCount<Layer> == 1 && Layer::bits.present() && kPlanes == 1 && !Layer::values.present();
   static constexpr Source kShortcut = Layer::shortcut;
-  static constexpr bool kEarlyShortcut = kShortcut.port.present() && kWholeEights<kShortcut.port> &&
-                                         kShortcut.window.area() == 1 && kShortcut.port.height == Layer::height &&
-                                         kShortcut.port.width == Layer::width && !kShortcut.window.padded() &&
-                                         kShortcut.first % 8 == 0 && kShortcut.span % 8 == 0;
+  static constexpr bool kEarlyShortcut = kPlainShortcut<Layer>;
   static_assert(!Layer::integer_sign || Layer::narrow);
 
  public:
@@ -88,13 +99,8 @@ class Epilogue {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const u32 channel = channel_ + 32 * group - kShortcut.first;
-          shortcuts_[group][half].load(
-              arguments_.shortcut, sites[half],
-              kShortcut.span > kShortcut.port.channels ? channel % kShortcut.port.channels : channel,
-              kShortcut.span == Layer::columns || channel < kShortcut.span);
-        }
+        for (int half = 0; half < 2; ++half)
+          load_shortcut<Layer>(shortcuts_[group][half], arguments_.shortcut, sites[half], channel_ + 32 * group);
     }
   }
 
@@ -167,18 +173,18 @@ class Epilogue {
                                    const Site (&sites)[2], const bool (&live)[2]) const {
     const int channel = channel_ + 32 * group;
     EightChannels v[2];
+    uint4 halves[2];
 #pragma unroll
     for (int i = 0; i < 16; ++i) v[i / 8][i % 8] = value(sums, row_terms, group, i / 8, i % 8);
     if constexpr (kFloatSign) {
       signs[0] = shift_in_signs(shift_in_signs(signs[0], v[1], thresholds_[group]), v[0], thresholds_[group]);
     } else {
-      apply_steps<Layer, TableStride>(v, signs, table_ + 32 * group, [&](int half, EightChannels& added) {
-        if constexpr (kEarlyShortcut) {
-          shortcuts_[group][half].widen(added);
-        } else if constexpr (kShortcut.port.present()) {
-          for (float& x : added) x = 0;
+      apply_steps<Layer, TableStride>(v, halves, signs, table_ + 32 * group, [&](int half, EightChannels& added) {
+        if (kEarlyShortcut) return shortcuts_[group][half].read(added);
+        for (float& x : added) x = 0;
+        if constexpr (kShortcut.port.present())
           read_pooled<kShortcut>(added, arguments_.shortcut, sites[half], channel);
-        }
+        return as_halves(added);
       });
     }
     if constexpr (Layer::pooled_values.present()) {
@@ -186,7 +192,7 @@ class Epilogue {
     } else if constexpr (Layer::values.present()) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        if (live[half]) write_eight<Layer::values>(arguments_.values, sites[half], channel, v[half]);
+        if (live[half]) write_eight<Layer::values>(arguments_.values, sites[half], channel, v[half], halves[half]);
     }
   }
 
@@ -206,7 +212,8 @@ class Epilogue {
       }
     }
     if (live && corner.x % 2 == 0)
-      write_eight<Layer::pooled_values>(arguments_.values, {corner.image, corner.y / 2, corner.x / 2}, channel, pooled);
+      write_eight<Layer::pooled_values>(arguments_.values, {corner.image, corner.y / 2, corner.x / 2}, channel, pooled,
+                                        as_halves(pooled));
   }
 
   __forceinline__ void store_bits(const u32 (&signs)[kPlanes], int pair, const Site (&sites)[2],

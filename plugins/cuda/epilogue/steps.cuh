@@ -2,6 +2,7 @@
 #pragma once
 
 #include "epilogue/channels.cuh"
+#include "ptx/halves.cuh"
 
 BNNRT_CONCEPT(EpilogueLayer, Its::channels, Its::columns, Its::height, Its::width, Its::steps, Its::shortcut,
               Its::values, Its::bits);
@@ -11,8 +12,16 @@ template <class Layer>
 constexpr int first_row(int step) {
   int row = 0;
   for (int i = 0; i < step; ++i)
-    row += Layer::steps[i] == Step::kSign ? Layer::bits.planes() : Layer::steps[i] != Step::kShortcut;
+    if (const Step own = Layer::steps[i]; own != Step::kShortcut && own != Step::kRound)
+      row += own == Step::kSign ? Layer::bits.planes() : own == Step::kAffine ? 2 : 1;
   return row;
+}
+
+template <class Layer>
+constexpr bool follows_rounding(int step) {
+  for (int i = 0; i < step; ++i)
+    if (Layer::steps[i] == Step::kRound) return true;
+  return false;
 }
 
 template <class Layer>
@@ -36,47 +45,100 @@ __forceinline__ u32 shift_in_signs(u32 bits, const EightChannels& v, const Eight
   return bits;
 }
 
-// Takes the same eight channels of several pixels through the steps. `table` points at them in the first row, and
-// `shortcut(pixel, added)` fetches what to add. Each plane of `signs` is shifted up by a byte for each pixel, with the
-// first pixel lowest.
+// The same for halves. Each top bit becomes a byte of -1 or 0, which a dot product weighs.
+__forceinline__ u32 shift_in_signs(u32 bits, uint4 v, uint4 just_below) {
+  u32 d[4];
+  for (int i = 0; i < 4; ++i) d[i] = subtract_halves((&just_below.x)[i], (&v.x)[i]);
+  const int low = __dp4a(int(top_bits_as_bytes(d[0], d[1])), int(0xF8FCFEFF), int(bits << 8));
+  return __dp4a(int(top_bits_as_bytes(d[2], d[3])), int(0x80C0E0F0), low);
+}
+
+template <Step kStep>
+__forceinline__ float stepped(float x, float p) {
+  if constexpr (kStep == Step::kScale)
+    return __fmul_rn(x, p);
+  else if constexpr (kStep == Step::kShift || kStep == Step::kShortcut)
+    return __fadd_rn(x, p);
+  else if constexpr (kStep == Step::kFloor)
+    return x < p ? p : x;
+  else if constexpr (kStep == Step::kCeiling)
+    return x > p ? p : x;
+  else if constexpr (kStep == Step::kPrelu)
+    return x < 0 ? __fmul_rn(x, p) : x;
+  else
+    static_assert(kStep == Step::kSign, "apply_steps does not know this step");
+}
+
+template <Step kStep>
+__forceinline__ u32 stepped(u32 x, u32 p) {
+  if constexpr (kStep == Step::kScale)
+    return multiply_halves(x, p);
+  else if constexpr (kStep == Step::kShift || kStep == Step::kShortcut)
+    return add_halves(x, p);
+  else if constexpr (kStep == Step::kFloor)
+    return select_bits(where_less(x, p), p, x);
+  else if constexpr (kStep == Step::kCeiling)
+    return select_bits(where_less(p, x), p, x);
+  else if constexpr (kStep == Step::kPrelu)
+    return select_bits(where_less(x, 0), multiply_halves(x, p), x);
+  else
+    static_assert(kStep == Step::kSign, "apply_steps does not know this step for halves");
+}
+
+// Takes the same eight channels of several pixels through the steps, and leaves them both in v and as `halves`.
+// `table` points at them in the first row. A row that follows kRound holds halves, in the first 16 bytes of each 32.
+// `shortcut(pixel, added)` fetches what to add, and returns it as halves too. Each plane of `signs` is shifted up by a
+// byte for each pixel, with the first pixel lowest.
 template <class Layer, int TableStride, int Pixels, class Shortcut>
-__forceinline__ void apply_steps(EightChannels (&v)[Pixels], u32 (&signs)[Layer::bits.planes()], const float* table,
-                                 Shortcut shortcut) {
+__forceinline__ void apply_steps(EightChannels (&v)[Pixels], uint4 (&halves)[Pixels],
+                                 u32 (&signs)[Layer::bits.planes()], const float* table, Shortcut shortcut) {
   unrolled<kStepCount<Layer>>([&](auto index) BNNRT_INLINE {
     constexpr Step kStep = Layer::steps[index];
+    constexpr bool kHalves = follows_rounding<Layer>(index);
     constexpr int kRow = first_row<Layer>(index);
     EightChannels p;
+    uint4 p_halves;
+    const auto read_row = [&](int row) BNNRT_INLINE {
+      if constexpr (kHalves)
+        p_halves = *reinterpret_cast<const uint4*>(table + row * TableStride);
+      else
+        read_eight(p, table + row * TableStride);
+    };
     if constexpr (kStep == Step::kSign) {
 #pragma unroll
       for (int plane = 0; plane < Layer::bits.planes(); ++plane) {
-        read_eight(p, table + (kRow + plane) * TableStride);
+        read_row(kRow + plane);
 #pragma unroll
-        for (int pixel = Pixels - 1; pixel >= 0; --pixel) signs[plane] = shift_in_signs(signs[plane], v[pixel], p);
+        for (int pixel = Pixels - 1; pixel >= 0; --pixel)
+          signs[plane] = kHalves ? shift_in_signs(signs[plane], halves[pixel], p_halves)
+                                 : shift_in_signs(signs[plane], v[pixel], p);
       }
+    } else if constexpr (kStep == Step::kAffine) {
+      EightChannels shift;
+      read_row(kRow), read_eight(shift, table + (kRow + 1) * TableStride);
+#pragma unroll
+      for (int i = 0; i < 8 * Pixels; ++i) v[i / 8][i % 8] = __fmaf_rn(v[i / 8][i % 8], p[i % 8], shift[i % 8]);
+    } else if constexpr (kStep == Step::kRound) {
+      for (int pixel = 0; pixel < Pixels; ++pixel) halves[pixel] = as_halves(v[pixel]);
     } else {
-      if constexpr (kStep != Step::kShortcut) read_eight(p, table + kRow * TableStride);
+      if constexpr (kStep != Step::kShortcut) read_row(kRow);
 #pragma unroll
       for (int pixel = 0; pixel < Pixels; ++pixel) {
-        if constexpr (kStep == Step::kShortcut) shortcut(pixel, p);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          float& x = v[pixel][i];
-          if constexpr (kStep == Step::kScale)
-            x = __fmul_rn(x, p[i]);
-          else if constexpr (kStep == Step::kShift || kStep == Step::kShortcut)
-            x = __fadd_rn(x, p[i]);
-          else if constexpr (kStep == Step::kFloor)
-            x = x < p[i] ? p[i] : x;
-          else if constexpr (kStep == Step::kCeiling)
-            x = x > p[i] ? p[i] : x;
-          else if constexpr (kStep == Step::kPrelu)
-            x = x < 0 ? __fmul_rn(x, p[i]) : x;
-          else
-            static_assert(kStep == Step::kSign, "apply_steps does not know this step");
-        }
+        if constexpr (kStep == Step::kShortcut) p_halves = shortcut(pixel, p);
+        u32* own = &halves[pixel].x;
+        if constexpr (kHalves)
+          for (int i = 0; i < 4; ++i) own[i] = stepped<kStep>(own[i], (&p_halves.x)[i]);
+        else
+          for (int i = 0; i < 8; ++i) v[pixel][i] = stepped<kStep>(v[pixel][i], p[i]);
       }
     }
   });
+#pragma unroll
+  for (int pixel = 0; pixel < Pixels; ++pixel)
+    if constexpr (follows_rounding<Layer>(kStepCount<Layer>))
+      widen(v[pixel], halves[pixel]);
+    else
+      halves[pixel] = as_halves(v[pixel]);
 }
 
 // How many eights of channels a pixel has to finish. Bits are written in whole words, so that the unused ones are zero.
@@ -92,14 +154,16 @@ __forceinline__ void finish_eight(const Buffers<Inputs>& buffers, EightChannels 
   if constexpr (Layer::shortcut.port.present())
     read_pooled<Layer::shortcut>(shortcuts, buffers.shortcut, sites, 8 * eight);
   u32 signs[Layer::bits.planes()] = {};
-  apply_steps<Layer, Layer::columns>(v, signs, buffers.table + 8 * eight, [&](int pixel, EightChannels& added) {
+  uint4 halves[Pixels];
+  apply_steps<Layer, Layer::columns>(v, halves, signs, buffers.table + 8 * eight, [&](int pixel, EightChannels& added) {
     for (int i = 0; i < 8; ++i) added[i] = shortcuts[pixel][i];
+    return as_halves(added);
   });
 #pragma unroll
   for (int pixel = 0; pixel < Pixels; ++pixel) {
     if (!live[pixel]) continue;
     if constexpr (Layer::values.present())
-      write_eight<Layer::values>(buffers.values, sites[pixel], 8 * eight, v[pixel]);
+      write_eight<Layer::values>(buffers.values, sites[pixel], 8 * eight, v[pixel], halves[pixel]);
     if constexpr (Layer::bits.present()) {
       u8* to = reinterpret_cast<u8*>(buffers.bits) + offset_of<Layer::bits>(sites[pixel], 0) + eight;
       for (int plane = 0; plane < Layer::bits.planes(); ++plane)

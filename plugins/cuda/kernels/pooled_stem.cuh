@@ -3,7 +3,10 @@
 // Mapping: a block takes bands of Tile::lines pooled lines, and a warp walks down a strip of seven pooled columns. A
 // quad's two rows are the first two pixels of its window in one line, and the third is its neighbour's first, so the
 // eighth quad only lends.
-// Bound: the stem's loads and products, which overlapping strips and bands partly repeat.
+// Bound: the tensor cores, and their reads of the filters from shared memory.
+//
+// Rounding never reverses an order. So where the stem's steps all rise (Staged::rising), the sums are pooled first, and
+// only a quarter of them take the steps. A pixel in the pool's padding repeats the nearest one, which is in its window.
 #pragma once
 
 #include "kernels/pointwise.cuh"
@@ -12,70 +15,77 @@
 template <BlockShape Block, ProductLayer Layer, StagedLayer Staged, PointwiseLayer Pool, StemTile Tile>
 class PooledStem {
   using Band = StemBand<Block, Layer, Staged, Tile>;
-  using Line = u32[2][Tile::columns / 8];  // halves
+  static constexpr int kGroups = Tile::columns / 32;
+  using Line = EightChannels[kGroups];
   static constexpr Window kPool = Pool::sources[0].window;
-  static constexpr u32 kLowest = 0xFC00FC00;
-  static_assert(Layer::values.half() && !Layer::bits.present() && !Layer::shortcut.port.present());
+  static_assert(!Layer::bits.present() && !Layer::shortcut.port.present());
 
  public:
   static __forceinline__ void run(const FusedArguments<2>& arguments) {
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), quad = threadIdx.x % 32 / 4;
     Band::template for_each<2 * Tile::lines, kPool.y.before>(
-        {arguments, arguments.layers[0]}, [&](const auto& shared, int image, int top) BNNRT_INLINE {
+        {arguments, arguments.layers[0]}, [&](const Band& band, int image, int top) BNNRT_INLINE {
           const int first = (top + kPool.y.before) / 2, lines = min(Tile::lines, Pool::height - first);
 #pragma unroll 1
           for (int strip = warp / 4 * 28; strip < Pool::width; strip += 28 * Tile::teams) {
             const int x = strip + warp % 4 * 7 + quad;
-            Line best;
+            const auto column = [&](int place) { return max(0, min(kPool.x.input(x, place), Layer::width - 1)); };
+            typename Band::Walk walk(band, column(0), column(1));
+            Line best, own;
+            pool_line(best, band, walk, top);
 #pragma unroll 1
-            for (int line = 0; line <= 2 * lines; ++line) {
-              Line own;
-              convolve(own, shared, top, line, kPool.x.input(x, 0));
+            for (int line = 0; line < lines; ++line) {
 #pragma unroll
-              for (int i = 0; i < Tile::columns / 4; ++i) {
-                u32& largest = best[i % 2][i / 2];
-                largest = line ? larger_halves(largest, own[i % 2][i / 2]) : own[i % 2][i / 2];
+              for (int place = 1; place < 3; ++place) {
+                pool_line(own, band, walk, top + 2 * line + place);
+                for (int i = 0; i < 8 * kGroups; ++i)
+                  best[i / 8][i % 8] = larger(best[i / 8][i % 8], own[i / 8][i % 8]);
               }
-              if (line == 0 || line % 2) continue;
-              finish(arguments.layers[1], best, {image, first + line / 2 - 1, min(x, Pool::width - 1)},
+              finish(arguments.layers[1], band, best, {image, first + line, min(x, Pool::width - 1)},
                      quad < 7 && x < Pool::width);
-#pragma unroll
-              for (int i = 0; i < Tile::columns / 4; ++i) best[i % 2][i / 2] = own[i % 2][i / 2];
+              for (int i = 0; i < 8 * kGroups; ++i) best[i / 8][i % 8] = own[i / 8][i % 8];
             }
           }
         });
   }
 
  private:
-  // What the stem would store for two neighbouring pixels, or minus infinity outside its result.
-  static __forceinline__ void convolve(Line& to, const typename Band::Shared& shared, int top, int line, int x) {
-    const bool inside[] = {Layer::values.contains(top + line, x), Layer::values.contains(top + line, x + 1)};
-    typename Band::Sums sums = {};
-    Band::multiply(sums, shared, {{0, line, inside[0] ? x : 0}, {0, line, inside[1] ? x + 1 : 0}});
+  // The largest of the window's three pixels in the walk's next line, which is y.
+  static __forceinline__ void pool_line(Line& to, const Band& band, typename Band::Walk& walk, int y) {
+    typename Band::Sums sums;
+    walk.multiply(sums);
 #pragma unroll
-    for (int group = 0; group < Tile::columns / 32; ++group) {
+    for (int group = 0; group < kGroups; ++group) {
       EightChannels v[2];
-      u32 no_signs[1];
-#pragma unroll
       for (int i = 0; i < 16; ++i) v[i / 8][i % 8] = __uint_as_float(sum_at(sums, group, i / 8, i % 8));
-      apply_steps<Layer, Tile::columns>(v, no_signs, shared.table[0] + 32 * group + threadIdx.x % 4 * 8,
-                                        [](int, EightChannels&) {});
+      if constexpr (!Staged::rising) take_steps(v, band, group);
 #pragma unroll
-      for (int i = 0; i < 16; i += 2)
-        to[i / 8][4 * group + i % 8 / 2] = inside[i / 8] ? to_halves(v[i / 8][i % 8], v[i / 8][i % 8 + 1]) : kLowest;
+      for (int i = 0; i < 8; ++i)
+        to[group][i] = larger(larger(v[0][i], v[1][i]), __shfl_down_sync(kWholeWarp, v[0][i], 4));
+    }
+    if (u32(y) >= Layer::height) {
+      end_basic_block(0);  // or this becomes a selection in every line
+      for (int i = 0; i < 8 * kGroups; ++i) to[i / 8][i % 8] = __uint_as_float(0xFF800000);
     }
   }
 
-  static __forceinline__ void finish(const Buffers<1>& buffers, const Line& best, Site site, bool live) {
+  template <int Pixels>
+  static __forceinline__ void take_steps(EightChannels (&v)[Pixels], const Band& band, int group) {
+    u32 no_signs[1];
+    uint4 unused[Pixels];
+    for (int i = 0; i < 8 * Pixels; ++i) v[i / 8][i % 8] = band.unscaled(v[i / 8][i % 8]);
+    apply_steps<Layer, Tile::columns>(v, unused, no_signs, band.table() + 32 * group + threadIdx.x % 4 * 8,
+                                      [](int, EightChannels&) { return uint4{}; });
+  }
+
+  static __forceinline__ void finish(const Buffers<1>& buffers, const Band& band, const Line& best, Site site,
+                                     bool live) {
 #pragma unroll
-    for (int group = 0; group < Tile::columns / 32; ++group) {
+    for (int group = 0; group < kGroups; ++group) {
       EightChannels v[1];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const u32 first = best[0][4 * group + i], third = __shfl_sync(kWholeWarp, first, (threadIdx.x + 4) % 32);
-        const u32 pair = larger_halves(larger_halves(first, best[1][4 * group + i]), third);
-        v[0][2 * i] = from_half(pair), v[0][2 * i + 1] = from_half(pair >> 16);
-      }
+      for (int i = 0; i < 8; ++i) v[0][i] = best[group][i];
+      if constexpr (Staged::rising) take_steps(v, band, group);
+      if constexpr (Layer::values.half()) widen(v[0], as_halves(v[0]));
       const int eight = blockIdx.y * Tile::columns / 8 + 4 * group + threadIdx.x % 4;
       if (eight < kEights<Pool>) finish_eight<Pool>(buffers, v, {site}, {live}, eight);
     }

@@ -1,4 +1,4 @@
-// A strided first layer in half precision.
+// A strided first layer in half precision, or in `exact` as two halves for each float32.
 //
 // Mapping: a block owns Tile::columns channels, and takes bands of Tile::lines output lines. Its teams share a band's
 // pixels in tiles of 64.
@@ -7,12 +7,16 @@
 // Its filters read each pixel many times, so a block first stages a band of the planar image in shared memory: as
 // halves, with its padding, and with the planes' lines interleaved. With an even stride, that band is itself an image
 // whose pixels are pairs of halves, and the layer is an unpadded convolution on it, which `Staged` describes.
+//
+// To be split, a sample is scaled by the power of two that brings its largest magnitude to 2^14. Its filters are below
+// 2^14 too, which the sums' scale undoes along with the sample's.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
+#include "kernels/sample_range.cuh"
 #include "ptx/copy.cuh"
 
-BNNRT_CONCEPT(StagedLayer, Its::margin, Its::origin, Its::stage_slices, Its::bands) and GatheredLayer<Its>;
+BNNRT_CONCEPT(StagedLayer, Its::margin, Its::origin, Its::stage_slices, Its::bands, Its::rising) and GatheredLayer<Its>;
 BNNRT_CONCEPT(StemTile, Its::columns, Its::teams, Its::lines, Its::blocks_per_sm);
 
 template <BlockShape Block, ProductLayer Layer, StagedLayer Staged, StemTile Tile>
@@ -20,6 +24,7 @@ class StemBand {
   using A = Operand<Staged>;
   static constexpr Port kImage = Layer::input;
   static constexpr int kQuads = Staged::input.width / 2, kCount = Staged::input.height * kQuads;  // of four pixels
+  static constexpr int kParts = A::kParts;
   static_assert(!kImage.channels_last && kImage.width % 4 == 0 && Staged::margin % 4 == 0);
 
  public:
@@ -27,12 +32,12 @@ class StemBand {
   struct Shared {
     uint4 filters[Tile::columns * A::kChunks];
     alignas(16) float table[most(1, kTableRows<Layer>)][Tile::columns];
-    uint2 band[kCount];
+    uint2 band[kParts][kCount];
     BlockCopy copy;
   };
   static_assert(sizeof(Shared) <= Block::shared_bytes);
 
-  // Calls body(shared, image, top) for each of this block's bands. The first output line of a band is `top`, which is
+  // Calls body(band, image, top) for each of this block's bands. The first output line of a band is `top`, which is
   // Pitch * band - Lead.
   template <int Pitch, int Lead, class Body>
   static __forceinline__ void for_each(const Arguments<1>& arguments, Body body) {
@@ -45,36 +50,92 @@ class StemBand {
 #pragma unroll 1
     for (u32 item = blockIdx.x; item < arguments.batch * Staged::bands; item += gridDim.x) {
       const int image = item / Staged::bands, top = item % Staged::bands * Pitch - Lead;
-      stage(shared, arguments.inputs[0] + image * kImage.bytes(), Layer::window.y.input(top, 0));
+      const int exponent = kParts > 1 ? exponent_of(arguments, image) : 0;
+      stage(shared, arguments.inputs[0] + image * kImage.bytes(), Layer::window.y.input(top, 0),
+            ldexpf(1, 14 - exponent));
       if constexpr (Tile::blocks_per_sm == 1)  // else another block has work meanwhile
         if (const u32 next = item + gridDim.x; next < arguments.batch * Staged::bands)
           request(arguments.inputs[0] + next / Staged::bands * kImage.bytes(),
                   Layer::window.y.input(next % Staged::bands * Pitch - Lead, 0));
       __syncthreads();
       shared.copy.wait();
-      body(shared, image, top);
+      body(StemBand(shared, ldexpf(1, exponent - 28)), image, top);
       __syncthreads();
     }
   }
 
-  // For two pixels whose lines count from the band's top.
-  static __forceinline__ void multiply(Sums& sums, const Shared& shared, const Site (&sites)[2]) {
+  const float* table() const { return shared_.table[0]; }
+  float unscaled(float sum) const { return kParts > 1 ? sum * unit_ : sum; }
+
+  // For two pixels whose lines count from the band's top. The sums are still to be unscaled.
+  __forceinline__ void multiply(Sums& sums, const Site (&sites)[2]) const {
     const Gather<Staged> gather(sites);
-    const Product<Block::unit, Math::kHalf, Tile::columns, A::kChunks> product(shared.filters);
-    const u32 origin = shared_address(shared.band) + 2 * Staged::origin;
     unrolled<ceil_div(A::kSlices, Staged::stage_slices)>([&](auto stage) BNNRT_INLINE {
-      constexpr int kFirst = stage * Staged::stage_slices, kSlices = least(Staged::stage_slices, A::kSlices - kFirst);
-      u32 loaded[2][2 * kSlices], a[kSlices][1][4];
-      int unused[2];
-      gather.template fetch<2 * kFirst, 2 * kSlices, true>(loaded, {origin, origin});
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) A::split(a[slice], loaded, slice, unused);
-      A::template multiply<kFirst, (stage > 0)>(product, sums, a);
-      product.finish(sums);
+      constexpr int kFirst = stage * Staged::stage_slices;
+      u32 a[least(Staged::stage_slices, A::kSlices - kFirst)][kParts][4];
+      fetch<kFirst, 0>(a, gather, 0);
+      A::template multiply<kFirst, (stage > 0)>(product_, sums, a);
+      product_.finish(sums);
     });
   }
 
+  // Two columns of pixels, line by line from the band's top. A window shares most of its lines with the one above, so
+  // where K is one stage, those stay in registers.
+  class Walk {
+    static constexpr int kLoadsOn = Staged::window.y.stride * Staged::run / 4;  // from a line to the next
+    static constexpr bool kSlides = Staged::stage_slices == A::kSlices && Staged::run % 4 == 0 && kLoadsOn % 2 == 0;
+    static constexpr int kKept = kSlides ? most(0, (Gather<Staged>::kLoads - kLoadsOn) / 2) : 0;
+
+   public:
+    __forceinline__ Walk(const StemBand& band, int left, int right)
+        : band_(band), sites_{{0, 0, left}, {0, 0, right}}, gather_(sites_) {
+      if constexpr (kSlides) band.fetch<0, 0>(a_, gather_, 0);
+    }
+
+    __forceinline__ void multiply(Sums& sums) {
+      if constexpr (kSlides) {
+        if (line_ > 0) {
+          for (int i = 0; i < 4 * kKept; ++i) a_[i / 4][0][i % 4] = a_[i / 4 + kLoadsOn / 2][0][i % 4];
+          band_.fetch<0, kKept>(a_, gather_, line_);
+        }
+        A::template multiply<0, false>(band_.product_, sums, a_);
+        band_.product_.finish(sums);
+      } else {
+        band_.multiply(sums, {{0, line_, sites_[0].x}, {0, line_, sites_[1].x}});
+      }
+      ++line_;
+    }
+
+   private:
+    const StemBand& band_;
+    Site sites_[2];
+    Gather<Staged> gather_;
+    int line_ = 0;
+    u32 a_[A::kSlices][kParts][4];
+  };
+
  private:
+  StemBand(const Shared& shared, float unit) : shared_(shared), product_(shared.filters), unit_(unit) {}
+
+  // Fills a[Kept] onwards, where a[0] is slice First, for the gather's pixels so many lines further down.
+  template <int First, int Kept, int Count>
+  __forceinline__ void fetch(u32 (&a)[Count][kParts][4], const Gather<Staged>& gather, int lines) const {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      constexpr int kLineBytes = Staged::input.offset(Staged::window.y.stride, 0, 0);
+      const u32 origin = shared_address(shared_.band[part]) + 2 * Staged::origin + lines * kLineBytes;
+      u32 loaded[2][2 * (Count - Kept)];
+      gather.template fetch<2 * (First + Kept), 2 * (Count - Kept), true>(loaded, {origin, origin});
+      for (int i = 0; i < 4 * (Count - Kept); ++i) a[Kept + i / 4][part][i % 4] = loaded[i % 2][i / 2];
+    }
+  }
+
+  // Of the sample's largest magnitude, as far as a float can undo it.
+  static __forceinline__ int exponent_of(const Arguments<1>& arguments, int image) {
+    const u32* parts = reinterpret_cast<const u32*>(arguments.transformed) + image * kRangeParts;
+    return max(int(largest_in_warp(parts[threadIdx.x % kRangeParts]) >> 23) - 127, -113);
+  }
+
   // Asks the L2 cache for a band, which then arrives during the products of the one before it.
   static __forceinline__ void request(const char* image, int first_line) {
     const int begin = kImage.offset(max(first_line, 0), 0, 0);
@@ -83,7 +144,7 @@ class StemBand {
       for (int plane = 0; plane < kImage.channels; ++plane) prefetch_to_l2(image + kImage.offset(0, 0, plane) + at);
   }
 
-  static __forceinline__ void stage(Shared& shared, const char* image, int first_line) {
+  static __forceinline__ void stage(Shared& shared, const char* image, int first_line, float scale) {
     constexpr int kThreads = 128 * Tile::teams, kTurns = ceil_div(kCount, kThreads),
                   kInFlight = ceil_div(kTurns, ceil_div(kTurns, 16));
 #pragma unroll 1
@@ -98,16 +159,25 @@ class StemBand {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const auto pair = [&](int at) {
-          if constexpr (kImage.half())
-            return words[i][at];
-          else
-            return to_halves(__uint_as_float(words[i][2 * at]), __uint_as_float(words[i][2 * at + 1]));
-        };
-        if (first + i * kThreads < kCount) shared.band[first + i * kThreads] = {pair(0), pair(1)};
+        if (first + i * kThreads >= kCount) continue;
+        if constexpr (kImage.half()) {
+          shared.band[0][first + i * kThreads] = {words[i][0], words[i][1]};
+        } else {
+          float rest[4];
+          for (int j = 0; j < 4; ++j) rest[j] = __uint_as_float(words[i][j]) * (kParts > 1 ? scale : 1);
+          for (int part = 0; part < kParts; ++part) {
+            const uint2 halves{to_halves(rest[0], rest[1]), to_halves(rest[2], rest[3])};
+            shared.band[part][first + i * kThreads] = halves;
+            for (int j = 0; j < 4; ++j) rest[j] -= from_half((j < 2 ? halves.x : halves.y) >> j % 2 * 16);
+          }
+        }
       }
     }
   }
+
+  const Shared& shared_;
+  Product<Block::unit, Math::kHalf, Tile::columns, A::kChunks> product_;
+  float unit_;
 };
 
 // A band is Tile::lines lines of the result.
@@ -119,7 +189,7 @@ struct StemConv {
 
   static __forceinline__ void run(const Arguments<1>& arguments) {
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-    Band::template for_each<Tile::lines, 0>(arguments, [&](const auto& shared, int image, int top) BNNRT_INLINE {
+    Band::template for_each<Tile::lines, 0>(arguments, [&](const Band& band, int image, int top) BNNRT_INLINE {
       const int rows = min(Tile::lines, kHeight - top) * kWidth;
 #pragma unroll 1
       for (int tile = warp / 4 * 64; tile < rows; tile += 64 * Tile::teams) {
@@ -132,8 +202,9 @@ struct StemConv {
           sites[half] = {image, top + within[half].y, within[half].x};
         }
         typename Band::Sums sums = {};
-        Band::multiply(sums, shared, within);
-        Epilogue<Layer, Tile::columns, Tile::columns> epilogue(arguments, shared.table[0], blockIdx.y * Tile::columns,
+        band.multiply(sums, within);
+        for (u32& sum : sums) sum = __float_as_uint(band.unscaled(__uint_as_float(sum)));
+        Epilogue<Layer, Tile::columns, Tile::columns> epilogue(arguments, band.table(), blockIdx.y * Tile::columns,
                                                                sites);
         epilogue.prefetch(sites);
         epilogue.finish(sums, {}, sites, live);

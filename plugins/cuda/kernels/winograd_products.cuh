@@ -112,7 +112,7 @@ class WinogradProducts {
       for (int i = 0; i < 8; ++i) v[i] = __uint_as_float(sum_at(sums, group, half, i));
       if (Layer::product_slabs * 16 % Tile::columns != 0 && slab + 2 * group >= Layer::product_slabs) continue;
       if constexpr (Stored::kHalf)
-        write_halves(to, v);
+        *reinterpret_cast<uint4*>(to) = as_halves(v);
       else
         for (int i = 0; i < 8; i += 4)
           *reinterpret_cast<float4*>(to + 4 * Stored::product_place(i)) = {v[i], v[i + 1], v[i + 2], v[i + 3]};

@@ -122,7 +122,7 @@ class StagedLoader {
 
   // After advance(), once this warp's loads from the tile before have arrived.
   __forceinline__ void release() {
-    sync_team(threadIdx.x / 128);
+    sync_threads<128>(threadIdx.x / 128);
     request(Tile::slots - 1);
   }
 

@@ -7,6 +7,8 @@
 //   half               one product
 //   float32            a = a0 + a1 + a2 exactly, in bfloat16. Weights of ±1 are one part; float32 weights are three,
 //                      and the products below 2^-24 of the whole are left out
+//   split halves       a stem's float32, scaled into range, is a0 + a1 to 22 bits, as are its filters. The product
+//                      of the two small parts is left out
 #pragma once
 
 #include "mainloop/gather.cuh"
@@ -16,13 +18,13 @@ template <class Layer>
 struct Fragments {
   static constexpr bool kBits = Layer::math == Math::kBits || Layer::math == Math::kXorBits;
   static constexpr bool kGrouped = kBits && Layer::filter_parts == 2;
-  static constexpr int kParts = Layer::math == Math::kBfloat ? 3 : kGrouped ? 2 : 1;
+  static constexpr int kParts = Layer::math == Math::kBfloat ? 3 : Layer::filter_parts;
   static constexpr int kElements = kBits ? 2 : 4;  // that a lane holds of one row in one slice
 
   using Filters = u32[Layer::filter_parts][4][2];  // one slice of 32 columns, for a warp that works alone
 
   static constexpr bool multiplies(int part, int filter_part) {
-    return kGrouped ? part == filter_part : part + filter_part < 3;
+    return kGrouped ? part == filter_part : part + filter_part < kParts;
   }
 
   // `ones` gathers pop(a) of this lane's words, for each row.

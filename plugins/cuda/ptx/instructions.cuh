@@ -88,8 +88,11 @@ void pin(Element*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
-// A barrier for one team of four warps.
-inline void sync_team(int team) { asm volatile("bar.sync %0, 128;" ::"r"(team + 1) : "memory"); }
+// A barrier for one of a block's parts, which each have that many threads.
+template <int Threads>
+void sync_threads(int part) {
+  asm volatile("bar.sync %0, %1;" ::"r"(part + 1), "n"(Threads) : "memory");
+}
 
 // Team `team` waits until the one before it has called pass_baton().
 inline void await_baton(int team) { asm volatile("bar.sync %0, 256;" ::"r"(team + 8) : "memory"); }
@@ -99,6 +102,17 @@ inline void pass_baton(int team) { asm volatile("bar.arrive %0, 256;" ::"r"(team
 // Without it, ptxas hoists the loads of many stages and defers their population counts, and then spills.
 inline void end_basic_block(int count) {
   asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, 0; @p trap; }" ::"r"(count));
+}
+
+// Lane t's value, in each quad. Unlike __shfl_sync, it goes if nothing uses its result.
+inline u32 pure_shuffle(u32 value, int t) {
+  asm("shfl.sync.idx.b32 %0, %0, %1, 0x1C1F, 0xFFFFFFFF;" : "+r"(value) : "r"(t));
+  return value;
+}
+
+inline u32 largest_in_warp(u32 value) {
+  for (int distance = 16; distance; distance /= 2) value = max(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  return value;
 }
 
 // Four 8x8 matrices of 16-bit elements; each lane gives the address of one row.
@@ -134,14 +148,12 @@ inline float from_half(u16 half) {
 }
 
 // NaN counts as the largest.
-inline float larger(float a, float b) { return b > a || b != b ? b : a; }
-
-inline u32 larger_halves(u32 a, u32 b) {
+inline float larger(float a, float b) {
 #if __CUDA_ARCH__ >= 800
-  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else
-  return to_halves(larger(from_half(a), from_half(b)), larger(from_half(a >> 16), from_half(b >> 16)));
+  return b > a || b != b ? b : a;
 #endif
 }
 

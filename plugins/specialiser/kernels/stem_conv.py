@@ -1,10 +1,10 @@
-"""A strided first layer in half precision, alone or with its max-pool: stem_conv.cuh and pooled_stem.cuh."""
+"""A strided first layer alone or with its max-pool: stem_conv.cuh, pooled_stem.cuh and sample_range.cuh."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnnrt.core.layers import Encoding, Layer, Op, Port, Slide, Window, ceil_div, round_up
+from bnnrt.core.layers import Encoding, Layer, Op, Port, Slide, Step, Window, ceil_div, round_up
 from bnnrt.core.packing import filters
 from bnnrt.plugins.specialiser import kernels
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, specialised
@@ -12,6 +12,7 @@ from bnnrt.plugins.specialiser.kernels.pointwise import pointwise_layer
 from bnnrt.plugins.specialiser.problems.product import Math, Problem
 from bnnrt.plugins.specialiser.target import Target
 
+RANGES = Port(Encoding.FLOAT32, 32)  # the largest magnitude in each part of a sample
 _DEEP_SLICES = 24  # past these, the products take longer than the staging
 _SMALLEST_SHARED = 64 << 10  # the filters' order depends on this kernel, so it must serve every GPU or none
 
@@ -25,12 +26,24 @@ class Paired(Problem):
     math = Math.HALF
 
 
+class SplitPaired(Paired):
+    """The same, with two halves for each float32."""
+
+    filter_parts = 2
+
+
+@dataclass(frozen=True)
+class RangeLayer:
+    input: Port
+
+
 @dataclass(frozen=True)
 class StagedLayer(kernels.GatheredLayer):
     margin: int
     origin: int
     stage_slices: int
     bands: int  # of an image
+    rising: bool  # the layer's steps never reverse the order of two values
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class StemTile:
 
     def shared_bytes(self, problem: Problem) -> int:
         band, table_rows = paired(problem, self.lines), max(1, len(problem.layer.table))
-        return self.columns * (band.column_bytes + 4 * table_rows) + round_up(band.input.nbytes + 8, 16)
+        return self.columns * (band.column_bytes + 4 * table_rows) + round_up(band.parts * band.input.nbytes + 8, 16)
 
     def kernel(self, problem: Problem, target: Target, pool: Layer | None = None) -> Kernel:
         tile, last = (replace(self, lines=self.lines // 2), pool) if pool else (self, problem.layer)
@@ -58,19 +71,32 @@ class StemTile:
 
 def staged_layer(problem: Problem, target: Target, lines: int, bands: int) -> StagedLayer:
     band = paired(problem, lines)
-    stage_slices = ceil_div(band.slices, ceil_div(band.slices, 11))
+    stage_slices = ceil_div(band.slices, ceil_div(band.slices, 11 if band.parts == 1 else 4))
     gathered = vars(kernels.gathered_layer(band, target))
-    return StagedLayer(
-        **gathered, margin=margin(problem), origin=origin(problem), stage_slices=stage_slices, bands=bands
-    )
+    gathered |= {"margin": margin(problem), "origin": origin(problem)}
+    return StagedLayer(**gathered, stage_slices=stage_slices, bands=bands, rising=_rises(problem.layer))
 
 
 def applies(problem: Problem) -> bool:
     image, (y, x) = problem.input, problem.window
     planes = not image.channels_last and image.channels <= 4 and image.width % 4 == 0
     strided = x.stride % 2 == 0 and x.size > x.stride and y.dilation == x.dilation == 1
-    half = problem.math is Math.HALF
+    half = problem.math is Math.HALF or splits(problem)
     return half and planes and strided and StemTile(32, 2, 3, 1).shared_bytes(problem) <= _SMALLEST_SHARED
+
+
+def splits(problem: Problem) -> bool:
+    """Whether three products of halves are worth finding each sample's range, in place of six of bfloat16."""
+    return problem.filter_parts == 3 and problem.input.encoding is Encoding.FLOAT32 and problem.layer.fan_in > 64
+
+
+def sample_range(image: Port) -> Kernel:
+    return specialised("SampleRange", BlockShape(256), Grid(RANGES.channels, 1), Layer=RangeLayer(image))
+
+
+def _rises(layer: Layer) -> bool:
+    slopes = (rows for step, rows in layer.epilogue() if step in (Step.SCALE, Step.PRELU))
+    return all((rows >= 0).all() for rows in slopes)
 
 
 def margin(problem: Problem) -> int:
@@ -92,7 +118,8 @@ def paired(problem: Problem, lines: int = 1) -> Paired:
     band = Port(Encoding.FLOAT16, 2, ((lines - 1) * y.stride + y.size) * image.channels, width // 2)
     window = Window(Slide(y.size * image.channels, y.stride * image.channels), Slide(size // 2, x.stride // 2))
     weights = weights.reshape(layer.channels, window.y.size, window.x.size, 2)
-    return Paired(Layer(Op.DIRECT_CONV, (band,), layer.channels, window, weights=weights), problem.precision)
+    kind, weights = (SplitPaired, weights * 2**14) if splits(problem) else (Paired, weights)
+    return kind(Layer(Op.DIRECT_CONV, (band,), layer.channels, window, weights=weights), problem.precision)
 
 
 def options(problem: Problem, shared_bytes: int, pooled: bool = False) -> list[StemTile]:

@@ -16,22 +16,26 @@ from bnnrt.plugins.specialiser.target import Target
 Planned = tuple[Kernel, tuple[Pointer, ...]]
 
 
-def emit(schedule: Schedule) -> tuple[Array, dict[Target, list[Planned]]]:
-    constants = Constants()
-    buffers = {call.results[0]: _buffers(schedule, call, constants) for call in schedule.calls}
+def emit(schedule: Schedule, only: Group | None = None) -> tuple[Array, dict[Target, list[Planned]]]:
+    """`only` leaves out the other groups, for timing."""
+    constants, groups = Constants(), [only] if only else schedule.groups
+    calls = only.calls if only else schedule.calls
+    buffers = {call.results[0]: _buffers(schedule, call, constants) for call in calls}
 
     def launches(group: Group, target: Target) -> list[Planned]:
         kernels = _kernels(schedule, group, target)
-        pointers = _pointers(schedule, group, [buffers[call.results[0]][target] for call in group.calls])
+        layers = [buffers[call.results[0]][target] for call in group.calls]
+        if group.family == "block":
+            words = group.rolling[target].constants(schedule.block(group.calls), target)
+            layers[0] = layers[0]._replace(filters=constants.add(words))
+        pointers = _pointers(schedule, group, layers)
         planned = [(kernel, pointers) for kernel in kernels]
         for kernel, own in (launch for link in group.fallback for launch in launches(link, target)):
             planned += [(piece, own) for piece in outside(kernel, kernels[0] if kernels else None)]
         return planned
 
-    return constants.words(), {
-        target: [launch for group in schedule.groups for launch in launches(group, target)]
-        for target in schedule.targets
-    }
+    planned = {own: [launch for group in groups for launch in launches(group, own)] for own in schedule.targets}
+    return constants.words(), planned
 
 
 def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Target, Buffers]:
@@ -77,8 +81,10 @@ def _pointers(schedule: Schedule, group: Group, layers: list[Buffers]) -> tuple[
             layers = [Buffers(own.filters, transformed=domain_out, inputs=(domain_in,))]
         case "transform" if group.domain_in:
             layers = [own._replace(filters=NULL, transformed=domain_out, inputs=(domain_in,))]
-        case "transform":
+        case "transform" | "range":
             layers = [Buffers(transformed=domain_out, inputs=own.inputs)]
+        case "product" | "pooled_stem":
+            layers = [own._replace(transformed=domain_in), *layers[1:]]
     return tuple(pointer for buffers in layers for pointer in buffers.pointers())
 
 
@@ -90,9 +96,14 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
         case "product":
             return products(schedule.problem(call), target, group.tiles[target])
         case "pooled_stem":
-            ((_, tile),) = group.tiles[target]
-            assert isinstance(tile, stem_conv.StemTile)
-            return [tile.kernel(schedule.problem(call), target, layers[1])]
+            stems = [(start, tile) for start, tile in group.tiles[target] if isinstance(tile, stem_conv.StemTile)]
+            return _in_turn([(start, tile.kernel(schedule.problem(call), target, layers[1])) for start, tile in stems])
+        case "block":
+            block, rolling = schedule.block(group.calls), group.rolling[target]
+            start = rolling.first_batch(block, target) if group.fallback else 1
+            return [replace(rolling.kernel(block, target), min_batch=start)]
+        case "range":
+            return [stem_conv.sample_range(call.layer.inputs[0])]
         case "chain":
             return [kernel] if (kernel := split_conv.chain(layers, target, schedule.precision)) else []
         case "weightless":
@@ -113,11 +124,12 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
 
 
 def products(problem: Problem, target: Target, choices: Choices) -> list[Kernel]:
-    ends = [start - 1 for start, _ in choices[1:]] + [MAX_INDEX]
-    return [
-        replace(tile.kernel(problem, target), min_batch=start, max_batch=end)
-        for (start, tile), end in zip(choices, ends, strict=True)
-    ]
+    return _in_turn([(start, tile.kernel(problem, target)) for start, tile in choices])
+
+
+def _in_turn(kernels: list[tuple[int, Kernel]]) -> list[Kernel]:
+    ends = [start - 1 for start, _ in kernels[1:]] + [MAX_INDEX]
+    return [replace(own, min_batch=start, max_batch=end) for (start, own), end in zip(kernels, ends, strict=True)]
 
 
 def outside(kernel: Kernel, fused: Kernel | None) -> list[Kernel]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import MAX_INPUTS, Form, Layer
-from bnnrt.plugins.specialiser.kernels import unpooled_bits
+from bnnrt.plugins.specialiser.kernels import stem_conv, unpooled_bits
 from bnnrt.plugins.specialiser.problems.winograd import Winograd
 from bnnrt.plugins.specialiser.schedule import Group, Schedule, Tensor, scratch
 
@@ -22,6 +22,10 @@ def choose_forms(schedule: Schedule) -> Schedule:
             groups.append(Group((call,), "transform", domain_out=tiles))
             groups.append(Group((call,), "multiply", domain_in=tiles, domain_out=products))
             groups.append(Group((call,), "transform", domain_in=products))
+        elif problem and stem_conv.applies(problem) and stem_conv.splits(problem):
+            ranges = scratch(call, "ranges")
+            tensors[ranges] = Tensor(stem_conv.RANGES)
+            groups += [Group((call,), "range", domain_out=ranges), replace(group, family="product", domain_in=ranges)]
         else:
             groups.append(replace(group, family="winograd" if layer.form else "product" if problem else "weightless"))
         if unpooled := unpooled_bits(layer, problem):

@@ -1,41 +1,87 @@
 """Gives each tensor in the workspace its place.
 
 A layer's results live from its first launch, and its operands to its last. A fused kernel's blocks pass through its
-layers each at its own pace, so nothing is freed on the way.
+layers each at its own pace, so nothing that it touches is freed on the way. A layer that is the last to read its
+shortcut writes over it, which halves the memory that a residual stream goes round.
 """
 
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from itertools import groupby
 
+from bnnrt.core.layers import UNIT_WINDOW
 from bnnrt.plugins.specialiser.kernels.winograd import multiplies_in_place, transforms_in_place
 from bnnrt.plugins.specialiser.memory import Workspace
 from bnnrt.plugins.specialiser.problems.winograd import Winograd
 from bnnrt.plugins.specialiser.program import NULL, Space
-from bnnrt.plugins.specialiser.schedule import Group, Schedule, scratch
+from bnnrt.plugins.specialiser.schedule import Call, Group, Schedule, scratch
 
 
 def place_memory(schedule: Schedule) -> Schedule:
-    workspace, tensors = Workspace(), dict(schedule.tensors)
-    last_use = {key: call.results[0] for call in schedule.calls for key in (*call.results, *call.operands)}
+    placer = _Placer(schedule)
     for _, launches in groupby(schedule.groups, lambda group: group.calls[0].results[0]):
-        groups = list(launches)
-        calls = groups[0].calls
+        placer.place(list(launches))
+    return replace(schedule, tensors=placer.tensors, workspace_per_sample=placer.workspace.peak)
+
+
+class _Placer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.workspace, self.tensors, self._schedule = Workspace(), dict(schedule.tensors), schedule
+        self._last_use = {key: call.results[0] for call in schedule.calls for key in (*call.results, *call.operands)}
+        self._live: set[Hashable] = set()
+
+    def place(self, groups: list[Group]) -> None:
+        """The launches that begin with one layer."""
+        calls = groups[-1].calls if groups[0].family == "range" else groups[0].calls
+        results, dying = [key for call in calls for key in call.results], self._dying(calls)
         unpooled = [scratch(calls[0], "unpooled")] if groups[-1].family == "pool_bits" else []
-        for key in (*(key for call in calls for key in call.results), *unpooled):
-            if tensors[key].home.space is Space.WORKSPACE:
-                tensors[key] = tensors[key]._replace(home=workspace.take(tensors[key].layout.nbytes))
+        if groups[0].family == "block":  # only its fallback stores the inner tensors, one layer after another
+            inner = {key for key in results if key in dying and self._schedule.readers(key)}
+            self._take(key for key in results if key not in inner)
+            for call in calls:
+                self._take_results(call, inner)
+                self._release(key for key in self._dying([call]) if key in inner)
+        elif groups[0].family == "product":
+            self._take_results(calls[0], dying)
+        self._take((*(key for key in results if groups[0].family != "block"), *unpooled))
         for group in groups:
-            old, new, in_place = group.domain_in, group.domain_out, _works_in_place(schedule, group)
-            before = tensors[old].home if old else NULL
-            if new:
-                home = before if in_place else workspace.exchange(before, tensors[new].layout.nbytes)
-                tensors[new] = tensors[new]._replace(home=home)
-            else:
-                workspace.release(before)
+            self._pass_on(group)
+        self._release((*unpooled, *dying))
+
+    def _dying(self, calls: Iterable[Call]) -> list[Hashable]:
         done = {call.results[0] for call in calls}
-        for key in (*unpooled, *(key for key, user in last_use.items() if user in done)):
-            workspace.release(tensors[key].home)
-    return replace(schedule, tensors=tensors, workspace_per_sample=workspace.peak)
+        return [key for key, user in self._last_use.items() if user in done]
+
+    def _take(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            if key not in self._live and (tensor := self.tensors[key]).home.space is Space.WORKSPACE:
+                self.tensors[key] = tensor._replace(home=self.workspace.take(tensor.layout.nbytes))
+                self._live.add(key)
+
+    def _release(self, keys: Iterable[Hashable]) -> None:
+        for key in self._live.intersection(keys):
+            self.workspace.release(self.tensors[key].home)
+            self._live.remove(key)
+
+    def _take_results(self, call: Call, spare: Iterable[Hashable]) -> None:
+        """The values take the shortcut's place, if that is `spare`, and each thread writes just what it has read."""
+        layer, (*inputs, old), (new, *_) = call
+        tensor = self.tensors[new]
+        alike = layer.shortcut and layer.shortcut[:4] == (tensor.layout, 0, layer.channels, UNIT_WINDOW)
+        dead = old in self._live and old in spare and old not in inputs and self._last_use[old] == new
+        if alike and dead and new not in self._live and tensor.home.space is Space.WORKSPACE:
+            self.tensors[new] = tensor._replace(home=self.tensors[old].home)
+            self._live ^= {old, new}
+        self._take(call.results)
+
+    def _pass_on(self, group: Group) -> None:
+        old, new = group.domain_in, group.domain_out
+        before = self.tensors[old].home if old else NULL
+        if not new:
+            return self.workspace.release(before)
+        size = self.tensors[new].layout.nbytes
+        home = before if _works_in_place(self._schedule, group) else self.workspace.exchange(before, size)
+        self.tensors[new] = self.tensors[new]._replace(home=home)
 
 
 def _works_in_place(schedule: Schedule, group: Group) -> bool:

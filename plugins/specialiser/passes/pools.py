@@ -1,13 +1,14 @@
-"""A strided first layer in half precision takes the 3×3 max-pool after it, and its own result is never stored."""
+"""A strided first layer takes the 3×3 max-pool after it, and its own result is never stored."""
 
+from dataclasses import replace
 from itertools import pairwise
 
-from bnnrt.core.layers import Encoding, Layer, Op, Reduce
+from bnnrt.core.layers import Layer, Op, Reduce
 from bnnrt.plugins.specialiser.kernels import stem_conv
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.program import NULL
-from bnnrt.plugins.specialiser.schedule import Group, Schedule
+from bnnrt.plugins.specialiser.schedule import Schedule
 
 
 def fuse_pools(schedule: Schedule) -> Schedule:
@@ -15,7 +16,8 @@ def fuse_pools(schedule: Schedule) -> Schedule:
         stem, pool = first.calls[0], second.calls[0]
         image = stem.results[0]
         if pool.operands[0] == image and _suits(schedule.problem(stem), pool.layer) and schedule.is_private(image):
-            both = Group((stem, pool), "pooled_stem", why="only the 3x3 max-pool reads the first layer's values")
+            why = "only the 3x3 max-pool reads the first layer's values"
+            both = replace(first, calls=(stem, pool), family="pooled_stem", why=why)
             schedule = schedule.replacing([first, second], both)
             schedule = schedule.storing(image, schedule.tensors[image]._replace(home=NULL))
     return schedule
@@ -23,8 +25,7 @@ def fuse_pools(schedule: Schedule) -> Schedule:
 
 def _suits(stem: Problem, pool: Layer) -> bool:
     layer = stem.layer
-    halves = layer.values is not None and layer.values.encoding is Encoding.FLOAT16 and not stem.pooled
-    if layer.op is not Op.DIRECT_CONV or not halves or layer.bits or layer.shortcut or pools(pool):
+    if layer.op is not Op.DIRECT_CONV or stem.pooled or layer.bits or layer.shortcut or pools(pool):
         return False
     largest = pool.op is Op.POINTWISE and pool.reduce is Reduce.MAX and pool.inputs == (layer.values,)
     return largest and all(slide[:3] == (3, 2, 1) for slide in pool.window) and stem_conv.applies(stem)

@@ -1,12 +1,12 @@
 """Where an image is only ever read through a 2×2 pool, its producer stores the pooled one.
 
 That is a quarter of the traffic on both sides, and gives the same bits: the producer pools the values as they would
-have been stored, and a mean stays float32.
+have been stored, and a mean stays float32 unless its reader would round it.
 """
 
 from dataclasses import replace
 
-from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Op, Reduce
+from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Op, Reduce, Step
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.product import POOL_2X2
 from bnnrt.plugins.specialiser.schedule import Group, Schedule, Tensor
@@ -29,7 +29,8 @@ def _take_shortcuts_pool(schedule: Schedule, writer: Group, reader: Group) -> Sc
     (call,) = reader.calls
     shortcut, values = call.layer.shortcut, schedule.tensors[call.operands[-1]].layout
     assert shortcut
-    encoding = values.encoding if shortcut.reduce is Reduce.MAX else Encoding.FLOAT32
+    rounds = shortcut.reduce is Reduce.MAX or Step.ROUND in call.layer.steps[: call.layer.steps.index(Step.SHORTCUT)]
+    encoding = values.encoding if rounds else Encoding.FLOAT32
     pooled = values._replace(encoding=encoding, height=values.height // 2, width=values.width // 2)
     layer = replace(call.layer, shortcut=shortcut._replace(port=pooled, window=UNIT_WINDOW, reduce=Reduce.MAX))
     schedule = schedule.replacing([reader], Group((call._replace(layer=layer),)))

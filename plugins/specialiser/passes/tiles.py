@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bnnrt.core.layers import ceil_div
-from bnnrt.plugins.specialiser.kernels import stem_conv
+from bnnrt.plugins.specialiser.kernels import rolling_block, stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import resident, waves, widths
 from bnnrt.plugins.specialiser.kernels.split_conv import SplitTile, split
 from bnnrt.plugins.specialiser.kernels.streamed_conv import streamed
@@ -19,6 +19,9 @@ Chooser = Callable[[Problem, Target], Choices]
 
 def choose_tiles(schedule: Schedule, choose: Chooser) -> Schedule:
     def tiled(group: Group) -> Group:
+        if group.family == "block":
+            block = schedule.block(group.calls)
+            group = replace(group, rolling={own: rolling_block.options(block, own)[0] for own in schedule.targets})
         if group.family not in ("product", "pooled_stem"):
             return replace(group, fallback=tuple(map(tiled, group.fallback)))
         problem, pick = schedule.problem(group.calls[0]), choose if group.family == "product" else _under_pool
@@ -73,7 +76,10 @@ def _deep(problem: Problem, target: Target, fitting: list[int], start: int) -> C
 
 
 def _under_pool(problem: Problem, target: Target) -> Choices:
-    return [(1, stem_conv.options(problem, target.shared_bytes, pooled=True)[0])]
+    """A band is one pooled line, until there are tall ones for half the GPU."""
+    tall = stem_conv.options(problem, target.shared_bytes, pooled=True)[0]
+    bands = ceil_div(problem.layer.extent[0], tall.lines - 1) * ceil_div(problem.layer.channels, tall.columns)
+    return _rising([(1, replace(tall, lines=3)), (ceil_div(target.multiprocessors // 2, bands), tall)])
 
 
 def _batch_that_fills(problem: Problem, rows: int, columns: int, blocks: int) -> int:

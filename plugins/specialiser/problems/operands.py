@@ -41,13 +41,12 @@ def _bit_parts(layer: Layer) -> list[Array]:
 
 def float_parts(weights: Array, math: Math, count: int) -> list[Array]:
     rest = weights.astype(np.float32)
-    if math is Math.HALF:
-        return [rest.astype(np.float16).view(np.uint16)]
     parts = []
     for _ in range(count):
-        bits = rest.view(np.uint32)
-        parts.append((bits >> 16).astype(np.uint16))
-        rest = rest - (bits & 0xFFFF0000).view(np.float32)
+        upper = (rest.view(np.uint32) & 0xFFFF0000).view(np.float32)
+        part = rest.astype(np.float16) if math is Math.HALF else upper
+        parts.append(part.view(np.uint16) if math is Math.HALF else (upper.view(np.uint32) >> 16).astype(np.uint16))
+        rest = rest - part
     return parts
 
 
@@ -92,9 +91,21 @@ def _taps_inside(slide: Slide, length: int, interior: Interior) -> Array:
 
 def table(layer: Layer) -> Array:
     """float32 [row][column], as steps.cuh reads it. Padding is NaN, which sets no bit."""
-    rows = [np.nextafter(own[:-2], np.float32(-np.inf)) if step is Step.SIGN else own for step, own in layer.epilogue()]
-    stacked = np.concatenate([np.zeros((0, layer.channels), np.float32), *rows])
-    return np.pad(stacked, [(0, 0), (0, padded_columns(layer.channels) - layer.channels)], constant_values=np.nan)
+    rows: list[Array] = [np.zeros((0, padded_columns(layer.channels)), np.float32)]
+    dtype: type[np.floating] = np.float32
+    for step, own in layer.epilogue():
+        dtype = np.float16 if step is Step.ROUND else dtype
+        own = _just_below(own[:-2], dtype) if step is Step.SIGN else own.astype(dtype)
+        own = np.pad(own, [(0, 0), (0, rows[0].shape[1] - layer.channels)], constant_values=np.nan)
+        eights = own.reshape(-1, 8).view(np.float32)
+        rows.append(np.pad(eights, [(0, 0), (0, 8 - eights.shape[1])]).reshape(own.shape))
+    return np.concatenate(rows)
+
+
+def _just_below(thresholds: Array, dtype: type[np.floating]) -> Array:
+    with np.errstate(over="ignore"):
+        nearest = thresholds.astype(dtype)
+        return np.where(nearest < thresholds, nearest, np.nextafter(nearest, dtype(-np.inf)))
 
 
 def masks(layer: Layer) -> Array:
