@@ -1,5 +1,6 @@
 """From a portable model to one with GPU code: each run of our layers becomes a node that carries a program."""
 
+import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,11 +15,12 @@ from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import Assembly, Types, assemble
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.program import Program, TensorType
-from bnnrt.plugins.specialiser.schedule import Call
+from bnnrt.plugins.specialiser.schedule import Call, Group
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 PRECISION_KEY = "bnnrt.precision"
 WGMMA_KEY = "bnnrt.wgmma"
+FUSED_KEY = "bnnrt.fused"
 
 
 def add_gpu_code(
@@ -30,22 +32,42 @@ def add_gpu_code(
     explain: Callable[[str], object] | None = None,
 ) -> None:
     graph = model.graph
-    if precision is Precision.FP16:
-        narrow_inner_floats(graph)
-    assembler = partial(assemble, targets=targets, precision=precision, choose=choose, merge=merge)
-    runs = [_Run(run, assembler) for run in _runs(graph, merge)]
+    runs = _assembled(graph, targets, precision, merge, choose)
     if explain:
         explain("\n\n".join(str(run.assembly.schedule) for run in runs))
     cubins = {
         target: nvrtc.cubins((source for run in runs for source in run.assembly.sources(target)), target)
         for target in targets
     }
+    groups = (group for run in runs for group in fused_groups(run.assembly))
+    model.metadata_props[FUSED_KEY] = json.dumps([{"layers": names(group), "why": group.why} for group in groups])
     for run in runs:
         run.replace(graph, run.assembly.link(cubins))
     RemoveUnusedNodesPass()(model)
     model.metadata_props[PRECISION_KEY] = precision.value
     if any(target.sm == 90 and not target.wgmma for target in targets):
         model.metadata_props[WGMMA_KEY] = "0"
+
+
+def assemblies(
+    model: ir.Model, targets: Sequence[Target], precision: Precision, choose: tiles.Chooser = tiles.choose
+) -> list[Assembly]:
+    """What `add_gpu_code` would compile, for each run."""
+    return [run.assembly for run in _assembled(model.clone().graph, targets, precision, True, choose)]
+
+
+def fused_groups(assembly: Assembly) -> list[Group]:
+    return [group for group in assembly.schedule.groups if group.why] if assembly.schedule else []
+
+
+def names(group: Group) -> list[str]:
+    """Of the nodes that its layers' results had."""
+    values = (call.results[0] for call in group.calls)
+    return [str(node.name) for value in values if isinstance(value, ir.Value) and (node := value.producer())]
+
+
+def fused_of(model: ir.Model) -> list[dict[str, object]]:
+    return list(json.loads(model.metadata_props.get(FUSED_KEY, "[]")))
 
 
 def program_of(node: ir.Node) -> Program:
@@ -106,6 +128,15 @@ def narrow_inner_floats(graph: ir.Graph) -> None:
         node.attributes.update({attribute.name: attribute for attribute in nodes.attributes(layer)})
     for value in inner:
         value.dtype = ir.DataType.FLOAT16
+
+
+def _assembled(
+    graph: ir.Graph, targets: Sequence[Target], precision: Precision, merge: bool, choose: tiles.Chooser
+) -> list["_Run"]:
+    if precision is Precision.FP16:
+        narrow_inner_floats(graph)
+    assembler = partial(assemble, targets=targets, precision=precision, choose=choose, merge=merge)
+    return [_Run(run, assembler) for run in _runs(graph, merge)]
 
 
 def _runs(graph: ir.Graph, merge: bool) -> Iterator[list[ir.Node]]:

@@ -30,7 +30,7 @@ from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, r
 from bnnrt.runtimes.model import Model, Signature
 from bnnrt.runtimes.tensorrt import tensorrt
 from bnnrt.tools.benchmark import Benchmark, feeds_for, measure, timed
-from bnnrt.tools.profile import profile
+from bnnrt.tools.profile import profile, profile_fused
 from bnnrt.tools.tuning import Tuner
 
 _LOG = logging.getLogger("bnnrt")
@@ -54,6 +54,9 @@ class Codegen:
         except BnnrtError as error:
             raise BnnrtError(f"{error}; name the GPU to compile for, as in --arch sm_89") from error
         return sorted({Target.parse(arch, self.wgmma) for arch in archs}, key=lambda target: target.sm)
+
+    def chooser(self) -> tiles.Chooser:
+        return Tuner(self.tune, self.targets()) if self.tune else tiles.choose
 
 
 def is_compiled(model: ir.Model) -> bool:
@@ -110,9 +113,8 @@ def compiled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
 
 def with_code(model: ir.Model, codegen: Codegen) -> ir.Model:
     """Compiles a converted model's layers as they stand."""
-    targets = codegen.targets()
-    choose = Tuner(codegen.tune, targets) if codegen.tune else tiles.choose
-    compiler.add_gpu_code(model, targets, codegen.precision or Precision.EXACT, codegen.merge, choose, codegen.explain)
+    precision = codegen.precision or Precision.EXACT
+    compiler.add_gpu_code(model, codegen.targets(), precision, codegen.merge, codegen.chooser(), codegen.explain)
     return model
 
 
@@ -212,6 +214,10 @@ def benchmarked(
         layered = settled(layered, options, codegen)
         unmerged = with_code(layered.clone(), replace(codegen, merge=False))
         result.layers.extend(profile(unmerged, layered, batch))
+    if layers and codegen.merge:
+        precision = codegen.precision or Precision.EXACT
+        for run in compiler.assemblies(layered, codegen.targets(), precision, codegen.chooser()):
+            result.fused.extend(profile_fused(run, precision, batch))
     if converter.is_converted(model):
         return result
     try:

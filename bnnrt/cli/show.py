@@ -76,8 +76,11 @@ def facts(fields: dict[str, Any]) -> None:
         return "; ".join(map(text, value)) if isinstance(value, list) else str(value)
 
     for key, value in fields.items():
-        if value not in (None, {}, []):
+        if value not in (None, {}, []) and key != "fused":
             print(f"{key.replace('_', ' ').capitalize():28}{text(value)}")
+    if fused := fields.get("fused"):
+        print()
+        table(("Fused", "Because"), ((", ".join(own["layers"]), own["why"]) for own in fused))
 
 
 def findings(findings: Iterable[Finding]) -> None:
@@ -120,6 +123,7 @@ def benchmark(result: Benchmark) -> None:
         print(f"Speed-up: {result.source.median_us / result.timing.median_us:.1f}×")
     for note in result.notes:
         print(note)
-    if result.layers:
-        print()
-        table(("Layer", "Op", "µs", "Floor µs", "Bound by", "Share of floor"), map(layer_row, result.layers))
+    for headings, times in ((("Layer", "Op"), result.layers), (("Fused layers", "As"), result.fused)):
+        if times:
+            print()
+            table((*headings, "µs", "Floor µs", "Bound by", "Share of floor"), map(layer_row, times))

@@ -34,6 +34,7 @@ class Benchmark:
     source: Timing | None = None  # in ONNX Runtime, on the same device
     layers: list[LayerTime] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    fused: list[LayerTime] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -48,6 +48,7 @@ def inspect(file: ModelLike) -> dict[str, Any]:
     return facts | {
         "architectures": archs,
         "precision": compiler.precision_of(model).value,
+        "fused": compiler.fused_of(model),
         "max_batch": min(program.max_batch for program in programs),
         "workspace_bytes_per_sample": max(program.workspace_per_sample for program in programs),
         "needs": [

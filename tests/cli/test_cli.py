@@ -13,7 +13,7 @@ from onnx import numpy_helper
 import bnnrt
 from bnnrt.cli.commands import app
 from bnnrt.models import EXAMPLE
-from support.networks import Net
+from support.networks import Net, small_bireal
 
 IMAGES = np.random.default_rng(0).integers(0, 2, (3, 1, 28, 28)).astype(np.float32)
 
@@ -174,6 +174,15 @@ def test_inspect_tells_each_stage(cli, converted):
     assert facts[1]["plugins"] == facts[2]["layers"] == {"DirectConv": 1, "BinaryConv": 2, "BinaryFC": 2}
     assert (facts[2]["architectures"], facts[2]["precision"]) == (["sm_89"], "fp16")
     assert "image float32[N, 1, 28, 28]" in cli("inspect", "gpu.onnx")
+
+
+@pytest.mark.parametrize("merge", ["--merge", "--no-merge"])
+def test_inspect_tells_what_was_fused(cli, merge):
+    onnx.save(small_bireal(), "source.onnx")
+    cli("compile", "source.onnx", "-o", "gpu.onnx", "--arch", "sm_89", merge)
+    fused, text = json.loads(cli("inspect", "gpu.onnx", "--json"))["fused"], cli("inspect", "gpu.onnx")
+    assert [own["layers"] for own in fused] == [["first", "second"]] * (merge == "--merge")
+    assert ("first, second  the residual stream" in text) == (merge == "--merge")
 
 
 def test_doctor_notices_two_onnx_runtimes(cli, monkeypatch, tmp_path):

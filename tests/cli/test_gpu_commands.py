@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import bnnrt
@@ -15,6 +16,7 @@ from bnnrt.runtimes import ort
 from bnnrt.tools import tuning
 from support.gpu_harness import here
 from support.layer_cases import CASES
+from support.networks import small_bireal
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +31,17 @@ def test_bench_times_the_model_its_source_and_its_layers(cli, backend):
     assert result["source"]["median_us"] > 0
     assert [layer["op"] for layer in result["layers"]] == ["DirectConv", *["BinaryConv"] * 2, *["BinaryFC"] * 2]
     assert all(layer["us"] > 0 and layer["floor_us"] > 0 for layer in result["layers"])
+
+
+@pytest.mark.parametrize("precision", ["exact", "fp16"])
+def test_bench_times_each_block_beside_a_lower_floor_than_its_layers_have(cli, precision):
+    onnx.save(small_bireal(), "source.onnx")
+    options = "bench", "source.onnx", "--batch", 2048, "--precision", precision, "--layers", "--seconds", 0
+    result = json.loads(cli(*options, "--json"))
+    (block,) = result["fused"]
+    assert (block["name"], block["op"], block["us"] > 0) == ("first..second", "block", True)
+    assert 0 < block["floor_us"] < sum(own["floor_us"] for own in result["layers"] if own["op"] == "BinaryConv")
+    assert "first..second  block" in cli(*options)
 
 
 def test_tuning_changes_no_result_and_is_remembered(monkeypatch, caplog):

@@ -228,3 +228,13 @@ def tower(channels=24, side=7, dtype=np.float32):
     x = net.Relu(float_3x3(net, net.x, channels, channels, name="first"))
     y = net.Relu(net.norm(float_3x3(net, x, channels, channels), channels))
     return net, net.Relu(net.Add(float_3x3(net, y, channels, channels), x))
+
+
+def small_bireal():
+    """Two binary layers, "first" and "second", each with a shortcut around it."""
+    net = Net(32, 12, 12)
+    x = net.x
+    for name in ("first", "second"):
+        weights = net.rng.choice([-0.125, 0.125], (32, 32, 3, 3))
+        x = net.Add(net.Conv(net.Where(net.GreaterOrEqual(x, 0.0), 1.0, -1.0), weights, pads=[1] * 4, name=name), x)
+    return net.model(x)
