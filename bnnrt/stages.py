@@ -215,9 +215,8 @@ def benchmarked(
         unmerged = with_code(layered.clone(), replace(codegen, merge=False))
         result.layers.extend(profile(unmerged, layered, batch))
     if layers and codegen.merge:
-        precision = codegen.precision or Precision.EXACT
-        for run in compiler.assemblies(layered, codegen.targets(), precision, codegen.chooser()):
-            result.fused.extend(profile_fused(run, precision, batch))
+        for run in compiler.assemblies(layered, codegen.targets(), compiler.precision_of(unmerged), codegen.chooser()):
+            result.fused.extend(profile_fused(run, batch))
     if converter.is_converted(model):
         return result
     try:

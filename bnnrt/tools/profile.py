@@ -37,7 +37,7 @@ def profile(unmerged: ir.Model, portable: ir.Model, batch: int) -> list[LayerTim
     return times
 
 
-def profile_fused(run: Assembly, precision: Precision, batch: int) -> Iterator[LayerTime]:
+def profile_fused(run: Assembly, batch: int) -> Iterator[LayerTime]:
     """Each group of whole layers, whose traffic is only what enters and leaves it."""
     assert run.schedule
     for group in (group for group in run.schedule.groups if group.family in ("block", "pooled_stem", "chain")):
@@ -45,7 +45,7 @@ def profile_fused(run: Assembly, precision: Precision, batch: int) -> Iterator[L
         layers = [call.layer for call in group.calls]
         weights = sum(layer.weights.nbytes for layer in layers if layer.weights is not None)
         sample = sum(run.schedule.tensors[key].layout.nbytes for key in run.schedule.boundary(group.calls))
-        floor = _floor(layers, precision, batch, weights + batch * sample)
+        floor = _floor(layers, run.schedule.precision, batch, weights + batch * sample)
         first, *_, last = compiler.names(group)
         yield LayerTime(f"{first}..{last}", str(group.family), time_program(program, constants, batch), *floor)
 

@@ -30,7 +30,7 @@ from bnnrt.converters.verify.rounding import FLOAT16_BOUND, FLOAT32_BOUND, Bound
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import Backend, accept
-from bnnrt.core.layers import Array, Encoding, Layer, Step, round_up
+from bnnrt.core.layers import Array, Encoding, Layer, Step, ceil_div, round_up
 from bnnrt.core.packing import decode
 from bnnrt.core.progress import track
 
@@ -191,7 +191,7 @@ class Verifier:
         return verification
 
     def _generated(self) -> list[_Chunk]:
-        repeats = range(-(-16 // self._rows) if self._fixed_batch else 1)
+        repeats = range(ceil_div(16, self._rows) if self._fixed_batch else 1)
         return [
             _Chunk(generated(self._inputs, self._rows, kind, seed), self._rows, self._rows)
             for kind in get_args(Kind)

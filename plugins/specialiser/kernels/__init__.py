@@ -17,6 +17,7 @@ from bnnrt.plugins.specialiser.source import instantiate
 from bnnrt.plugins.specialiser.target import Target, Unit
 
 MAX_INDEX = 2**31 - 1
+MAX_LAYERS = 8  # of one launch: the executor's limit on its pointers
 
 
 class Source(NamedTuple):

@@ -5,7 +5,7 @@ from math import gcd
 
 from bnnrt.core.layers import ceil_div, round_up
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, product_layer, specialised
-from bnnrt.plugins.specialiser.problems.product import Math, Problem, whole_loads
+from bnnrt.plugins.specialiser.problems.product import Math, Problem, even_stage, whole_loads
 from bnnrt.plugins.specialiser.target import Target
 
 
@@ -77,7 +77,7 @@ def _stage_slices(problem: Problem, columns: int) -> int:
         longest = 4 if problem.flat else 2
     else:
         longest = 8 if problem.flat and columns <= 64 else 5
-    slices = ceil_div(problem.slices, ceil_div(problem.slices, longest))
+    slices = even_stage(problem, longest)
     if slices < problem.slices and whole_loads(problem, slices) > slices:
         return 4 if problem.plain_bits else max(2, slices - 1)
     return slices

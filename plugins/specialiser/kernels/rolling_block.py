@@ -10,7 +10,7 @@ from bnnrt.core.layers import Array, Encoding, ceil_div, round_up
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, ProductLayer, product_layer, specialised
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.block import ALIGNMENT, Block
-from bnnrt.plugins.specialiser.problems.product import Math, Problem, whole_loads
+from bnnrt.plugins.specialiser.problems.product import Math, Problem, even_stage, whole_loads
 from bnnrt.plugins.specialiser.target import Target
 
 _LEAST_ROWS, _LEAST_TURNS = 64, 3  # of a crew
@@ -91,7 +91,7 @@ class Rolling(NamedTuple):
 
     def kernel(self, block: Block, target: Target) -> Kernel:
         floats, bits, crew_bytes = _rings(block, self.band)
-        tile = RollingTile(*self[:3], *block.extent, *block.margins, block.lags[-1], block.lead, crew_bytes)
+        tile = RollingTile(*self, *block.extent, *block.margins, block.lags[-1], block.lead, crew_bytes)
         layers = {
             f"Layer{index}": RollingLayer(
                 **vars(product_layer(problem, target)),
@@ -127,8 +127,7 @@ def options(block: Block, target: Target) -> list[Rolling]:
 
 
 def _stage_slices(problem: Problem) -> int:
-    longest = 5 if problem.parts == 1 else 2
-    return whole_loads(problem, ceil_div(problem.slices, ceil_div(problem.slices, longest)))
+    return whole_loads(problem, even_stage(problem, 5 if problem.parts == 1 else 2))
 
 
 def _constant_bytes(problem: Problem, task_columns: int) -> int:

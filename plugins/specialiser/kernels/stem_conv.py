@@ -9,7 +9,7 @@ from bnnrt.core.packing import filters
 from bnnrt.plugins.specialiser import kernels
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, specialised
 from bnnrt.plugins.specialiser.kernels.pointwise import pointwise_layer
-from bnnrt.plugins.specialiser.problems.product import Math, Problem
+from bnnrt.plugins.specialiser.problems.product import Math, Problem, even_stage
 from bnnrt.plugins.specialiser.target import Target
 
 RANGES = Port(Encoding.FLOAT32, 32)  # the largest magnitude in each part of a sample
@@ -71,7 +71,7 @@ class StemTile:
 
 def staged_layer(problem: Problem, target: Target, lines: int, bands: int) -> StagedLayer:
     band = paired(problem, lines)
-    stage_slices = ceil_div(band.slices, ceil_div(band.slices, 11 if band.parts == 1 else 4))
+    stage_slices = even_stage(band, 11 if band.parts == 1 else 4)
     gathered = vars(kernels.gathered_layer(band, target))
     gathered |= {"margin": margin(problem), "origin": origin(problem)}
     return StagedLayer(**gathered, stage_slices=stage_slices, bands=bands, rising=_rises(problem.layer))

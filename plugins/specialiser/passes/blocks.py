@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bnnrt.plugins.specialiser.kernels import rolling_block, stem_conv
+from bnnrt.plugins.specialiser.kernels import MAX_LAYERS, rolling_block, stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import widths
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.program import NULL
 from bnnrt.plugins.specialiser.schedule import Group, Schedule
 
-_MAX_LAYERS = 8  # the executor's limit on a launch's pointers
 _LONGEST_SIDE = (1 << 15) - 1  # a lane passes on its pixel's y and x in one word
 _LARGEST_SPARE = 1 << 20  # bytes of a sample
 
@@ -17,7 +16,7 @@ _LARGEST_SPARE = 1 << 20  # bytes of a sample
 def fuse_blocks(schedule: Schedule) -> Schedule:
     groups, first = list(schedule.groups), 0
     while first < len(groups):
-        candidates = (groups[first : first + count] for count in range(_MAX_LAYERS, 1, -1))
+        candidates = (groups[first : first + count] for count in range(MAX_LAYERS, 1, -1))
         members = next((own for own in candidates if len(own) > 1 and _fits(schedule, own)), None)
         first += len(members) if members else 1
         schedule = _fused(schedule, members) if members else schedule

@@ -53,9 +53,8 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
         as_read = stem_conv.paired(problem) if stem_conv.applies(problem) else problem
         filters = constants.add(operands.arranged_filters(as_read))
         table = NULL if problem.integer_sign else constants.add(operands.table(layer))
-        for math in dict.fromkeys(map(problem.math_on, offsets)) if layer.op.is_binary else ():
-            pointer = constants.add(operands.offsets(problem, math))
-            offsets |= {target: pointer for target in offsets if problem.math_on(target) is math}
+        if layer.op.is_binary:
+            offsets = {target: constants.add(operands.offsets(problem, problem.math_on(target))) for target in offsets}
     else:
         table = constants.add(operands.table(layer))
     shared = Buffers(

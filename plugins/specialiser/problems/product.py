@@ -208,6 +208,11 @@ class Problem:
         return Interior.of(self.window.y, self.input.height), Interior.of(self.window.x, self.input.width)
 
 
+def even_stage(problem: Problem, longest: int) -> int:
+    """The slices of each, when K goes in as few stages as `longest` allows."""
+    return ceil_div(problem.slices, ceil_div(problem.slices, longest))
+
+
 def whole_loads(problem: Problem, slices: int) -> int:
     """`slices`, rounded up to a whole number of loads."""
     return round_up(slices, ceil_div(problem.vector, problem.slice_elements))
