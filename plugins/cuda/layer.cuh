@@ -80,7 +80,7 @@ struct Port {
   }
 };
 
-// One output pixel.
+// One output pixel. Give all three: in a conditional expression, NVRTC 13.0 leaves the others undefined.
 struct Site {
   int image, y, x;
 };

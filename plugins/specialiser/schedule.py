@@ -111,9 +111,8 @@ class Schedule:
             sources = writers.get(operands[0]), writers.get(operands[-1]) if layer.shortcut else None
             stores = bool(layer.values) and results[0] in stored, bool(layer.bits) and results[-1] in stored
             problem = self.problem(call)
-            return Member(
-                problem if sources[0] is None else InRing(layer, self.precision, problem.pooled), *sources, *stores
-            )
+            problem = InRing(layer, self.precision, problem.pooled) if layer.op.is_binary else problem
+            return Member(problem, *sources, *stores)
 
         return Block(tuple(map(member, calls)))
 

@@ -11,7 +11,7 @@ import pytest
 
 from bnnrt.core.layers import Form, Port, Step
 from bnnrt.plugins.specialiser.assemble import assemble_alone
-from bnnrt.plugins.specialiser.kernels.rolling_block import Rolling
+from bnnrt.plugins.specialiser.kernels import rolling_plans
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
 from bnnrt.runtimes import cuda
@@ -49,7 +49,7 @@ def stems():
 def blocks():
     for seed, stored, precision in ((0, F16, Precision.FP16), (1, F32, Precision.EXACT), (5, F16, Precision.FP16)):
         calls = residual_block(seed, stored)
-        with mock.patch.object(Rolling, "first_batch", return_value=1):
+        with mock.patch.object(rolling_plans, "first_batch", return_value=1):
             yield calls[0].layer, assembled(calls, here(), precision).compiled()
 
 

@@ -54,6 +54,21 @@ struct StoredEight {
     for (uint4& part : parts) part = ::load_once(from), from += 16;
   }
 
+  // `halves` is v again.
+  __forceinline__ void set(const EightChannels& v, uint4 halves) {
+    if constexpr (kHalf)
+      parts[0] = halves;
+    else
+      for (int i = 0; i < 8; ++i) (&parts[i / 4].x)[i % 4] = __float_as_uint(v[i]);
+  }
+
+  __forceinline__ StoredEight or_else(bool other_wanted, const StoredEight& other) const {
+    StoredEight chosen;
+    for (int i = 0; i < sizeof parts / 4; ++i)
+      (&chosen.parts[i / 4].x)[i % 4] = other_wanted ? (&other.parts[i / 4].x)[i % 4] : (&parts[i / 4].x)[i % 4];
+    return chosen;
+  }
+
   // As floats, and as halves. The compiler drops the form that is not used.
   __forceinline__ uint4 read(EightChannels& v) const {
     if constexpr (kHalf)

@@ -18,27 +18,30 @@ BNNRT_CONCEPT(ProductLayer, Its::fused_pool, Its::window_rows, Its::pooled_value
               Its::integer_sign, Its::interior_y, Its::interior_x, Its::slot_bytes) and
     (EpilogueLayer<Its> and GatheredLayer<Its>);
 
+// What each bit that a product counts adds to the sum.
+template <class Layer>
+constexpr int kMatchGain = Layer::input.gain() * (Layer::math == Math::kXorBits ? -1 : Fragments<Layer>::kGrouped ? 1 : 2);
+
 // Whether the shortcut is one load for each pixel and eight channels, which can then be issued early.
 template <class Layer, Source kSource = Layer::shortcut>
 constexpr bool kPlainShortcut = kSource.port.present() && kWholeEights<kSource.port> && kSource.window.area() == 1 &&
                                 kSource.port.height == Layer::height && kSource.port.width == Layer::width &&
                                 !kSource.window.padded() && kSource.first % 8 == 0 && kSource.span % 8 == 0;
 
-template <class Layer>
-__forceinline__ void load_shortcut(StoredEight<Layer::shortcut.port>& to, const char* tensor, Site site, int channel) {
+// For a channel below Columns.
+template <class Layer, int Columns = Layer::columns, Port kPort>
+__forceinline__ void load_shortcut(StoredEight<kPort>& to, const char* tensor, Site site, int channel) {
   constexpr Source kSource = Layer::shortcut;
   const u32 own = channel - kSource.first;
   to.load(tensor, site, kSource.span > kSource.port.channels ? own % kSource.port.channels : own,
-          kSource.span == Layer::columns || own < kSource.span);
+          kSource.span == Columns || own < kSource.span);
 }
 
 template <ProductLayer Layer, int Columns, int TableStride>
 class Epilogue {
   static constexpr int kGroups = Columns / 32, kPairs = ceil_div(kGroups, 2), kPlanes = Layer::bits.planes();
   static constexpr bool kBinary = Operand<Layer>::kBits;
-  static constexpr u32 kGain = Layer::input.gain(), kMatchGain = Layer::math == Math::kXorBits ? -kGain
-                                                                 : Operand<Layer>::kGrouped    ? kGain
-                                                                                               : 2 * kGain;
+  static constexpr u32 kGain = Layer::input.gain(), kMatchGain = ::kMatchGain<Layer>;
   // A first layer that only thresholds has registers to spare for the thresholds, and no time to reload them.
   static constexpr bool kFloatSign =
       !kBinary && kStepCount<Layer> == 1 && Layer::bits.present() && kPlanes == 1 && !Layer::values.present();

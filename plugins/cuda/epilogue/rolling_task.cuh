@@ -1,28 +1,31 @@
-// A team's task in a rolling block: Layer::task_tiles tiles of 64 rows, by Layer::task_columns channels.
+// A team's part of one layer in a rolling block: Tile::tiles tiles of 64 rows, by Layer::groups words of channels.
 //
 // A lane holds two rows of each tile, which then share each load from the table. A binary sum is as in epilogue.cuh,
-// but the tensor cores count pop(a) too, against a column of ones. An integer's bits are a subnormal float, which a
+// but the tensor cores count pop(a) too, against eight columns of ones. An integer's bits are a subnormal float, which a
 // fused multiply-add takes at full speed: one adds the offset, at 2^-24 of its size, and a second the row's term.
+// Doubled bits have no such term, and where the first step is a scale, that is 2^24 times as large (Layer::prescaled).
 #pragma once
 
 #include "epilogue/epilogue.cuh"
-#include "mainloop/rolling.cuh"
+#include "epilogue/stream.cuh"
+#include "mainloop/bit_ring.cuh"
 
-// A tensor without a ring is in global memory. `stores_*` are for those that something outside the block reads.
-BNNRT_CONCEPT(RollingLayer, Its::lag, Its::task_tiles, Its::task_columns, Its::slices, Its::stage_slices,
-              Its::input_ring, Its::shortcut_ring, Its::values_ring, Its::bits_ring, Its::stores_values,
-              Its::stores_bits) and
+// `shortcut_from` is a layer's index, or -1 for global memory. `stores_*` are for readers outside the block.
+BNNRT_CONCEPT(RollingLayer, Its::index, Its::lag, Its::groups, Its::task_columns, Its::counting_columns, Its::slices, Its::stage_slices,
+              Its::prescaled, Its::input_ring, Its::bits_ring, Its::shortcut_from, Its::shortcut_lag, Its::park_offset,
+              Its::pool_offset, Its::pool_windows, Its::meets, Its::stores_values, Its::stores_bits) and
     ProductLayer<Its>;
 
-// As `Rolling.constants` in plugins/specialiser/kernels/rolling_block.py lays them out.
-template <class Layer>
+// One block's share, as `RollingLayout.constants` in plugins/specialiser/kernels/rolling_block.py lays it out.
+template <class Tile, class Layer>
 struct alignas(128) RollingConstants {
-  static constexpr int kColumns = ceil_div(Layer::channels, Layer::task_columns) * Layer::task_columns;
-  static constexpr int kClasses = Fragments<Layer>::kBits ? Layer::interior_y.classes * Layer::interior_x.classes : 0;
+  static constexpr int kColumns = 32 * Layer::groups * Tile::across, kChunks = 2 * Layer::slices * Layer::filter_parts;
   static constexpr int kRows = Layer::integer_sign ? 0 : kTableRows<Layer>;
-  static constexpr int kChunks = 2 * Layer::slices * Layer::filter_parts;
+  static constexpr int kClasses = !Fragments<Layer>::kBits   ? 0
+                                  : Layer::input_ring.doubled ? Layer::integer_sign
+                                                              : Layer::interior_y.classes * Layer::interior_x.classes;
 
-  uint4 filters[kColumns * kChunks];
+  uint4 filters[(kColumns + Layer::counting_columns * Tile::across) * kChunks];
   float table[most(1, kRows + kClasses)][kColumns];  // the offsets follow the steps' rows
   u32 below[kColumns / 32];
 };
@@ -30,224 +33,206 @@ struct alignas(128) RollingConstants {
 template <BlockShape Block, RollingTile Tile, RollingLayer Layer>
 class RollingTask {
   using A = Fragments<Layer>;
-  using Constants = RollingConstants<Layer>;
-  using Sums = u32[Layer::task_tiles][Layer::task_columns / 2];
-  static constexpr int kPixels = 2 * Layer::task_tiles, kPitch = PaddedRows<Tile>::kPitch;
-  static constexpr int kPlanes = Layer::bits.planes();
-  static constexpr bool kCountsOnes = Layer::math == Math::kBits && !A::kGrouped;
+  using Rows = BatchRows<Tile>;
+  using Constants = RollingConstants<Tile, Layer>;
+  static constexpr int kPixels = 2 * Tile::tiles, kPlanes = Layer::bits.planes(), kAtOnce = Layer::task_columns / 32;
+  static constexpr int kOwners = Block::cluster * Tile::across;
+  static constexpr bool kDoubled = Layer::input_ring.doubled;
+  static constexpr bool kCountsOnes = Layer::math == Math::kBits && !A::kGrouped && !kDoubled;
   static constexpr Source kShortcut = Layer::shortcut;
-  static constexpr int kGroups = Layer::task_columns / 32;
-  using Fetched = StoredEight<kShortcut.port>[kGroups][kPixels];
-  static constexpr bool kFetches = kPlainShortcut<Layer> && !Layer::shortcut_ring.present();
-  static constexpr bool kFetchesEarly = kFetches && sizeof(Fetched) + sizeof(Sums) <= 4 * 96;  // as registers allow
-  static_assert(kPixels <= 4, "a quad's lanes each store one pixel's bits");
 
  public:
-  static constexpr int kRows = 64 * Layer::task_tiles;
+  using Values = Stream<Layer::values, Layer::groups, kPixels>;
 
-  // `row` is this warp's first, and `place` is how far that is from the rings' origin.
-  __forceinline__ RollingTask(const Arguments<1>& arguments, const Constants& constants, char* rings,
-                              const Segment<Tile>& segment, int row, u32 place)
-      : arguments_(arguments), constants_(constants), rings_(rings), segment_(segment), row_(row), place_(place) {}
+  __forceinline__ RollingTask(const Arguments<1>& arguments, const Constants& constants, const Turn<Tile>& turn,
+                              const Strip<Tile>& strip)
+      : arguments_(arguments), constants_(constants), turn_(turn), strip_(strip) {}
 
-  __forceinline__ void run(int first_column) const {
-    const Pixel own = own_pixel();
-    Pixel pixels[kPixels];
-    for (int i = 0; i < kPixels; ++i) pixels[i] = own.of_lane(i);
-    Sums sums;
-    int ones[kPixels] = {};
-    Fetched fetched;
-    multiply(sums, ones, pixels, first_column);
-    if constexpr (kFetchesEarly)
-      for (int group = 0; group < kGroups; ++group)
-        fetch_shortcut(fetched[group], pixels, first_column + 32 * group + threadIdx.x % 4 * 8);
-    unrolled<kGroups>([&](auto group) BNNRT_INLINE {
-      const int word = first_column / 32 + group, channel = 32 * word + threadIdx.x % 4 * 8;
-      if (Constants::kColumns - Layer::channels >= 32 && 32 * word >= Layer::channels) return;
-      u32 signs[kPlanes] = {};
-      if constexpr (kFetches && !kFetchesEarly) fetch_shortcut(fetched[group], pixels, channel);
-      finish<group>(signs, sums, ones, pixels, fetched[group], channel);
-      if constexpr (Layer::bits.present()) store_bits(signs, own, word);
+  // With a shortcut in global memory, or with none. `meanwhile()` is called while the products run.
+  __forceinline__ void run(Values& values, auto meanwhile) const {
+    constexpr Port kPort = Rows::addressed(kShortcut.port);
+    Stream<kPort, Layer::groups, kPixels> fetched;
+    if constexpr (kPlainShortcut<Layer>)
+      unrolled<Layer::groups * kPixels>([&](auto i) BNNRT_INLINE {
+        load_shortcut<Layer, 32 * Layer::groups * kOwners>(fetched.at[i / kPixels][i % kPixels], arguments_.shortcut, {nearest_row(i % kPixels), 0, 0}, channel(i / kPixels));
+      });
+    if constexpr (kPlainShortcut<Layer>) end_basic_block(turn_.segment.rows);  // or each load moves down to its use
+    compute(values, meanwhile, [&](int group, int pixel, EightChannels& added) BNNRT_INLINE {
+      if constexpr (kPlainShortcut<Layer>) {
+        return fetched.at[group][pixel].read(added);
+      } else {
+        for (float& value : added) value = 0;
+        if constexpr (kShortcut.port.present())
+          read_pooled<kShortcut>(added, arguments_.shortcut, Rows::site_of(nearest_row(pixel)), channel(group));
+        return as_halves(added);
+      }
+    });
+  }
+
+  // With an earlier layer's values for a shortcut. Its channels are dealt to the teams as this layer's are.
+  template <int Groups>
+  __forceinline__ void run(Values& values, auto meanwhile, Stream<kShortcut.port, Groups, kPixels> earlier) const {
+    constexpr int kFirst = kShortcut.first / 32 / kOwners, kSpan = kShortcut.span == kShortcut.port.channels ? Groups : kShortcut.span / 32 / kOwners;
+    const auto exchange = [&]() BNNRT_INLINE {
+      if (const u32 place = strip_.place(Layer::lag); Layer::lag > Layer::shortcut_lag && int(place) < Layer::lag - Layer::shortcut_lag)
+        earlier.exchange(turn_.memory + Layer::park_offset, place / strip_.kRows * Tile::across + turn_.share);
+      meanwhile();
+    };
+    compute(values, exchange, [&](int group, int pixel, EightChannels& added) BNNRT_INLINE {
+      if (u32(group - kFirst) < kSpan) return earlier.at[(group - kFirst) % Groups][pixel].read(added);
+      for (float& value : added) value = 0;
+      return uint4{};
     });
   }
 
  private:
-  struct Pixel {
-    Site site;  // the nearest that exists
-    int border_class;
-    bool inside, stored;
+  int channel(int group) const { return 32 * turn_.word(group, Block::cluster) + threadIdx.x % 4 * 8; }
+  int column(int group) const { return 32 * (turn_.share * Layer::groups + group); }  // among the block's constants
+  int row(int pixel) const { return strip_.row + strip_.pixel(pixel); }
+  int nearest_row(int pixel) const { return turn_.segment.nearest(row(pixel)); }
 
-    // That of a lane in this quad.
-    __forceinline__ Pixel of_lane(int t) const {
-      const auto taken = [&](u32 value) { return pure_shuffle(value, t); };
-      const u32 place = taken(site.y << 16 | site.x << 1 | stored);
-      return {{int(taken(site.image)), int(place >> 16), int(place % 65536 / 2)},
-              int(taken(border_class)),
-              true,
-              bool(place % 2)};
-    }
-  };
-
-  // A quad's rows are eight apart.
-  static int rows_on(int index) { return threadIdx.x % 32 / 4 + 8 * index; }
-
-  // Lane t works out its quad's pixel t.
-  __forceinline__ Pixel own_pixel() const {
-    const int row = row_ + rows_on(threadIdx.x % kPixels);
-    const auto [image, y, x] = PaddedRows<Tile>::site_of(row);
-    const bool inside = (Tile::margin_y == 0 || y >= 0) && (Tile::margin_x == 0 || x >= 0);
-    const Site site{max(0, min(image, arguments_.batch - 1)), max(y, 0), max(x, 0)};
-    return {site, border_class<Layer>(site), inside, inside && row >= segment_.begin && row < segment_.end};
-  }
-
-  __forceinline__ void multiply(Sums& sums, int (&ones)[kPixels], const Pixel (&pixels)[kPixels],
-                                int first_column) const {
-    const Product<Block::unit, Layer::math, Layer::task_columns, Constants::kChunks> product(
-        constants_.filters + first_column * Constants::kChunks);
-    unrolled<Layer::task_tiles>([&](auto tile) BNNRT_INLINE {
-      u32 counts[4] = {};
-      unrolled<ceil_div(Layer::slices, Layer::stage_slices)>([&](auto stage) BNNRT_INLINE {
-        constexpr int kFirst = stage * Layer::stage_slices;
-        u32 a[least(Layer::stage_slices, Layer::slices - kFirst)][A::kParts][4];
-        if constexpr (Layer::input_ring.present())
-          fetch_from_ring<kFirst>(a, counts, 16 * tile);
-        else
-          fetch_from_image<kFirst>(a, counts, {pixels[2 * tile].site, pixels[2 * tile + 1].site});
-        A::template multiply<kFirst, (stage > 0)>(product, sums[tile], a);
-        product.template wait<(sizeof a + sizeof sums / 2 <= 4 * 44)>();  // if registers can hold the next stage too
-      });
-      ones[2 * tile] = counts[0], ones[2 * tile + 1] = counts[2];
-    });
-    for (auto& tile : sums) product.finish(tile);
-  }
-
-  template <int First, int Count>
-  __forceinline__ void fetch_from_ring(u32 (&a)[Count][A::kParts][4], u32 (&counts)[4], int rows_on) const {
-    const RingGather<Layer, kPitch> gather(rings_, place_, rows_on);
-    static_assert(gather.kSlices == Layer::slices);
-    unrolled<Count>([&](auto slice) BNNRT_INLINE {
-      const u32 masks[] = {gather.mask(2 * (First + slice)), gather.mask(2 * (First + slice) + 1)};
-      gather.template fetch<First + slice>(a[slice][0]);
-      if constexpr (kCountsOnes) mma_sync<Unit::kWarp, Math::kBits>(counts, a[slice][0], masks[0], masks[1]);
-      for (int i = 0; i < 4; ++i)
-        if constexpr (A::kGrouped)
-          a[slice][1][i] = ~a[slice][0][i];
-        else if constexpr (Layer::math == Math::kXorBits)
-          a[slice][0][i] &= masks[i / 2];
-    });
-  }
-
-  template <int First, int Count>
-  __forceinline__ void fetch_from_image(u32 (&a)[Count][A::kParts][4], u32 (&counts)[4], const Site (&sites)[2]) const {
-    constexpr int kLoads = Operand<Layer>::loads(Layer::stage_slices);
-    static_assert(Operand<Layer>::kSlices == Layer::slices);
-    const char* images[2];
-    for (int i = 0; i < 2; ++i) images[i] = arguments_.inputs[0] + sites[i].image * Layer::input.bytes();
-    u32 loaded[2][kLoads * Gather<Layer>::kLoadRegisters];
-    int unused[2] = {};
-    Gather<Layer>(sites).template fetch<First / Layer::stage_slices * kLoads, kLoads, true>(loaded, images);
+  __forceinline__ void compute(Values& values, auto meanwhile, auto shortcut) const {
+    constexpr Edges kY = Tile::edges_y, kX = Tile::edges_x;
+    const int own_class = kY.class_of(Layer::interior_y, strip_.edges) * Layer::interior_x.classes + kX.class_of(Layer::interior_x, strip_.edges);
+    u32 ones[Tile::tiles][4] = {}, words[kPlanes][Layer::groups];
+    unrolled<Layer::groups / kAtOnce>([&](auto pass) BNNRT_INLINE {
+      constexpr int kFirst = pass * kAtOnce;
+      // The ones follow the first pass's filters. wgmma takes columns in sixteens, so it reads eight more, of anything.
+      constexpr int kCounting = pass == 0 ? Layer::counting_columns : 0, kColumns = Layer::task_columns + 2 * kCounting;
+      const int first_column = column(kFirst) + (turn_.share + 1) * Layer::counting_columns - kCounting;
+      const Product<Block::unit, Layer::math, kColumns, Constants::kChunks> product(constants_.filters + first_column * Constants::kChunks);
+      u32 sums[Tile::tiles][kColumns / 2];
+      if constexpr (Tile::in_order && pass == 0) turn_.await_products();
+      if constexpr (A::kBits)
+        multiply_ring<kCountsOnes && pass == 0 && !kCounting>(product, sums, ones);
+      else
+        multiply_image(product, sums);
+      if constexpr (Tile::in_order && pass == 0) turn_.pass_products();
+      if constexpr (pass == 0) meanwhile();
+      int classes[kPixels];
+      for (int i = 0; i < kPixels; ++i) classes[i] = Constants::kClasses > 1 ? pure_shuffle(own_class, strip_.pixel(i)) : 0;
+      for (auto& tile : sums) product.finish(tile);
+      for (int i = 0; i < kCounting / 2 * Tile::tiles; ++i) ones[i / 4][i % 4] = sums[i / 4][Layer::task_columns / 2 + i % 4];
+      unrolled<kAtOnce>([&](auto part) BNNRT_INLINE {
+        constexpr int kGroup = kFirst + part;
+        EightChannels v[kPixels];
 #pragma unroll
-    for (int slice = 0; slice < Count; ++slice) {
-      A::split(a[slice], loaded, slice, unused);
-      if constexpr (kCountsOnes) mma_sync<Unit::kWarp, Math::kBits>(counts, a[slice][0], ~0u, ~0u);
-    }
+        for (int i = 0; i < 8 * kPixels; ++i) v[i / 8][i % 8] = __uint_as_float(sum_at(sums[i / 16], part, i / 8 % 2, i % 8));
+        if constexpr (A::kBits) complete_sums(v, ones, classes, kGroup);
+        u32 signs[kPlanes] = {};
+        finish<kGroup>(values, signs, v, shortcut);
+        if constexpr (Layer::bits.present())
+          for (int plane = 0; plane < kPlanes; ++plane)
+            words[plane][kGroup] = transposed_bytes(signs[plane]) ^ constants_.below[column(kGroup) / 32];
+      });
+    });
+    if constexpr (Layer::bits.present()) store_bits(words);
   }
 
-  __forceinline__ void fetch_shortcut(StoredEight<kShortcut.port> (&to)[kPixels], const Pixel (&pixels)[kPixels],
-                                      int channel) const {
-    for (int i = 0; i < kPixels; ++i) load_shortcut<Layer>(to[i], arguments_.shortcut, pixels[i].site, channel);
+  template <bool Counts>
+  __forceinline__ void multiply_ring(const auto& product, auto& sums, u32 (&ones)[Tile::tiles][4]) const {
+    static_assert(RingGather<Tile, Layer>::kSlices == Layer::slices);
+    RingGather<Tile, Layer> gathers[Tile::tiles];
+    for (int tile = 0; tile < Tile::tiles; ++tile) gathers[tile] = {turn_, strip_, tile};
+    unrolled<ceil_div(Layer::slices, Layer::stage_slices) * Tile::tiles>([&](auto step) BNNRT_INLINE {
+      constexpr int kTile = step % Tile::tiles, kFirst = step / Tile::tiles * Layer::stage_slices;
+      constexpr int kCount = least(Layer::stage_slices, Layer::slices - kFirst);
+      u32 a[kCount][A::kParts][4];
+      unrolled<kCount>([&](auto slice) BNNRT_INLINE {
+        gathers[kTile].template fetch<kFirst + slice>(a[slice][0]);
+        if constexpr (Counts) mma_sync<Unit::kWarp, Math::kBits>(ones[kTile], a[slice][0], ~0u, ~0u);
+        if constexpr (A::kGrouped)
+          for (int i = 0; i < 4; ++i) a[slice][1][i] = ~a[slice][0][i];
+      });
+      A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
+      if constexpr (kTile + 1 < Tile::tiles || kFirst + kCount < Layer::slices) product.template wait<1>();
+    });
   }
 
-  // Most of a lane's pixels share their offsets.
-  template <int Group>
-  __forceinline__ void whole_sums(EightChannels (&v)[kPixels], const Sums& sums, const int (&ones)[kPixels],
-                                  const Pixel (&pixels)[kPixels], int channel) const {
-    constexpr int kGain = Layer::input.gain();
-    constexpr float kMatchGain = 0x1p125f * kGain * (Layer::math == Math::kXorBits ? -1 : A::kGrouped ? 1 : 2);
-    u32 offsets[8] = {};
+  // A float layer reads global memory, a stage ahead of its products.
+  __forceinline__ void multiply_image(const auto& product, auto& sums) const {
+    constexpr int kLoads = Operand<Layer>::loads(Layer::stage_slices), kStages = ceil_div(Layer::slices, Layer::stage_slices);
+    static_assert(Operand<Layer>::kSlices == Layer::slices);
+    u32 loaded[Tile::tiles][2][kLoads * Gather<Layer>::kLoadRegisters];
+    const auto fetch = [&](auto tile, auto stage) BNNRT_INLINE {
+      const Site sites[] = {Rows::site_of(nearest_row(2 * tile)), Rows::site_of(nearest_row(2 * tile + 1))};
+      const char* images[2];
+      for (int i = 0; i < 2; ++i) images[i] = arguments_.inputs[0] + sites[i].image * Layer::input.bytes();
+      Gather<Layer>(sites).template fetch<stage * kLoads, kLoads, true>(loaded[tile], images);
+    };
+    unrolled<Tile::tiles>([&](auto tile) BNNRT_INLINE { fetch(tile, Index<0>{}); });
+    unrolled<kStages * Tile::tiles>([&](auto step) BNNRT_INLINE {
+      constexpr int kTile = step % Tile::tiles, kStage = step / Tile::tiles, kFirst = kStage * Layer::stage_slices;
+      u32 a[least(Layer::stage_slices, Layer::slices - kFirst)][A::kParts][4];
+      int unused[2];
+#pragma unroll
+      for (int slice = 0; slice < sizeof a / sizeof a[0]; ++slice) A::split(a[slice], loaded[kTile], slice, unused);
+      if constexpr (kStage + 1 < kStages) fetch(Index<kTile>{}, Index<kStage + 1>{});
+      A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
+      product.template wait<0>();
+    });
+  }
+
+  // From the bits of the products. Most of a lane's pixels share their offsets.
+  __forceinline__ void complete_sums(EightChannels (&v)[kPixels], const u32 (&ones)[Tile::tiles][4],
+                                     const int (&classes)[kPixels], int group) const {
+    constexpr float kGain = 0x1p125f * (kDoubled ? 2 : kMatchGain<Layer>);
+    u32 offsets[8];
+    for (u32& offset : offsets) offset = __float_as_uint(-0x1p-24f * Layer::window.area() * Layer::input.channels);
 #pragma unroll
     for (int pixel = 0; pixel < kPixels; ++pixel) {
-      const int own = Constants::kClasses > 1 ? pixels[pixel].border_class : 0;
-      const u32 address = shared_address(&constants_.table[Constants::kRows + own][channel]);
-      if (pixel == 0)
-        load<16>(offsets, address), load<16>(offsets + 4, address + 16);
-      else if constexpr (Constants::kClasses > 1)
+      if constexpr (Constants::kClasses > 0) {
+        const u32 address = shared_address(&constants_.table[Constants::kRows + classes[pixel]][column(group) + threadIdx.x % 4 * 8]);
         for (int i = 0; i < 8; i += 4)
-          load_over<16>(offsets + i, address + 4 * i, own != pixels[pixel - 1].border_class, 1);
-      const float row_term = -kGain * ones[pixel];
+          if (pixel == 0)
+            load<16>(offsets + i, address + 4 * i);
+          else if constexpr (Constants::kClasses > 1)
+            load_over<16>(offsets + i, address + 4 * i, classes[pixel] != classes[pixel - 1], 1);
+      }
+      const float row_term = -Layer::input.gain() * int(ones[pixel / 2][pixel % 2 * 2]);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float matches = __uint_as_float(sum_at(sums[pixel / 2], Group, pixel % 2, i));
-        v[pixel][i] = __fmaf_rn(__fmaf_rn(matches, kMatchGain, __uint_as_float(offsets[i])), 0x1p24f, row_term);
+        v[pixel][i] = __fmaf_rn(v[pixel][i], kGain, __uint_as_float(offsets[i]));
+        if (kCountsOnes || !(Layer::prescaled || Layer::integer_sign)) v[pixel][i] = __fmaf_rn(v[pixel][i], 0x1p24f, row_term);
       }
     }
   }
 
   template <int Group>
-  __forceinline__ void finish(u32 (&signs)[kPlanes], const Sums& sums, const int (&ones)[kPixels],
-                              const Pixel (&pixels)[kPixels], const StoredEight<kShortcut.port> (&fetched)[kPixels],
-                              int channel) const {
-    EightChannels v[kPixels];
-    if constexpr (A::kBits)
-      whole_sums<Group>(v, sums, ones, pixels, channel);
-    else
-      for (int i = 0; i < 8 * kPixels; ++i)
-        v[i / 8][i % 8] = __uint_as_float(sum_at(sums[i / 16], Group, i / 8 % 2, i % 8));
+  __forceinline__ void finish(Values& values, u32 (&signs)[kPlanes], EightChannels (&v)[kPixels], auto shortcut) const {
     if constexpr (Layer::integer_sign) {  // the offsets have taken away the thresholds
 #pragma unroll
-      for (int i = 8 * kPixels - 1; i >= 0; --i)
-        signs[0] = __funnelshift_l(__float_as_uint(v[i / 8][i % 8]), signs[0], 1);
+      for (int i = 8 * kPixels - 1; i >= 0; --i) signs[0] = __funnelshift_l(__float_as_uint(v[i / 8][i % 8]), signs[0], 1);
       signs[0] = ~signs[0];
     } else {
       uint4 halves[kPixels];
-      const auto shortcut = [&](int pixel, EightChannels& added) BNNRT_INLINE {
-        if constexpr (kFetches)
-          return fetched[pixel].read(added);
-        else
-          return read_shortcut(added, pixels[pixel].site, pixel, channel);
-      };
-      apply_steps<Layer, Constants::kColumns>(v, halves, signs, &constants_.table[0][channel], shortcut);
+      apply_steps<Layer, Constants::kColumns>(v, halves, signs, &constants_.table[0][column(Group) + threadIdx.x % 4 * 8],
+          [&](int pixel, EightChannels& added) BNNRT_INLINE { return shortcut(Group, pixel, added); });
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
-        if constexpr (Layer::values_ring.present())
-          floats<Layer::values_ring, Layer::values>(channel).write(v[i], halves[i], 8 * i);
+        values.at[Group][i].set(v[i], halves[i]);
         if constexpr (Layer::stores_values)
-          if (pixels[i].stored) write_eight<Layer::values>(arguments_.values, pixels[i].site, channel, v[i], halves[i]);
+          if (turn_.segment.stores(row(i)))
+            write_eight<Rows::addressed(Layer::values)>(arguments_.values, Rows::site_in(Layer::values, row(i)), channel(Group), v[i], halves[i]);
       }
     }
   }
 
-  __forceinline__ uint4 read_shortcut(EightChannels& added, Site site, int pixel, int channel) const {
-    for (float& value : added) value = 0;
-    if constexpr (Layer::shortcut_ring.present()) {
-      const u32 own = channel - kShortcut.first,
-                within = kShortcut.span > kShortcut.port.channels ? own % kShortcut.port.channels : own;
-      if (kShortcut.span == Layer::channels || own < kShortcut.span)
-        return floats<Layer::shortcut_ring, kShortcut.port>(within).read(added, 8 * pixel);
-    } else if constexpr (kShortcut.port.present()) {
-      read_pooled<kShortcut>(added, arguments_.shortcut, site, channel);
-    }
-    return as_halves(added);
-  }
-
-  template <Ring kRing, Port kPort>
-  __forceinline__ FloatRing<kRing, kPort> floats(int channel) const {
-    return {rings_, place_ % kRing.rows + rows_on(0), u32(channel)};
-  }
-
-  // After the quad's transposition, lane t has the word of its pixel t, which is `own`.
-  __forceinline__ void store_bits(const u32 (&signs)[kPlanes], const Pixel& own, int word) const {
+  // After the quad's transposition, lane t has the words of its pixel t.
+  __forceinline__ void store_bits(const u32 (&words)[kPlanes][Layer::groups]) const {
     constexpr Ring kRing = Layer::bits_ring;
-    const int t = threadIdx.x % 4;
+    constexpr int kWords = Layer::bits.words(), kTogether = gcd(Tile::unit, kWords);
+    if (threadIdx.x % 4 >= kPixels) return;
+    const int pixel = strip_.pixel(threadIdx.x % 4), own = strip_.row + pixel;
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      const u32 bits = transposed_bytes(signs[plane]) ^ constants_.below[word];
-      const int element = plane * Layer::bits.words() + word;
+    for (int i = 0; i < kPlanes * Layer::groups; i += kTogether) {
+      const int plane = i / Layer::groups, group = i % Layer::groups, word = turn_.word(group, Block::cluster);
+      if (Layer::groups * kOwners > kWords && word >= kWords) continue;
       if constexpr (kRing.present())
-        if (t < kPixels)
-          BitRing<kRing, Layer::bits>::write(rings_, place_ % kRing.rows + rows_on(t), element, own.inside ? bits : 0);
+        write_to_ring<kRing, Block::cluster, kTogether>(turn_.memory, u32(strip_.row - turn_.segment.first + Tile::lag) % kRing.rows + pixel, plane * kWords + word, words[plane] + group);
       if constexpr (Layer::stores_bits)
-        store_if(arguments_.bits + offset_of<Layer::bits>(own.site, element) / 4, bits, t < kPixels && own.stored);
+        if (turn_.segment.stores(own))
+          store_words<kTogether>(arguments_.bits + i64(own) * Layer::bits.depth() + plane * kWords + word, words[plane] + group);
     }
   }
 
@@ -258,8 +243,6 @@ class RollingTask {
 
   const Arguments<1>& arguments_;
   const Constants& constants_;
-  char* rings_;
-  const Segment<Tile>& segment_;
-  int row_;
-  u32 place_;
+  const Turn<Tile>& turn_;
+  const Strip<Tile>& strip_;
 };

@@ -198,7 +198,7 @@ struct StemConv {
         for (int half = 0; half < 2; ++half) {
           const Site site = Rows<Layer>::site(tile + warp % 4 * 16, half);
           live[half] = site.image == 0 && site.y * kWidth < rows;
-          within[half] = live[half] ? site : Site{};
+          within[half] = live[half] ? site : Site{0, 0, 0};
           sites[half] = {image, top + within[half].y, within[half].x};
         }
         typename Band::Sums sums = {};

@@ -1,154 +1,139 @@
-// The rows of a rolling block, and the rings in shared memory that hold its tensors' latest rows.
+// Who holds which rows of a rolling block. The rows are the batch's pixels, in order.
 //
-// The batch is one list of rows. Each image has Tile::margin_y lines of margin above it, and each line Tile::margin_x
-// pixels before it. The margins' bits are zero, and are the padding of the pixels on either side. So a tap is a
-// constant number of rows away from its pixel, wherever that is.
+// A crew rolls down its segment of them, Tile::band at a turn, and each layer's band lags behind the one before by as
+// much as its window reaches. Rows are dealt to warps in strips, round and round, so a row stays with one thread
+// through all the layers. When a layer lags, only the strips that leave the front of the band give way, to those that
+// enter at its back.
 #pragma once
 
-#include "epilogue/channels.cuh"
+#include "mainloop/rows.cuh"
 
-BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::band, Its::height, Its::width, Its::margin_y, Its::margin_x,
-              Its::lag, Its::lead, Its::crew_bytes);
+BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::in_order, Its::unit, Its::band, Its::edges_y,
+              Its::edges_x, Its::lag, Its::lead, Its::crew_bytes);
 
-// Row u is at u % rows. The first `guard` rows are repeated after the last, so that no window wraps around.
-struct Ring {
-  int offset = 0, rows = 0, guard = 0;
+// A pixel's flags along one axis, from bit `shift`: whether it is within 1, 2... `before` pixels of the start, and then
+// whether it is within 1, 2... `after` of the end.
+struct Edges {
+  int length, before, after, shift;
 
-  constexpr bool present() const { return rows > 0; }
+  constexpr u32 flags(int position) const {
+    u32 near = 0;
+    for (int i = 0; i < before; ++i) near |= position <= i ? 1 << i : 0;
+    for (int i = 0; i < after; ++i) near |= position >= length - 1 - i ? 1 << (before + i) : 0;
+    return near << shift;
+  }
+
+  // The flags of those pixels for which a place in the window is outside the image.
+  constexpr u32 losing(Slide slide, int place, int inputs) const {
+    int first = 0, last = 0;
+    while (first < before && slide.input(first, place) < 0) ++first;
+    while (last < after && slide.input(length - 1 - last, place) >= inputs) ++last;
+    return (1 << first >> 1 | (1 << last >> 1) << before) << shift;
+  }
+
+  __forceinline__ int class_of(Interior interior, u32 flags) const {
+    const auto count = [&](int bit, int bits) { return bits > 1 ? __popc(flags >> bit & (1 << bits) - 1) : flags >> bit & bits; };
+    return interior.first - count(shift, interior.first) + count(shift + before, length - 1 - interior.last);
+  }
 };
 
+constexpr u32 kEveryPixel = 1 << 15;  // a flag after those of both axes
+
 template <RollingTile Tile>
-struct PaddedRows {
-  static constexpr int kPitch = Tile::margin_x + Tile::width, kPeriod = (Tile::margin_y + Tile::height) * kPitch;
+struct BatchRows {
+  static constexpr int kHeight = Tile::edges_y.length, kWidth = Tile::edges_x.length, kPerImage = kHeight * kWidth;
+  static constexpr int kImagesBefore = ceil_div(Tile::lag, kPerImage);  // that the first turn's later layers reach
 
-  // In a margin, y or x is negative. So is the image, before the first.
-  static Site site_of(int row) {
-    constexpr int kImagesBefore = ceil_div(2 * Tile::lag + Tile::lead, kPeriod);
-    const u32 line = u32(row + kImagesBefore * kPeriod) / kPitch, image = line / (kPeriod / kPitch);
-    return {int(image) - kImagesBefore, int(line - image * (kPeriod / kPitch)) - Tile::margin_y,
-            int(row + kImagesBefore * kPeriod - line * kPitch) - Tile::margin_x};
+  static __forceinline__ Site site_of(int row) {
+    const u32 line = u32(row + kImagesBefore * kPerImage) / kWidth, image = line / kHeight;
+    return {int(image) - kImagesBefore, int(line - image * kHeight),
+            int(row + kImagesBefore * kPerImage - line * kWidth)};
   }
 
-  static int row_of(Site site) {
-    return site.image * kPeriod + (site.y + Tile::margin_y) * kPitch + site.x + Tile::margin_x;
-  }
-
-  // How many 2x2 windows end before a row.
-  static int windows_before(int row) {
-    const auto [image, y, x] = site_of(row);
-    return (image * (Tile::height / 2) + max(y, 0) / 2) * (Tile::width / 2) + (y > 0 && y % 2 ? max(x, 0) / 2 : 0);
-  }
+  // In a tensor with the channels last, a row's address needs no division: it is a sample of one pixel.
+  static constexpr Port addressed(Port port) { return port.channels_last ? Port{port.encoding, port.channels, 1, 1, true} : port; }
+  static __forceinline__ Site site_in(Port port, int row) { return port.channels_last ? Site{row, 0, 0} : site_of(row); }
 };
 
 // One crew's share of the rows. It stores those in [begin, end), for which its earlier layers compute some more.
 template <RollingTile Tile>
-class Segment {
-  static constexpr int kPitch = PaddedRows<Tile>::kPitch, kPeriod = PaddedRows<Tile>::kPeriod;
+struct Segment {
+  static constexpr int kPerImage = BatchRows<Tile>::kPerImage, kHalo = Tile::lag + Tile::lead;
 
- public:
-  // Whole images need no rows but their own, so they are taken unless that is more uneven than the halos are long.
-  Segment(int batch, int index, int count) {
-    const int even = ceil_div(batch * kPeriod, count), whole = ceil_div(batch, count) * kPeriod;
-    const int length = whole <= even + Tile::lag ? whole : even;
-    begin = min(i64(index) * length, i64(batch) * kPeriod), end = min(begin + length, batch * kPeriod);
-    floor_ = begin / kPeriod * kPeriod;
-    ceiling_ = ceil_div(end, kPeriod) * kPeriod + Tile::margin_y * kPitch + Tile::margin_x;
+  // Whole images need no rows before their own, so they are taken unless that is more uneven than the halo is long.
+  __forceinline__ Segment(int batch, int index, int count) : rows(batch * kPerImage) {
+    const int even = ceil_div(rows, 2 * count) * 2, whole = ceil_div(batch, count) * kPerImage;
+    const int length = whole <= even + kHalo ? whole : even;
+    begin = min(i64(index) * length, i64(rows)), end = min(begin + length, rows);
+    first = max(begin - kHalo, begin / kPerImage * kPerImage);
   }
 
-  // The rows that a layer must compute, if the last layer lags `halo` rows behind it.
-  int first(int halo) const { return max(begin - halo - Tile::lead, floor_); }
-  int last(int halo) const { return min(end + halo, ceiling_); }
+  bool stores(int row) const { return u32(row - begin) < u32(end - begin); }
+  int nearest(int row) const { return max(0, min(row, rows - 1)); }
 
-  int begin, end;
-
- private:
-  int floor_, ceiling_;
+  int rows, begin, end, first;
 };
 
-// Floats lie in planes of 16 bytes for each lane of a quad, so that a warp's eight rows are 512 bytes in a row.
-template <Ring kRing, Port kPort>
-class FloatRing {
-  static constexpr int kParts = kPort.half() ? 1 : 2, kPlane = 4 * kRing.rows;
-
+// A warp's rows: sixteen of each of its team's tiles.
+template <RollingTile Tile>
+class Strip {
  public:
-  FloatRing(char* crew, u32 place, u32 channel)
-      : at_(reinterpret_cast<uint4*>(crew + kRing.offset) + channel / 32 * kParts * kPlane + 4 * place +
-            channel / 8 % 4) {}
+  static constexpr int kRows = 16 * Tile::tiles, kPixels = 2 * Tile::tiles;
+  static_assert(kRows <= 32 && Tile::band % kRows == 0);
 
-  __forceinline__ uint4 read(EightChannels& v, int rows_on) const {
-    StoredEight<kPort> stored;
-    for (int part = 0; part < kParts; ++part) stored.parts[part] = at_[part * kPlane + 4 * rows_on];
-    return stored.read(v);
+  // A quad's two rows of a tile are neighbours, which pool together. The later quads hold them the other way round,
+  // so that the eight rows of a matrix differ modulo eight, and ldmatrix finds them in different banks.
+  static int pixel(int index, int quad = threadIdx.x % 32 / 4) { return index / 2 * 16 + 2 * quad + (index % 2 ^ quad / 4); }
+
+  // `band` is the first row of the first layer's.
+  __forceinline__ Strip(int band, u32 home) : row(band + home), band_(band), home_(home) { find_edges(); }
+
+  // How far into a layer's band it is.
+  u32 place(int lag) const { return (home_ + lag) % Tile::band; }
+
+  __forceinline__ void follow(int lag) {
+    if (const int own = band_ - lag + place(lag); lag > 0 && own != row) row = own, find_edges();
   }
 
-  __forceinline__ void write(const EightChannels& v, uint4 halves, int rows_on) const {
-    if constexpr (kPort.half())
-      at_[4 * rows_on] = halves;
-    else
-      for (int i = 0; i < 8; i += 4)
-        reinterpret_cast<float4&>(at_[i / 4 * kPlane + 4 * rows_on]) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
-  }
+  int row;    // its first
+  u32 edges;  // of the pixel that has this lane's number
 
  private:
-  uint4* at_;
+  __forceinline__ void find_edges() {
+    constexpr Edges kY = Tile::edges_y, kX = Tile::edges_x;
+    const Site site = BatchRows<Tile>::site_of(row + threadIdx.x % kRows);
+    edges = kY.flags(site.y) | kX.flags(site.x) | kEveryPixel;
+  }
+
+  int band_;
+  u32 home_;
 };
 
-// Where a pixel is whole 16-byte chunks, each lies in a plane of its own, from which ldmatrix reads eight rows at once.
-template <Ring kRing, Port kPort>
-struct BitRing {
-  static constexpr bool kChunked = kPort.depth() % 4 == 0;
-  static constexpr int kRowBytes = kChunked ? 16 : 4 * kPort.depth();
+// What a warp knows of the turn that it is in.
+template <RollingTile Tile>
+struct Turn {
+  char* memory;  // the crew's
+  Segment<Tile> segment;
+  int band;  // the first row of the first layer's
+  int crew;
+  int share;  // which of the teams that have the same rows
+  u32 home;   // see Strip
+  u32 thread;  // in the crew
+  int team;
 
-  static constexpr int offset(u32 word) {
-    return kRing.offset + (kChunked ? word / 4 * (kRing.rows + kRing.guard) * 16 + word % 4 * 4 : 4 * word);
+  void meet() const { sync_threads<128 * Tile::teams>(crew); }
+
+  // Teams that multiply together also finish together, and then leave the tensor cores idle. So they take turns.
+  void await_products() const {
+    if (team > 0) await_baton(team);
+  }
+  void pass_products() const {
+    if (team + 1 < Tile::teams) pass_baton(team);
   }
 
-  static __forceinline__ void write(char* crew, u32 place, int word, u32 bits) {
-    char* to = crew + offset(word) + place * kRowBytes;
-    *reinterpret_cast<u32*>(to) = bits;
-    if (place < kRing.guard) *reinterpret_cast<u32*>(to + kRing.rows * kRowBytes) = bits;
+  // The word of a pixel that is this team's `group`. The owners take Tile::unit words each, round and round.
+  int word(int group, int cluster) const {
+    const int owner = (cluster > 1 ? blockIdx.y * Tile::across : 0) + share;
+    return (group / Tile::unit * cluster * Tile::across + owner) * Tile::unit + group % Tile::unit;
   }
-};
-
-// The left operand of a layer that reads a ring. K runs over the window's lines, each of which is its pixels' words
-// one after the other, padded to Layer::run. That padding reads whatever follows, and its filters are zero.
-template <class Layer, int Pitch>
-class RingGather {
-  using Bits = BitRing<Layer::input_ring, Layer::input>;
-  static constexpr Window kWindow = Layer::window;
-  static constexpr int kDepth = Layer::input.depth(), kPerLine = Layer::run / 4, kChunks = kWindow.y.size * kPerLine;
-  static_assert(Bits::kChunked || kWindow.x.dilation == 1);
-
- public:
-  static constexpr int kSlices = ceil_div(kChunks, 2);
-
-  // For the 16 rows from `place`.
-  RingGather(const char* crew, u32 place, int rows_on) {
-    constexpr int kPlaces = Layer::input_ring.rows, kBack = kWindow.y.before * Pitch + kWindow.x.before;
-    const u32 corner = (place + kPlaces - kBack) % kPlaces + rows_on, lane = threadIdx.x % 32;
-    from_ = shared_address(crew) +
-            (Bits::kChunked ? (corner + lane % 16) * 16 : (corner + lane / 4) * Bits::kRowBytes + lane % 4 * 4);
-  }
-
-  template <int Slice>
-  __forceinline__ void fetch(u32 (&a)[4]) const {
-    constexpr int kFirst = offset(2 * Slice), kSecond = offset(least(2 * Slice + 1, kChunks - 1));
-    if constexpr (Bits::kChunked)
-      load_matrices(a, from_ + threadIdx.x % 32 / 16 * (kSecond - kFirst) + kFirst);
-    else
-      for (int i = 0; i < 4; ++i) load<4>(a + i, from_ + (i / 2 ? kSecond : kFirst) + i % 2 * 8 * Bits::kRowBytes);
-  }
-
-  // All ones if this lane's word of a chunk is part of the window, and else zero.
-  static u32 mask(int chunk) {
-    return chunk < kChunks && chunk % kPerLine * 4 + threadIdx.x % 4 < kWindow.x.size * kDepth ? ~0u : 0;
-  }
-
- private:
-  static constexpr int offset(int chunk) {
-    const int word = chunk % kPerLine * 4, rows = chunk / kPerLine * kWindow.y.dilation * Pitch;
-    return (rows + word / kDepth * kWindow.x.dilation) * Bits::kRowBytes + Bits::offset(word % kDepth);
-  }
-
-  u32 from_;
 };

@@ -15,6 +15,44 @@ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+// A thread's copy on any GPU. Before sm_80 it has arrived at once.
+template <int Bytes>
+__forceinline__ void copy_soon(void* to, const void* from) {
+  if constexpr (__CUDA_ARCH__ >= 800) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes) : "memory");
+  } else {
+    u32 words[Bytes / 4];
+    load<Bytes>(words, from), store_words<Bytes / 4>(static_cast<u32*>(to), words);
+  }
+}
+
+inline void await_copies_soon() {
+  if constexpr (__CUDA_ARCH__ >= 800) asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// To the same address in the shared memory of each block of a cluster.
+template <int Blocks, int Words>
+__forceinline__ void store_in_cluster(u32 address, const u32 (&words)[Words]) {
+#define BNNRT_STORE(space, to) \
+  if constexpr (Words == 4) \
+    asm volatile("st." space ".v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory"); \
+  else if constexpr (Words == 2) \
+    asm volatile("st." space ".v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(words[0]), "r"(words[1]) : "memory"); \
+  else \
+    asm volatile("st." space ".b32 [%0], %1;" ::"r"(to), "r"(words[0]) : "memory")
+  if constexpr (Blocks == 1) {
+    BNNRT_STORE("shared", address);
+  } else {
+#pragma unroll
+    for (int block = 0; block < Blocks; ++block) {
+      u32 mapped;
+      asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(block));
+      BNNRT_STORE("shared::cluster", mapped);
+    }
+  }
+#undef BNNRT_STORE
+}
+
 class Barrier {
  public:
   // By one thread. A __syncthreads(), or a cluster's barrier, must follow.
@@ -71,6 +109,12 @@ class Barrier {
 inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 inline void sync_cluster() { arrive_in_cluster(), await_cluster(); }
+
+// A barrier that does not wait for this thread's stores.
+inline void keep_pace_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  await_cluster();
+}
 
 // Copies for a whole block, on any GPU. All threads call start(), then __syncthreads(), and wait() before they read.
 class BlockCopy {

@@ -78,6 +78,23 @@ inline void store_if(u32* to, u32 word, bool condition) {
                "r"(+condition));
 }
 
+template <int Words>
+__forceinline__ void store_words(u32* to, const u32* words) {
+  if constexpr (Words == 4)
+    *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+  else if constexpr (Words == 2)
+    *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+  else
+    *to = words[0];
+}
+
+// A load and a store would need two more registers.
+inline void exchange_in_shared(u32 address, u32& low, u32& high) {
+  asm volatile("{ .reg .b64 both; mov.b64 both, {%0, %1}; atom.shared.exch.b64 both, [%2], both; mov.b64 {%0, %1}, both; }"
+               : "+r"(low), "+r"(high)
+               : "r"(address));
+}
+
 inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Makes the compiler keep a value, rather than work it out again in a loop or fold it into later arithmetic.
@@ -104,9 +121,9 @@ inline void end_basic_block(int count) {
   asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, 0; @p trap; }" ::"r"(count));
 }
 
-// Lane t's value, in each quad. Unlike __shfl_sync, it goes if nothing uses its result.
-inline u32 pure_shuffle(u32 value, int t) {
-  asm("shfl.sync.idx.b32 %0, %0, %1, 0x1C1F, 0xFFFFFFFF;" : "+r"(value) : "r"(t));
+// Unlike __shfl_sync, it goes if nothing uses its result.
+inline u32 pure_shuffle(u32 value, int lane) {
+  asm("shfl.sync.idx.b32 %0, %0, %1, 0x1F, 0xFFFFFFFF;" : "+r"(value) : "r"(lane));
   return value;
 }
 

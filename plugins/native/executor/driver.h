@@ -14,7 +14,7 @@ using Module = struct ModuleHandle*;
 using Stream = struct StreamHandle*;
 
 inline constexpr int kMultiprocessorCount = 16, kComputeMajor = 75, kComputeMinor = 76;  // device attributes
-inline constexpr int kMaxDynamicSharedBytes = 8;                                         // a function attribute
+inline constexpr int kMaxDynamicSharedBytes = 8, kRequiredClusterHeight = 12;            // function attributes
 inline constexpr int kProgrammaticStreamSerialization = 6;                               // a launch attribute
 
 struct LaunchAttribute {
@@ -51,6 +51,8 @@ struct Driver {
   Result (*unload_module)(Module) = Symbol("cuModuleUnload");
   Result (*module_function)(Function*, Module, const char* name) = Symbol("cuModuleGetFunction");
   Result (*set_function_attribute)(Function, int attribute, int value) = Symbol("cuFuncSetAttribute");
+  Result (*function_attribute)(int* value, int attribute, Function) = Symbol("cuFuncGetAttribute");
+  Result (*active_clusters)(int* count, Function, const LaunchConfig*) = Symbol("cuOccupancyMaxActiveClusters");
   Result (*launch)(const LaunchConfig*, Function, void** parameters, void** extra) = Symbol("cuLaunchKernelEx");
   Result (*allocate)(void**, size_t bytes, Stream) = Symbol("cuMemAllocAsync");
   Result (*free)(void*, Stream) = Symbol("cuMemFreeAsync");

@@ -1,6 +1,7 @@
 #include "executor/executor.h"
 
 #include <algorithm>
+#include <climits>
 #include <string>
 
 namespace bnnrt {
@@ -94,6 +95,22 @@ struct Executor::Loaded {
       check(
           driver().set_function_attribute(functions[launch.kernel], cuda::kMaxDynamicSharedBytes, launch.shared_bytes),
           "reserving shared memory");
+    for (const Launch& launch : target.launches) widest_grids.push_back(widest_grid(launch));
+  }
+
+  // A persistent kernel's blocks should all run at once. A cluster cannot span two of the GPU's groups of
+  // multiprocessors, so clusters may leave some of those idle.
+  int widest_grid(const Launch& launch) const {
+    if (!launch.blocks_per_sm) return INT_MAX;
+    int blocks = launch.blocks_per_sm * multiprocessors, cluster = 0, clusters = 0;
+    if (target.sm >= 90)
+      check(driver().function_attribute(&cluster, cuda::kRequiredClusterHeight, functions[launch.kernel]), "querying a kernel");
+    if (cluster > 1) {
+      const cuda::LaunchConfig config{{1, unsigned(launch.grid_y), 1}, {unsigned(launch.threads), 1, 1}, unsigned(launch.shared_bytes), nullptr, nullptr, 0};
+      check(driver().active_clusters(&clusters, functions[launch.kernel], &config), "querying a kernel");
+      blocks = std::min(blocks, clusters * cluster);
+    }
+    return std::max(1, blocks / launch.grid_y);
   }
 
   cuda::Context context;
@@ -101,6 +118,7 @@ struct Executor::Loaded {
   int multiprocessors;
   std::vector<std::unique_ptr<cuda::ModuleHandle, Unload>> modules;
   std::vector<cuda::Function> functions;
+  std::vector<int> widest_grids;  // of each launch
 };
 
 Executor::Executor(std::vector<int32_t> words) : program_(std::move(words)) {}
@@ -171,9 +189,8 @@ void Executor::launch(const Loaded& code, int batch, const void* const* inputs, 
     if (batch < launch.min_batch || batch > launch.max_batch) continue;
     Arguments arguments{batch, {}};
     std::transform(launch.pointers.begin(), launch.pointers.end(), arguments.pointers, resolve);
-    int64_t blocks = ceil_div(batch * launch.items, launch.items_per_block);
-    if (launch.blocks_per_sm)
-      blocks = std::min<int64_t>(blocks, std::max(1, launch.blocks_per_sm * code.multiprocessors / launch.grid_y));
+    const int64_t blocks = std::min<int64_t>(ceil_div(batch * launch.items, launch.items_per_block),
+                                             code.widest_grids[&launch - code.target.launches.data()]);
     const cuda::LaunchConfig config{{unsigned(blocks), unsigned(launch.grid_y), 1},
                                     {unsigned(launch.threads), 1, 1},
                                     unsigned(launch.shared_bytes),

@@ -1,40 +1,80 @@
-"""plugins/cuda/kernels/rolling_block.cuh: where a block's tensors lie in shared memory, and how its teams share it."""
+"""plugins/cuda/kernels/rolling_block.cuh: how a block's teams share its work, and what lies where in shared memory."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.core.layers import Array, Encoding, ceil_div, round_up
+from bnnrt.core.layers import Array, Step, ceil_div, round_up
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, ProductLayer, product_layer, specialised
 from bnnrt.plugins.specialiser.problems import operands
-from bnnrt.plugins.specialiser.problems.block import ALIGNMENT, Block
+from bnnrt.plugins.specialiser.problems.block import Block, Edges, InRing
 from bnnrt.plugins.specialiser.problems.product import Math, Problem, even_stage, whole_loads
-from bnnrt.plugins.specialiser.target import Target
+from bnnrt.plugins.specialiser.target import Target, Unit
 
-_LEAST_ROWS, _LEAST_TURNS = 64, 3  # of a crew
+_LEAST_ROWS = 64  # of a crew
+_SPARE_REGISTERS = 24  # for addresses, and a row of the table
+
+
+class Rolling(NamedTuple):
+    """The choices that a block leaves open."""
+
+    crews: int
+    teams: int  # of a crew
+    across: int  # teams that share a row's channels
+    tiles: int  # of a team
+    cluster: int = 1  # blocks that share a row's channels
+    in_order: bool = False  # the teams take turns at the tensor cores
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.crews * self.teams
+
+    @property
+    def band(self) -> int:
+        return 64 * self.tiles * self.teams // self.across
+
+    @property
+    def owners(self) -> int:
+        return self.across * self.cluster
 
 
 class Ring(NamedTuple):
-    """`Ring` in plugins/cuda/mainloop/rolling.cuh."""
+    """`Ring` in plugins/cuda/mainloop/bit_ring.cuh."""
 
     offset: int = 0
     rows: int = 0
-    guard: int = 0
+    before: int = 0
+    after: int = 0
+    depth: int = 0
+    doubled: bool = False
+    staged: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return ceil_div(self.depth << self.doubled, 4) * (256 + 16 * round_up(self.before + self.rows + self.after, 8))
 
 
 @dataclass(frozen=True)
 class RollingLayer(ProductLayer):
+    index: int
     lag: int
-    task_tiles: int
-    task_columns: int
+    groups: int  # words of channels that a team owns
+    task_columns: int  # of those, in one product
+    counting_columns: int  # of ones, after those
     slices: int
     stage_slices: int
+    prescaled: bool
     input_ring: Ring
-    shortcut_ring: Ring
-    values_ring: Ring
     bits_ring: Ring
+    shortcut_from: int
+    shortcut_lag: int
+    park_offset: int
+    pool_offset: int
+    pool_windows: int
+    meets: bool  # the crew, after it
     stores_values: bool
     stores_bits: bool
 
@@ -42,121 +82,220 @@ class RollingLayer(ProductLayer):
 @dataclass(frozen=True)
 class RollingTile:
     crews: int
-    teams: int  # of a crew
+    teams: int
+    across: int
+    tiles: int
+    in_order: bool
+    unit: int  # adjacent words that go to one team
     band: int
-    height: int
-    width: int
-    margin_y: int
-    margin_x: int
+    edges_y: Edges
+    edges_x: Edges
     lag: int  # of the last layer
-    lead: int  # the rows before a segment that its pool reads
+    lead: int
     crew_bytes: int
 
 
-class Task(NamedTuple):
-    tiles: int
-    columns: int
+class _Places(NamedTuple):
+    """One member's, in its crew's memory."""
+
+    ring: Ring
+    parked: int
+    pool: int
+    end: int
 
 
-class Rolling(NamedTuple):
-    """The choices that a block leaves open."""
+@dataclass(frozen=True)
+class RollingLayout:
+    block: Block
+    rolling: Rolling
+    target: Target
 
-    crews: int
-    teams: int
-    band: int
+    @cached_property
+    def lags(self) -> list[int]:
+        return self.block.lags(16 * self.rolling.tiles)
 
-    def task(self, problem: Problem) -> Task:
-        """The largest of which every team gets one."""
-        channels = problem.layer.channels
-        tasks = [Task(tiles, columns) for columns in (64, 32) for tiles in (2, 1)]
-        tasks = [task for task in tasks if task.columns < channels + 32 and self.band % (64 * task.tiles) == 0]
-        return next((task for task in tasks if self.tasks(task, channels) % self.teams == 0), tasks[-1])
+    @cached_property
+    def groups(self) -> list[int]:
+        return [ceil_div(own.problem.layer.channels, 32 * self.rolling.owners) for own in self.block.members]
 
-    def tasks(self, task: Task, channels: int) -> int:
-        return self.band // (64 * task.tiles) * ceil_div(channels, task.columns)
+    @cached_property
+    def shared_bytes(self) -> int:
+        overrun = max(self._counting_columns(index) * self.product(index).column_bytes for index in self._indices)
+        return sum(map(self._constant_bytes, self._indices)) + max(self.rolling.crews * self._places[-1].end + 16, overrun)
 
-    def shared_bytes(self, block: Block) -> int:
-        constants = sum(_constant_bytes(own.problem, self.task(own.problem).columns) for own in block.members)
-        return constants + self.crews * _rings(block, self.band)[2] + 16
+    @property
+    def fits(self) -> bool:
+        """Whether each thread holds just the channels of its shortcut, a turn late at most, and all has room."""
+        for index, (problem, _, source, *_) in enumerate(self.block.members):
+            if source is not None and (shortcut := problem.layer.shortcut):
+                sizes = shortcut.first, shortcut.span, shortcut.port.channels
+                dealt_alike = all(size % (32 * self._unit * self.rolling.owners) == 0 for size in sizes)
+                if not dealt_alike and sizes != (0, problem.layer.channels, problem.layer.channels):
+                    return False
+                if self.lags[index] - self.lags[source] > self.rolling.band:
+                    return False
+        return all(map(self.task_columns, self._indices)) and self.shared_bytes <= self.target.shared_bytes
 
-    def first_batch(self, block: Block, target: Target) -> int:
-        """With fewer turns than this, filling the rings costs more than they save."""
-        return ceil_div(_LEAST_TURNS * self.band * self.crews * target.multiprocessors, block.period)
+    def product(self, index: int) -> Problem:
+        """What the tensor cores compute. sm_75 counts the bits that differ, which needs no term for the row."""
+        problem = self.block.members[index].problem
+        doubled = isinstance(problem, InRing) and self.target.unit is not Unit.TURING and problem.doubled
+        return doubled or problem
 
-    def constants(self, block: Block, target: Target) -> Array:
-        """Words that are copied to shared memory as they are."""
-        return np.concatenate(
-            [_constants(own.problem, self.task(own.problem).columns, target) for own in block.members]
-        )
+    def task_columns(self, index: int) -> int:
+        """The most whose sums fit in the registers, if any do."""
+        room = self._free_registers(index) - 8 * self.product(index).parts
+        fitting = (own for own in (128, 64, 32) if self.rolling.tiles * own // 2 <= min(room, 128))
+        return next((own for own in fitting if 32 * self.groups[index] % own == 0), 0)
 
-    def kernel(self, block: Block, target: Target) -> Kernel:
-        floats, bits, crew_bytes = _rings(block, self.band)
-        tile = RollingTile(*self, *block.extent, *block.margins, block.lags[-1], block.lead, crew_bytes)
-        layers = {
-            f"Layer{index}": RollingLayer(
-                **vars(product_layer(problem, target)),
-                lag=block.lags[index],
-                task_tiles=self.task(problem).tiles,
-                task_columns=self.task(problem).columns,
-                slices=problem.slices,
-                stage_slices=_stage_slices(problem),
-                input_ring=Ring() if input_from is None else bits[input_from],
-                shortcut_ring=Ring() if shortcut_from is None else floats[shortcut_from],
-                values_ring=floats[index],
-                bits_ring=bits[index],
-                stores_values=stores_values and not problem.pooled,
-                stores_bits=stores_bits,
-            )
-            for index, (problem, input_from, shortcut_from, stores_values, stores_bits) in enumerate(block.members)
-        }
-        shape = BlockShape(128 * self.teams * self.crews, target.unit, self.shared_bytes(block))
-        grid = Grid(block.period, _LEAST_ROWS * self.crews, persistent=True)
+    def constants(self) -> Array:
+        """Words that are copied to shared memory as they are, for each block of the cluster."""
+        return np.hstack([self._constants(index) for index in self._indices])
+
+    def kernel(self) -> Kernel:
+        block, rolling = self.block, self.rolling
+        sizes = self.lags[-1], block.lead, self._places[-1].end
+        tile = RollingTile(*rolling[:4], bool(rolling.in_order), self._unit, rolling.band, *block.edges, *sizes)
+        layers = {f"Layer{index}": self._layer(index) for index in self._indices}
+        shape = BlockShape(rolling.threads, self.target.unit, self.shared_bytes, cluster=rolling.cluster)
+        grid = Grid(block.pixels, _LEAST_ROWS * rolling.crews, rolling.cluster, persistent=True)
         return specialised("RollingBlock", shape, grid, f"FusedArguments<{len(layers)}>", Tile=tile, **layers)
 
+    @property
+    def _indices(self) -> range:
+        return range(len(self.block.members))
 
-def fitting(block: Block, target: Target) -> list[Rolling]:
-    """Best first."""
-    every = [Rolling(2, 2, 256), Rolling(1, 4, 512), Rolling(2, 2, 128), Rolling(1, 4, 256), Rolling(1, 4, 128)]
-    return [own for own in every if own.shared_bytes(block) <= target.shared_bytes]
+    @property
+    def _unit(self) -> int:
+        return math.gcd(4, *self.groups)
 
+    def _counting_columns(self, index: int) -> int:
+        """`mma.sync` takes its ones from a register."""
+        problem = self.block.members[index].problem
+        return 8 * (self.target.wgmma and problem.plain_bits and self.product(index) is problem)
 
-def options(block: Block, target: Target) -> list[Rolling]:
-    """The shortest bands beat separate launches only on a stream of float32."""
-    wide = any(block.layer(writers[0]).results[0].encoding is Encoding.FLOAT32 for writers, _ in block.streams)
-    return [own for own in fitting(block, target) if wide or own.band * own.crews >= 256]
+    def _stream_registers(self, index: int) -> int:
+        values = self.block.layer(index).values
+        return 4 * self.rolling.tiles * self.groups[index] * values.encoding.dtype.itemsize if values else 0
 
+    def _free_registers(self, index: int) -> int:
+        """Beside the streams that a member reads or passes by. Its own takes the place of its shortcut and its sums."""
+        members, layer = self.block.members, self.block.layer(index)
+        waiting = {own.shortcut_from for own in members[index:]} & set(range(index))
+        held = sum(map(self._stream_registers, waiting))
+        if members[index].shortcut_from is None and layer.shortcut:
+            held += 4 * self.rolling.tiles * self.groups[index] * layer.shortcut.port.encoding.dtype.itemsize
+        if any(own.shortcut_from == index for own in members) or members[index].problem.pooled:
+            held = max(held, self._stream_registers(index) - 16 * self.rolling.tiles)
+        return min(255, 65536 // self.rolling.threads // 8 * 8) - _SPARE_REGISTERS - held - self.rolling.tiles * self._counting_columns(index)
 
-def _stage_slices(problem: Problem) -> int:
-    return whole_loads(problem, even_stage(problem, 5 if problem.parts == 1 else 2))
+    def _stage_slices(self, index: int) -> int:
+        """A binary layer has two stages in flight. A float one has one, and the next one's loads for every tile."""
+        problem, tiles = self.product(index), self.rolling.tiles
+        room = self._free_registers(index) - tiles * self.task_columns(index) // 2 - 16
+        loads = 2 * tiles * problem.input.encoding.dtype.itemsize
+        each = 4 * problem.parts + (4 * problem.parts if problem.math is Math.BITS else loads)
+        return whole_loads(problem, even_stage(problem, max(1, min(5, room // each))))
 
+    def _layer(self, index: int) -> RollingLayer:
+        problem, _, source, stores_values, stores_bits = self.block.members[index]
+        reader = next((own for own in self._indices if self.block.members[own].input_from == index), None)
+        ring, parked, pool, _ = self._places[index]
+        shared = reader is not None and (self.rolling.owners > 1 or self.lags[reader] > self.lags[index])
+        return RollingLayer(
+            **vars(product_layer(problem, self.target)),
+            index=index,
+            lag=self.lags[index],
+            groups=self.groups[index],
+            task_columns=self.task_columns(index),
+            counting_columns=self._counting_columns(index),
+            slices=self.product(index).slices,
+            stage_slices=self._stage_slices(index),
+            prescaled=self._is_prescaled(index),
+            input_ring=ring,
+            bits_ring=Ring() if reader is None else self._places[reader].ring,
+            shortcut_from=-1 if source is None else source,
+            shortcut_lag=self.lags[index if source is None else source],
+            park_offset=parked,
+            pool_offset=pool,
+            pool_windows=self._pool_windows if problem.pooled else 0,
+            meets=shared or ring.staged or bool(self.rolling.in_order and index + 1 < len(self.groups)),
+            stores_values=stores_values and not problem.pooled,
+            stores_bits=stores_bits,
+        )
 
-def _constant_bytes(problem: Problem, task_columns: int) -> int:
-    layer, columns = problem.layer, round_up(problem.layer.channels, task_columns)
-    classes = problem.interiors[0].classes * problem.interiors[1].classes if problem.math is Math.BITS else 0
-    rows = 0 if problem.integer_sign else len(layer.table) - 2 * bool(layer.bits)
-    return round_up(columns * (problem.column_bytes + 4 * max(1, rows + classes)) + columns // 8, 128)
+    @property
+    def _pool_windows(self) -> int:
+        """The most whose upper lines lie within a band and the line before it."""
+        width = self.block.extent[1]
+        pairs, rest = divmod(self.rolling.band + width, 2 * width)
+        return (pairs * width + min(rest, width)) // 2
 
+    @cached_property
+    def _places(self) -> list[_Places]:
+        places, end, rolling = [], 0, self.rolling
+        for index, (problem, _, source, *_) in enumerate(self.block.members):
+            ring = self._ring(index, end) if problem.layer.op.is_binary else Ring()
+            parked = pool = end + ring.nbytes
+            if source is not None:
+                strips = (self.lags[index] - self.lags[source]) // (16 * rolling.tiles) * rolling.across
+                pool += strips * 128 * self._stream_registers(source)
+            end = pool + bool(problem.pooled) * self._pool_windows * 128 * self.groups[index] * rolling.across
+            places.append(_Places(ring, parked, pool, end))
+        return places
 
-def _constants(problem: Problem, task_columns: int, target: Target) -> Array:
-    layer, columns = problem.layer, round_up(problem.layer.channels, task_columns)
-    rows = [] if problem.integer_sign else list(operands.table(layer))
-    if layer.op.is_binary:
-        rows += list(np.ldexp(operands.offsets(problem, problem.math_on(target)).astype(np.float32), -24))
-    parts = [operands.arranged_filters(problem).ravel()[: columns * problem.column_bytes // 4]]
-    parts += [row[:columns].view(np.int32) for row in rows]
-    words = np.concatenate([*parts, operands.masks(layer)[0, : columns // 32]] if layer.bits else parts)
-    return np.pad(words, (0, _constant_bytes(problem, task_columns) // 4 - words.size))
+    def _ring(self, index: int, offset: int) -> Ring:
+        (problem, writer, *_), (before, after) = self.block.members[index], self.block.reach(index)
+        if writer is None:
+            rows = self.block.rows_under(index, self.rolling.band)
+        else:
+            rows = round_up(self.rolling.band + self.lags[index] - self.lags[writer] + before, 16 * self.rolling.tiles)
+        doubled = self.product(index) is not problem
+        return Ring(offset, rows, before, max(0, after), problem.input.depth, doubled, staged=writer is None)
 
+    def _is_prescaled(self, index: int) -> bool:
+        layer = self.block.layer(index)
+        scales = layer.steps[:1] in ((Step.SCALE,), (Step.AFFINE,)) and bool((np.abs(layer.table[0]) < 2.0**100).all())
+        return scales and self.product(index) is not self.block.members[index].problem
 
-def _rings(block: Block, band: int) -> tuple[Sequence[Ring], Sequence[Ring], int]:
-    """Each member's ring of values and of bits, and the bytes that they all take."""
-    floats, bits, size = [Ring()] * len(block.members), [Ring()] * len(block.members), 0
-    for writers, kept in block.streams:
-        ring, values = Ring(size, round_up(band + kept, ALIGNMENT)), block.layer(writers[0]).results[0]
-        size += ring.rows * round_up(values.channels, 32) * values.encoding.dtype.itemsize
-        floats = [ring if index in writers else own for index, own in enumerate(floats)]
-    for writer, kept, span in block.windows:
-        guard = span and span + ALIGNMENT
-        bits[writer] = ring = Ring(size, round_up(max(band + kept, guard), ALIGNMENT), guard)
-        size += round_up((ring.rows + guard) * 4 * block.layer(writer).results[-1].depth + 12, 16)  # see RingGather
-    return floats, bits, size
+    def _table_rows(self, index: int) -> int:
+        problem = self.block.members[index].problem
+        layer, (y, x) = problem.layer, problem.interiors
+        if self.product(index) is not problem:
+            classes = int(problem.integer_sign)
+        else:
+            classes = y.classes * x.classes if layer.op.is_binary else 0
+        return max(1, classes + (0 if problem.integer_sign else len(layer.table) - 2 * bool(layer.bits)))
+
+    def _constant_bytes(self, index: int) -> int:
+        columns = 32 * self.groups[index] * self.rolling.across
+        filters = (columns + self._counting_columns(index) * self.rolling.across) * self.product(index).column_bytes
+        return round_up(filters + 4 * columns * self._table_rows(index) + columns // 8, 128)
+
+    def _table(self, index: int) -> Array:
+        """The steps' rows, and then the offsets at 2⁻²⁴ of their size."""
+        problem = self.block.members[index].problem
+        layer = problem.layer
+        if self._is_prescaled(index):
+            layer = replace(layer, table=np.vstack([np.ldexp(layer.table[0], 24), layer.table[1:]]))
+        rows = [] if problem.integer_sign else list(operands.table(layer))
+        if self.product(index) is not problem:
+            offsets = operands.less_thresholds(problem, np.full((1, layer.channels), -layer.fan_in))
+            rows += list(np.ldexp(offsets.astype(np.float32), -24)) if problem.integer_sign else []
+        elif layer.op.is_binary:
+            rows += list(np.ldexp(operands.offsets(problem, problem.math_on(self.target)).astype(np.float32), -24))
+        return np.array(rows or np.zeros((1, problem.columns)), np.float32)
+
+    def _constants(self, index: int) -> Array:
+        layer, rolling, unit = self.block.layer(index), self.rolling, self._unit
+        filters, table = operands.arranged_filters(self.product(index)), self._table(index).view(np.int32)
+        below = operands.masks(layer)[0] if layer.bits else np.zeros(len(filters), np.int32)
+        dealt = np.arange(self.groups[index] * rolling.owners).reshape(-1, rolling.owners, unit).swapaxes(0, 1)
+        blocks = []
+        for words in dealt.reshape(rolling.cluster, -1).clip(max=len(filters) - 1):  # any past the last go unused
+            ones = np.full((rolling.across, self._counting_columns(index) * filters[0].size // 32), -1, np.int32)
+            first, rest = np.hsplit(filters[words].reshape(rolling.across, -1), [self.task_columns(index) * filters[0].size // 32])
+            parts = np.hstack([first, ones, rest]), table.reshape(len(table), -1, 32)[:, words], below[words]
+            own = np.concatenate([part.ravel() for part in parts])
+            blocks.append(np.pad(own, (0, self._constant_bytes(index) // 4 - own.size)))
+        return np.stack(blocks)

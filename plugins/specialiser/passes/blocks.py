@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bnnrt.plugins.specialiser.kernels import MAX_LAYERS, rolling_block, stem_conv
+from bnnrt.plugins.specialiser.kernels import MAX_LAYERS, rolling_plans, stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import widths
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.program import NULL
 from bnnrt.plugins.specialiser.schedule import Group, Schedule
 
-_LONGEST_SIDE = (1 << 15) - 1  # a lane passes on its pixel's y and x in one word
 _LARGEST_SPARE = 1 << 20  # bytes of a sample
 
 
@@ -39,7 +38,7 @@ def _fits(schedule: Schedule, members: Sequence[Group]) -> bool:
     if any(group.family != "product" or pools(group.calls[0].layer) for group in members):
         return False
     calls = [group.calls[0] for group in members]
-    if not 1 < max(calls[0].layer.extent) <= _LONGEST_SIDE:  # single pixels are left for a chain
+    if calls[0].layer.extent == (1, 1):  # single pixels are left for a chain
         return False
     problems = list(map(schedule.problem, calls))
     if any(own.flat or own.layer.extent != calls[0].layer.extent or stem_conv.applies(own) for own in problems):
@@ -47,4 +46,4 @@ def _fits(schedule: Schedule, members: Sequence[Group]) -> bool:
     if not all(widths(own, target) for own in problems for target in schedule.targets):
         return False
     block = schedule.block(calls)
-    return block.is_possible and all(rolling_block.options(block, target) for target in schedule.targets)
+    return block.is_possible and all(rolling_plans.options(block, target) for target in schedule.targets)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bnnrt.core.layers import Array
-from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel, pointwise, split_conv, stem_conv, winograd
+from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel, pointwise, rolling_plans, split_conv, stem_conv, winograd
+from bnnrt.plugins.specialiser.kernels.rolling_block import RollingLayout
 from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.product import Problem
@@ -26,7 +27,7 @@ def emit(schedule: Schedule, only: Group | None = None) -> tuple[Array, dict[Tar
         kernels = _kernels(schedule, group, target)
         layers = [buffers[call.results[0]][target] for call in group.calls]
         if group.family == "block":
-            words = group.rolling[target].constants(schedule.block(group.calls), target)
+            words = RollingLayout(schedule.block(group.calls), group.rolling[target], target).constants()
             layers[0] = layers[0]._replace(filters=constants.add(words))
         pointers = _pointers(schedule, group, layers)
         planned = [(kernel, pointers) for kernel in kernels]
@@ -99,8 +100,8 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             return _in_turn([(start, tile.kernel(schedule.problem(call), target, layers[1])) for start, tile in stems])
         case "block":
             block, rolling = schedule.block(group.calls), group.rolling[target]
-            start = rolling.first_batch(block, target) if group.fallback else 1
-            return [replace(rolling.kernel(block, target), min_batch=start)]
+            start = rolling_plans.first_batch(block, rolling, target) if group.fallback else 1
+            return [replace(RollingLayout(block, rolling, target).kernel(), min_batch=start)]
         case "range":
             return [stem_conv.sample_range(call.layer.inputs[0])]
         case "chain":

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bnnrt.core.layers import ceil_div
-from bnnrt.plugins.specialiser.kernels import rolling_block, stem_conv
+from bnnrt.plugins.specialiser.kernels import rolling_plans, stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import resident, waves, widths
 from bnnrt.plugins.specialiser.kernels.split_conv import SplitTile, split
 from bnnrt.plugins.specialiser.kernels.streamed_conv import streamed
@@ -21,7 +21,7 @@ def choose_tiles(schedule: Schedule, choose: Chooser) -> Schedule:
     def tiled(group: Group) -> Group:
         if group.family == "block":
             block = schedule.block(group.calls)
-            group = replace(group, rolling={own: rolling_block.options(block, own)[0] for own in schedule.targets})
+            group = replace(group, rolling={own: rolling_plans.options(block, own)[0] for own in schedule.targets})
         if group.family not in ("product", "pooled_stem"):
             return replace(group, fallback=tuple(map(tiled, group.fallback)))
         problem, pick = schedule.problem(group.calls[0]), choose if group.family == "product" else _under_pool

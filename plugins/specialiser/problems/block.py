@@ -1,28 +1,59 @@
-"""Layers of one size as a rolling block sees them: how far each lags behind the first, and which rows must be kept.
+"""Layers of one size as a rolling block sees them: what each reads of the others, and how far its window reaches.
 
-Rows run over the pixels of a batch, margins included: see plugins/cuda/mainloop/rolling.cuh.
+Rows run over the pixels of a batch: see plugins/cuda/mainloop/rolling.cuh.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from bnnrt.core.layers import UNIT_WINDOW, Layer, round_up
+import numpy as np
+
+from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Port, Slide, ceil_div, round_up
+from bnnrt.core.packing import filters, pack
 from bnnrt.plugins.specialiser.problems.product import Problem
 
-ALIGNMENT = 32  # of lags and rings: the most rows that a warp takes, which then never wrap around
+_EDGE_FLAGS = 15
+_LARGEST_IMAGE = 1 << 22  # pixels
 
 
 class InRing(Problem):
-    """A layer that reads its bits from a ring, in the order of `RingGather`."""
+    """A binary layer that reads its bits from shared memory, in the order of `RingGather`."""
 
     vector = 1
     lanes_along_x = False
+    flat = False
 
     @cached_property
     def axes(self) -> tuple[int, int]:
-        return self.window.y.size, round_up(self.window.x.size * self.input.depth, 4)
+        return self.window.taps, round_up(self.input.depth, 4)
+
+    @cached_property
+    def doubled(self) -> "InRing | None":
+        """The product over the bits and their complement, where that is at most a slice deeper: see bit_ring.cuh."""
+        layer, image = self.layer, self.input
+        balanced = not layer.window.padded or (layer.pad_value == 0 and image.channels % 2 == 0)
+        shallow = self._slices(self.window.taps, round_up(2 * image.depth, 4)) <= self.slices + 1
+        if image.encoding is not Encoding.SIGNS or layer.groups > 1 or not balanced or not shallow:
+            return None
+        signs, both = filters(layer), Port(Encoding.FLAGS, 64 * image.depth, image.height, image.width)
+        weights = np.concatenate([pack(signs > 0), pack(signs < 0)], axis=-1)
+        return InRing(replace(layer, inputs=(both,), weights=weights), self.precision)
+
+
+class Edges(NamedTuple):
+    """`Edges` in plugins/cuda/mainloop/rolling.cuh."""
+
+    length: int
+    before: int
+    after: int
+    shift: int = 0
+
+    @classmethod
+    def of(cls, slide: Slide, length: int) -> "Edges":
+        outputs = slide.outputs(length)
+        before, after = ceil_div(slide.before, slide.stride), outputs - slide._replace(after=0).outputs(length)
+        return cls(outputs, min(before, outputs), min(after, outputs))
 
 
 class Member(NamedTuple):
@@ -45,80 +76,67 @@ class Block:
         return self.layer(0).extent
 
     @property
+    def pixels(self) -> int:
+        return self.extent[0] * self.extent[1]
+
+    @property
     def is_possible(self) -> bool:
-        """Whether all that its members read of one another can be read from rings, and some of that is a stream."""
+        """Whether all that its members read of one another can stay on chip, and some of that is a stream."""
+        writers = [own.input_from for own in self.members if own.input_from is not None]
         inputs = all(_reads_in_place(own.problem.layer) for own in self.members if own.input_from is not None)
+        staged = all(_reads_in_order(own.problem.layer) for own in self.members if own.problem.layer.op.is_binary)
         adding = [own for own in self.members if own.shortcut_from is not None]
         unpooled = not any(self.members[own.shortcut_from or 0].problem.pooled for own in adding)
-        return inputs and bool(adding) and unpooled and all(_adds_in_place(own.problem.layer) for own in adding)
+        streams = bool(adding) and unpooled and all(_adds_in_place(own.problem.layer) for own in adding)
+        flagged = sum(self.edges[1][1:]) <= _EDGE_FLAGS and self.pixels <= _LARGEST_IMAGE
+        return len(set(writers)) == len(writers) and inputs and staged and streams and flagged
 
     @cached_property
-    def margins(self) -> tuple[int, int]:
-        windows = [own.problem.window for own in self.members if own.input_from is not None]
-        above, before = (max((side for own in windows for side in own[axis][3:]), default=0) for axis in (0, 1))
-        return above, before
+    def edges(self) -> tuple[Edges, Edges]:
+        layers = [own.problem.layer for own in self.members if own.problem.layer.op.is_binary]
 
-    @property
-    def pitch(self) -> int:
-        return self.margins[1] + self.extent[1]
+        def along(axis: int) -> Edges:
+            each = (Edges.of(layer.window[axis], layer.inputs[0][2 + axis]) for layer in layers)
+            return Edges(*map(max, zip(Edges(self.extent[axis], 0, 0), *each, strict=True)))
 
-    @property
-    def period(self) -> int:
-        return (self.margins[0] + self.extent[0]) * self.pitch
+        return along(0), along(1)._replace(shift=along(0).before + along(0).after)
 
     @property
     def lead(self) -> int:
-        return self.pitch + 1 if any(own.problem.pooled for own in self.members) else 0
+        """The rows before its own that a pool reads."""
+        return self.extent[1] if any(own.problem.pooled for own in self.members) else 0
 
     def reach(self, index: int) -> tuple[int, int]:
-        """How many rows before its own, and after it, a member's window reads."""
-        y, x = self.layer(index).window
-        return y.before * self.pitch + x.before, y.after * self.pitch + x.after
+        """How many input rows before the one under it, and after that, a member's window reads."""
+        (y, x), width = self.layer(index).window, self.layer(index).inputs[0].width
+        before = y.before * width + x.before
+        return before, (y.size - 1) * y.dilation * width + (x.size - 1) * x.dilation - before
 
-    @cached_property
-    def lags(self) -> list[int]:
-        """The longer reach counts, so that a lag is also the halo on either side of a segment."""
+    def lags(self, strip: int) -> list[int]:
+        """In whole strips. The longer reach counts, so that a lag is also the halo on either side of a segment."""
         lags: list[int] = []
         for index, own in enumerate(self.members):
-            ready = 0 if own.input_from is None else lags[own.input_from] + round_up(max(self.reach(index)), ALIGNMENT)
+            ready = 0 if own.input_from is None else lags[own.input_from] + round_up(max(self.reach(index)), strip)
             lags.append(max([ready, *lags]))
         return lags
 
-    @property
-    def windows(self) -> Iterator[tuple[int, int, int]]:
-        """For the bits on chip: their writer, the rows kept from earlier bands, and the most that a window spans."""
-        for writer in range(len(self.members)):
-            if readers := [index for index, own in enumerate(self.members) if own.input_from == writer]:
-                kept = max(self.lags[index] + self.reach(index)[0] for index in readers) - self.lags[writer]
-                yield writer, kept, max(sum(self.reach(index)) for index in readers)
-
-    @cached_property
-    def streams(self) -> list[tuple[list[int], int]]:
-        """For the values on chip: the members that write over one another's, and the rows kept from earlier bands."""
-        streams: dict[int, list[int]] = {}
-        oldest: dict[int, int] = {}
-        for index, own in enumerate(self.members):
-            needs = [self.lags[reader] for reader, other in enumerate(self.members) if other.shortcut_from == index]
-            if needs := needs + [self.lags[index] + self.lead] * bool(own.problem.pooled):
-                source = own.shortcut_from
-                streams[index] = [
-                    *(streams.pop(source) if source is not None and self._overwrites(index) else ()),
-                    index,
-                ]
-                oldest[index] = max(needs)
-        return [(writers, oldest[last] - self.lags[writers[0]]) for last, writers in streams.items()]
-
-    def _overwrites(self, index: int) -> bool:
-        """Whether a member is the last to read its shortcut, and each lane writes just what it read."""
-        source, layer = self.members[index].shortcut_from, self.layer(index)
-        if source is None or any(own.shortcut_from == source for own in self.members[index + 1 :]):
-            return False
-        return layer.shortcut is not None and layer.shortcut[:3] == (layer.values, 0, layer.channels)
+    def rows_under(self, index: int, band: int) -> int:
+        """The most input rows that lie under a band of a member's own."""
+        layer, (height, width) = self.layer(index), self.extent
+        image, line, x = np.unravel_index(np.arange(self.pixels + band), (band + 2, height, width))
+        (down, along), source = layer.window, layer.inputs[0]
+        under = (image * source.height + line * down.stride) * source.width + x * along.stride
+        return int((under[band - 1 :] - under[: 1 - band]).max()) + 1
 
 
 def _reads_in_place(layer: Layer) -> bool:
-    contiguous = layer.window.x.dilation == 1 or layer.inputs[0].depth % 4 == 0
-    return layer.op.is_binary and contiguous and all(own.stride == 1 and own.outputs(1) == 1 for own in layer.window)
+    return layer.op.is_binary and all(own.stride == 1 and own.outputs(1) == 1 for own in layer.window)
+
+
+def _reads_in_order(layer: Layer) -> bool:
+    """Whether later windows lie over later input rows, which very wide padding would upset."""
+    (height, width), (y, x), image = layer.extent, layer.window, layer.inputs[0]
+    return (height - 1) * y.stride < image.height and (width - 1) * x.stride < image.width
 
 
 def _adds_in_place(layer: Layer) -> bool:

@@ -76,9 +76,15 @@ def offsets(problem: Problem, math: Math) -> Array:
         table -= image.encoding.gain * image.encoding.planes * minus.sum((1, 2))
     if math is Math.XOR_BITS:
         table += image.encoding.gain * image.encoding.planes * plus.sum((1, 2))
+    return less_thresholds(problem, table)
+
+
+def less_thresholds(problem: Problem, table: Array) -> Array:
+    """Offsets for each channel, as a kernel adds them."""
+    layer = problem.layer
     never = layer.fan_in + 1
     if problem.integer_sign:
-        table -= np.ceil(np.nan_to_num(layer.table[0], nan=never)).clip(-layer.fan_in, never).astype(np.int64)
+        table = table - np.ceil(np.nan_to_num(layer.table[0], nan=never)).clip(-layer.fan_in, never).astype(np.int64)
     # A padding column sums -gain * pop(a) <= 0 in the kernel, so its bit stays clear.
     return np.pad(table, [(0, 0), (0, problem.columns - layer.channels)], constant_values=-1).astype(np.int32)
 

@@ -1,0 +1,150 @@
+// The bits that a layer of a rolling block reads, in shared memory.
+//
+// Each 16-byte chunk of a pixel lies in a plane of its own, with the rows in order, so that ldmatrix reads eight rows
+// at once and a tap is a constant distance away. A tap outside the image reads the start of the plane, which holds
+// padding, from the same banks that it would have used.
+//
+// A shallow layer's bits are `doubled`: they are followed by their complement, and its filters likewise. Its product
+// then counts the signs that agree, and padding of alternate bits agrees with just half of any filter's, so its sums
+// need no term for the row or the border class.
+#pragma once
+
+#include "mainloop/rolling.cuh"
+#include "ptx/copy.cuh"
+
+// Row u is at u % rows. The last `before` are repeated ahead of them and the first `after` behind, so that no window
+// wraps around. Bits from global memory are instead staged anew for each band.
+struct Ring {
+  static constexpr int kPaddingBytes = 256;
+  int offset = 0, rows = 0, before = 0, after = 0, depth = 0;
+  bool doubled = false, staged = false;
+
+  constexpr bool present() const { return rows > 0; }
+  constexpr int chunks() const { return ceil_div(depth << doubled, 4); }
+  constexpr int plane_bytes() const { return kPaddingBytes + ceil_div(before + rows + after, 8) * 128; }
+  constexpr int place(u32 index, u32 word) const {
+    return offset + kPaddingBytes + word / 4 * plane_bytes() + index * 16 + word % 4 * 4;
+  }
+};
+
+template <Ring kRing>
+__forceinline__ void fill_with_padding(char* crew, int thread, int threads) {
+  constexpr Ring kCopy = kRing;
+  constexpr u32 kWord = kCopy.doubled ? 0x55555555 : 0;
+  for (int i = thread; i < kCopy.chunks() * kCopy.plane_bytes() / 16; i += threads)
+    reinterpret_cast<uint4*>(crew + kCopy.offset)[i] = {kWord, kWord, kWord, kWord};
+}
+
+// Writes some adjacent words of one row, in every block of the cluster.
+template <Ring kRing, int Cluster, int Words>
+__forceinline__ void write_to_ring(char* crew, int place, u32 word, const u32* bits) {
+  constexpr Ring kCopy = kRing;
+  const int repeat = place < kCopy.after ? kCopy.rows : place >= kCopy.rows - kCopy.before ? -kCopy.rows : 0;
+#pragma unroll
+  for (int part = 0; part <= kCopy.doubled; ++part) {
+    u32 own[Words];
+    for (int i = 0; i < Words; ++i) own[i] = part ? ~bits[i] : bits[i];
+    const u32 to = shared_address(crew) + kCopy.place(kCopy.before + place, part * kCopy.depth + word);
+    store_in_cluster<Cluster>(to, own);
+    if (kCopy.before + kCopy.after > 0 && repeat) store_in_cluster<Cluster>(to + 16 * repeat, own);
+  }
+}
+
+// A layer's input rows, for a band of its own.
+template <RollingTile Tile, class Layer>
+class StagedRows {
+  static constexpr Ring kRing = Layer::input_ring;
+  static constexpr Port kInput = Layer::input;
+  static constexpr int kWords = gcd(4, kRing.depth), kPieces = kRing.depth / kWords, kThreads = 128 * Tile::teams;
+  static constexpr int kStrideY = Layer::window.y.stride, kStrideX = Layer::window.x.stride;
+
+ public:
+  // The input row that a window would start at, but for its padding.
+  static __forceinline__ int under(int row) {
+    if (kStrideY * kStrideX == 1 && kInput.height == Layer::height && kInput.width == Layer::width) return row;
+    const auto [image, y, x] = BatchRows<Tile>::site_of(row);
+    return (image * kInput.height + y * kStrideY) * kInput.width + x * kStrideX;
+  }
+
+  static __forceinline__ void request(const Arguments<1>& arguments, const Turn<Tile>& turn, int band) {
+    const int first = under(band) - kRing.before;
+    for_each_piece(turn, [&](char* to, int index, int word) BNNRT_INLINE {
+      if (const u32 row = first + index; row < arguments.batch * kInput.height * kInput.width)
+        copy_soon<4 * kWords>(to, arguments.inputs[0] + (i64(row) * kRing.depth + word) * 4);
+    });
+  }
+
+  // By the same threads, once their copies have arrived.
+  static __forceinline__ void complete(const Turn<Tile>& turn) {
+    constexpr Ring kCopy = kRing;
+    if constexpr (kCopy.doubled)
+      for_each_piece(turn, [&](char* from, int index, int word) BNNRT_INLINE {
+        u32 bits[kWords];
+        load<4 * kWords>(bits, shared_address(from));
+        for (u32& own : bits) own = ~own;
+        store_in_cluster<1>(shared_address(turn.memory) + kCopy.place(index, kCopy.depth + word), bits);
+      });
+  }
+
+ private:
+  static __forceinline__ void for_each_piece(const Turn<Tile>& turn, auto body) {
+    constexpr Ring kCopy = kRing;
+    constexpr int kCount = (kCopy.before + kCopy.rows + kCopy.after) * kPieces;
+#pragma unroll 4
+    for (int first = 0; first < kCount; first += kThreads)
+      if (const u32 piece = first + turn.thread; first + kThreads <= kCount || piece < kCount)
+        body(turn.memory + kCopy.place(piece / kPieces, piece % kPieces * kWords), piece / kPieces, piece % kPieces * kWords);
+  }
+};
+
+// One tile's left operand. K runs over the taps, and a pixel's chunks. Half of the lanes point ldmatrix at the first
+// chunk of a slice, and half at the second.
+template <RollingTile Tile, class Layer>
+class RingGather {
+  static constexpr Ring kRing = Layer::input_ring;
+  static constexpr Window kWindow = Layer::window;
+  static constexpr int kChunks = kWindow.area() * kRing.chunks();
+
+  struct Chunk {
+    int plane, distance;  // in bytes
+    u32 losing;           // see Edges
+
+    static constexpr Chunk at(int index) {
+      const int own = least(index, kChunks - 1), tap = own / kRing.chunks();
+      const int line = tap / kWindow.x.size, column = tap % kWindow.x.size;
+      const u32 losing = Tile::edges_y.losing(kWindow.y, line, Layer::input.height) |
+                         Tile::edges_x.losing(kWindow.x, column, Layer::input.width);
+      return {own % kRing.chunks() * kRing.plane_bytes(),
+              16 * (line * kWindow.y.dilation * Layer::input.width + column * kWindow.x.dilation),
+              index < kChunks || kRing.doubled ? losing : kEveryPixel};
+    }
+  };
+
+ public:
+  static constexpr int kSlices = ceil_div(kChunks, 2);
+
+  RingGather() = default;
+  __forceinline__ RingGather(const Turn<Tile>& turn, const Strip<Tile>& strip, int tile)
+      : padding_(shared_address(turn.memory) + kRing.offset) {
+    using Staged = StagedRows<Tile, Layer>;
+    const int pixel = strip.pixel(2 * tile + threadIdx.x / 8 % 2, threadIdx.x % 8);
+    const u32 index = kRing.staged ? Staged::under(strip.row + pixel) - Staged::under(turn.band - Layer::lag)
+                                   : u32(strip.row - turn.segment.first + Tile::lag) % kRing.rows + pixel;
+    corner_ = padding_ + Ring::kPaddingBytes + 16 * index;
+    edges_ = (kWindow.padded() ? pure_shuffle(strip.edges, pixel) : kEveryPixel) << 16 * second();
+  }
+
+  template <int Slice>
+  __forceinline__ void fetch(u32 (&a)[4]) const {
+    constexpr Chunk kFirst = Chunk::at(2 * Slice), kSecond = Chunk::at(2 * Slice + 1);
+    constexpr u32 kLosing = kFirst.losing | kSecond.losing << 16;
+    const u32 own = corner_ + second() * (kSecond.plane + kSecond.distance - kFirst.plane - kFirst.distance);
+    const u32 padding = padding_ + own % 128 - kFirst.distance / 128 * 128;
+    load_matrices(a, (edges_ & kLosing ? padding : own) + kFirst.plane + kFirst.distance);
+  }
+
+ private:
+  static u32 second() { return threadIdx.x % 32 / 16; }
+
+  u32 padding_, corner_, edges_;
+};
