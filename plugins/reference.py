@@ -52,7 +52,9 @@ def _core(layer: Layer, image: Array) -> Array:
     if layer.weights is None:
         return _pool(image, layer.window, layer.reduce)
     weights = filters(layer).astype(np.float64).reshape(layer.groups, layer.channels // layer.groups, -1)
-    patches = np.stack(list(_taps(image.astype(np.float64), layer.window, layer.pad_value)), axis=-2)
+    image = image.astype(np.float64) - (0 if layer.zero_points is None else layer.zero_points)
+    fill = layer.pad_value if layer.fills is None else layer.fills
+    patches = np.stack(list(_taps(image, layer.window, fill)), axis=-2)
     sums = [
         group.reshape(-1, layer.fan_in) @ weights[index].T
         for index, group in enumerate(np.split(patches, layer.groups, axis=-1))
@@ -72,10 +74,12 @@ def _pool(image: Array, window: Window, reduce: Reduce) -> Array:
     return total / sum(_taps(np.ones_like(image), window, reduce is Reduce.MEAN), np.float32(0))
 
 
-def _taps(image: Array, window: Window, fill: float) -> Iterator[Array]:
+def _taps(image: Array, window: Window, fill: float | Array) -> Iterator[Array]:
     """For each tap of the window, row by row, what it sees at every output pixel."""
     y, x = window
     height, width = window.outputs(*image.shape[1:3])
-    padded = np.pad(image, [(0, 0), (y.before, y.after), (x.before, x.after), (0, 0)], constant_values=fill)
+    sides = [(0, 0), (y.before, y.after), (x.before, x.after), (0, 0)]
+    inside = np.pad(np.ones_like(image[:1, ..., :1], bool), sides)
+    padded = np.where(inside, np.pad(image, sides), np.asarray(fill, image.dtype))
     for row, column in np.ndindex(y.size, x.size):
         yield padded[:, row * y.dilation :: y.stride, column * x.dilation :: x.stride][:, :height, :width]

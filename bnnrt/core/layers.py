@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 MAX_INPUTS = 32
+MAX_ZERO_POINT = 1024  # in size, so that a half holds any pixel less a whole zero point
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -61,10 +62,11 @@ class Encoding(enum.IntEnum):
     SIGNS = 2  # −1, +1
     FLAGS = 3  # 0, 1
     TERNARY = 4  # −1, 0, +1
+    UINT8 = 5  # an image from the host, which no layer writes
 
     @property
     def packed(self) -> bool:
-        return self >= Encoding.SIGNS
+        return self in (Encoding.SIGNS, Encoding.FLAGS, Encoding.TERNARY)
 
     @property
     def planes(self) -> int:
@@ -80,7 +82,7 @@ class Encoding(enum.IntEnum):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.int32 if self.packed else np.float16 if self is Encoding.FLOAT16 else np.float32)
+        return np.dtype("int32" if self.packed else self.name.lower())
 
 
 class Port(NamedTuple):
@@ -98,7 +100,7 @@ class Port(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """Stored elements for each pixel: floats, or the words of all planes."""
+        """Stored elements for each pixel: numbers, or the words of all planes."""
         return self.encoding.planes * ceil_div(self.channels, 32) if self.encoding.packed else self.channels
 
     @property
@@ -209,6 +211,10 @@ class Layer:
     weights: Array | None = field(default=None, compare=False, repr=False)
     # float32 [rows, channels], the steps' parameters in order
     table: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32), compare=False, repr=False)
+    # float32 [input channels], of a DirectConv on uint8: what it takes from each pixel before it pads and multiplies
+    zero_points: Array | None = field(default=None, compare=False, repr=False)
+    # The specialiser's own, which no model stores: float16 [input channels], what that layer pads with in place of zero
+    fills: Array | None = field(default=None, compare=False, repr=False)
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -230,6 +236,10 @@ class Layer:
     @property
     def fan_in(self) -> int:
         return self.window.taps * self.inputs[0].channels // self.groups
+
+    @property
+    def reads_uint8(self) -> bool:
+        return any(port.encoding is Encoding.UINT8 for port in self.inputs)
 
     def rows(self, step: Step) -> int:
         """How many rows of the table a step takes. SIGN has a threshold for each plane, `below` and `invert`."""

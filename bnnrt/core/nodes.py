@@ -7,10 +7,23 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.layers import Array, Encoding, Form, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
+from bnnrt.core.layers import (
+    MAX_ZERO_POINT,
+    Array,
+    Encoding,
+    Form,
+    Layer,
+    Op,
+    Port,
+    Reduce,
+    Shortcut,
+    Slide,
+    Step,
+    Window,
+)
 
 DOMAIN = "bnnrt"
-VERSION = 1
+VERSION = 2  # the newest
 FUSED_LAYERS = "FusedLayers"
 INDEPENDENT_ROWS_KEY = "bnnrt.independent_rows"  # metadata: "1" if a batch may be run in slices
 _SQUEEZE = "with batch"
@@ -22,6 +35,12 @@ def is_portable(node: ir.Node) -> bool:
 
 def is_compiled(node: ir.Node) -> bool:
     return node.domain == DOMAIN and "program" in node.attributes
+
+
+def version(graph: ir.Graph) -> int:
+    """The oldest version of the domain that has all that the graph's portable nodes use."""
+    encodings = (node.attributes.get_ints("inputs", [])[::5] for node in graph if is_portable(node))
+    return 2 if any(Encoding.UINT8 in own for own in encodings) else 1
 
 
 def host_ops(graph: ir.Graph) -> dict[str, int]:
@@ -74,7 +93,7 @@ def to_node(
     """A node for the layer. Its constants join `graph`; placing the node is up to the caller."""
     constants = [
         initializer(graph, f"{name}.{role}", array)
-        for role, array in (("weights", layer.weights), ("table", layer.table))
+        for role, array in (("weights", layer.weights), ("zero_points", layer.zero_points), ("table", layer.table))
         if array is not None and array.size
     ]
     return ir.Node(DOMAIN, layer.op.value, [*operands, *constants], attributes(layer), outputs=results, name=name)
@@ -129,6 +148,7 @@ def _parse(node: ir.Node) -> Layer:
         for value in node.inputs[len(inputs) // 5 + bool(added) :]
     ]
     weights = constants.pop(0) if op.has_weights else None
+    zero_points = constants.pop(0) if op is Op.DIRECT_CONV and inputs[0] == Encoding.UINT8 else None
     layer = Layer(
         op,
         tuple(port(inputs[first : first + 5]) for first in range(0, len(inputs), 5)),
@@ -146,7 +166,9 @@ def _parse(node: ir.Node) -> Layer:
         Form(node.attributes.get_string("form", "")) if op is Op.WINOGRAD_CONV else None,
         weights,
         constants[0] if constants else np.zeros((0, channels), np.float32),
+        zero_points,
     )
+    _check_uint8(layer)
     if layer.table.shape != (sum(map(layer.rows, layer.steps)), channels):
         raise ValueError(f"its table has the shape {layer.table.shape}")
     if max(layer.steps, default=0) > Step.SIGN:
@@ -159,3 +181,16 @@ def _parse(node: ir.Node) -> Layer:
         if weights.shape != (channels, layer.window.y.size, layer.window.x.size, depth):
             raise ValueError(f"its weights have the shape {weights.shape}")
     return layer
+
+
+def _check_uint8(layer: Layer) -> None:
+    others = layer.operands[len(layer.inputs) :] + layer.results
+    if any(port.encoding is Encoding.UINT8 for port in others):
+        raise ValueError("only a data input may be uint8")
+    if (zeros := layer.zero_points) is None:
+        if layer.reads_uint8 and layer.op.has_weights:
+            raise ValueError("its input is uint8")
+    elif zeros.dtype != np.float32 or zeros.shape != (layer.inputs[0].channels,):
+        raise ValueError(f"its zero points are {zeros.dtype}{list(zeros.shape)}")
+    elif not (np.abs(zeros) <= MAX_ZERO_POINT).all():
+        raise ValueError(f"a zero point is not within ±{MAX_ZERO_POINT}")

@@ -85,8 +85,8 @@ def time_program(program: Program, constants: Array, batch: int) -> float:
     rig, rng = _Rig(program, constants, batch), np.random.default_rng(0)
     for buffer, tensor in zip(rig.inputs, program.inputs, strict=True):
         count = min(buffer.nbytes, _NOISE_BYTES) // tensor.dtype.itemsize
-        if tensor.dtype.kind == "i":
-            rig.stream.tile(buffer, rng.integers(1 << 32, size=count, dtype=np.uint32))
+        if tensor.dtype.kind != "f":
+            rig.stream.tile(buffer, rng.integers(256, size=count * tensor.dtype.itemsize, dtype=np.uint8))
         else:
             rig.stream.tile(buffer, rng.normal(size=count).astype(tensor.dtype))
     graph = cuda.Graph(rig.stream, lambda: rig.enqueue(_REPEATS))

@@ -53,7 +53,7 @@ enum class Unit { kWarpgroup, kWarp, kTuring };  // sm_90a; sm_80 and later; sm_
 
 BNNRT_CONCEPT(BlockShape, Its::threads, Its::unit, Its::shared_bytes, Its::blocks_per_sm, Its::cluster);
 
-enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kAbsent };
+enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kUint8, kAbsent };
 enum class Reduce { kMax, kMean, kMeanInside };
 enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kAffine, kRound, kEnd };
 
@@ -63,14 +63,15 @@ struct Port {
   bool channels_last = true;
 
   constexpr bool present() const { return encoding != Encoding::kAbsent; }
-  constexpr bool packed() const { return encoding >= Encoding::kSigns; }
+  constexpr bool packed() const { return encoding >= Encoding::kSigns && !uint8(); }
+  constexpr bool uint8() const { return encoding == Encoding::kUint8; }
   constexpr bool half() const { return encoding == Encoding::kFloat16; }
   constexpr int planes() const { return encoding == Encoding::kTernary ? 2 : 1; }
   constexpr int low() const { return encoding == Encoding::kFlags ? 0 : -1; }
   constexpr int gain() const { return encoding == Encoding::kSigns ? 2 : 1; }
   constexpr int words() const { return ceil_div(channels, 32); }  // of one plane
   constexpr int depth() const { return packed() ? planes() * words() : channels; }
-  constexpr int element_bytes() const { return half() ? 2 : 4; }
+  constexpr int element_bytes() const { return uint8() ? 1 : half() ? 2 : 4; }
   constexpr i64 bytes() const { return i64(height) * width * depth() * element_bytes(); }
   constexpr bool contains(int y, int x) const { return u32(y) < u32(height) && u32(x) < u32(width); }
 

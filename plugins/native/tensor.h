@@ -12,7 +12,11 @@ inline constexpr const char* kDomain = "bnnrt";
 inline constexpr const char* kOps[] = {"BinaryFC",   "BinaryConv", "DirectConv", "WinogradConv",  "PackBits",
                                        "UnpackBits", "Pointwise",  "RowSoftmax", "RowLogSoftmax", "FusedLayers"};
 
-enum class Element : int32_t { kFloat32 = 1, kInt32 = 6, kFloat16 = 10 };  // ONNX's numbers
+enum class Element : int32_t { kFloat32 = 1, kUint8 = 2, kInt32 = 6, kFloat16 = 10 };  // ONNX's numbers
+
+constexpr int element_bytes(Element element) {
+  return element == Element::kUint8 ? 1 : element == Element::kFloat16 ? 2 : 4;
+}
 
 struct TensorType {
   Element element;

@@ -14,6 +14,7 @@ from bnnrt.plugins.specialiser.passes import (
     forms,
     halves,
     memory,
+    pixels,
     pools,
     shortcuts,
     siblings,
@@ -32,7 +33,7 @@ Types = Mapping[Hashable, TensorType]
 
 def passes(choose: tiles.Chooser = tiles.choose, merge: bool = True) -> list[Pass]:
     """Layers are merged before they get their launches, since that makes neighbours of those on either side."""
-    rewriting = [halves.compute_in_halves, stems.normalise_stems]
+    rewriting = [halves.compute_in_halves, pixels.centre_pixels, stems.normalise_stems]
     merging = [siblings.merge_siblings, shortcuts.store_shortcuts_pooled] if merge else []
     fusing = [pools.fuse_pools, towers.fuse_transforms, blocks.fuse_blocks, chains.chain_small_layers] if merge else []
     placing: list[Pass] = [partial(tiles.choose_tiles, choose=choose), memory.place_memory]

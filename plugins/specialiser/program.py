@@ -15,7 +15,7 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array, Port, round_up
 
 MAGIC = b"BNRT"
-VERSION = 1
+VERSION = 2  # the newest
 
 _Item = TypeVar("_Item")
 
@@ -86,6 +86,11 @@ class Program:
     max_batch: int
     targets: tuple[Code, ...]
 
+    @property
+    def version(self) -> int:
+        """The oldest that holds it."""
+        return 2 if any(tensor.dtype == np.uint8 for tensor in self.inputs) else 1
+
     def workspace_bytes(self, batch: int) -> int:
         return round_up(batch, 8) * self.workspace_per_sample
 
@@ -108,7 +113,7 @@ class Program:
 
         sizes = fields("qqi", self.constant_words, self.workspace_per_sample, self.max_batch)
         body = each(self.inputs, tensor) + each(self.outputs, tensor) + sizes + each(self.targets, code)
-        return np.frombuffer(MAGIC + fields("iI", VERSION, zlib.crc32(body)) + body, np.int32)
+        return np.frombuffer(MAGIC + fields("iI", self.version, zlib.crc32(body)) + body, np.int32)
 
     @classmethod
     def decode(cls, words: Array) -> "Program":
@@ -139,9 +144,9 @@ class Program:
         if len(data) < 16 or data[:4] != MAGIC:
             raise BnnrtError("attribute 'program' is not a bnnrt program")
         version, checksum = fields("4xiI")
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise BnnrtError(
-                f"the program has format version {version} and this release reads {VERSION}: upgrade bnnrt"
+                f"the program has format version {version} and this release reads up to {VERSION}: upgrade bnnrt"
             )
         if checksum != zlib.crc32(data[position:]):
             raise BnnrtError("the program is damaged or truncated: its checksum is wrong")

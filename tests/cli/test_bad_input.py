@@ -230,9 +230,9 @@ def test_a_conversion_is_not_saved_over_its_source(tmp_path):
 
 def test_ops_of_a_newer_version(cli):
     model = bnnrt.convert(EXAMPLE, verify=False).model
-    next(own for own in model.opset_import if own.domain == "bnnrt").version = 2
+    next(own for own in model.opset_import if own.domain == "bnnrt").version = 3
     onnx.save(model, "newer.onnx")
-    cli.refuses("format version 2", "inspect", "newer.onnx")
+    cli.refuses("format version 3", "inspect", "newer.onnx")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from bnnrt.plugins.specialiser.target import Precision, Target
 from support import ROOT
 from support.layer_cases import CASES
 
-EDGES = [0, 1, 2, 3, -1, 7, 31, 32, 33, 255, 65535, 65536, 2**24, 2**24 + 1, 2**30, 2**31 - 1, -(2**31)]
+EDGES = [0, 1, 2, 3, 5, -1, 7, 31, 32, 33, 255, 65535, 65536, 2**24, 2**24 + 1, 2**30, 2**31 - 1, -(2**31)]
 
 
 def mutated(fields, rng, edges):
@@ -27,10 +27,14 @@ def mutated(fields, rng, edges):
 
 
 def programs(rng):
-    program, _ = assemble_alone(CASES["conv-overlapping-pool"], Target(89), Precision.EXACT)
+    for name in ("conv-overlapping-pool", "uint8"):  # of versions 1 and 2
+        yield from mutations_of(assemble_alone(CASES[name], Target(89), Precision.EXACT)[0], rng)
+
+
+def mutations_of(program, rng):
     short = tuple(code._replace(cubins=tuple(cubin[:5] for cubin in code.cubins)) for code in program.targets)
     words = replace(program, targets=short).encode().tolist()
-    for index in range(20_000):
+    for index in range(10_000):
         own = np.array(mutated(words, rng, EDGES) if index else words).astype(np.int32)
         if len(own) > 2 and index % 10 != 9:  # most get past the checksum
             own.view(np.uint32)[2] = zlib.crc32(own[3:])

@@ -43,7 +43,7 @@ def with_short_weights():
     [
         ("damaged or truncated", lambda: with_program(lambda words: words[:-7])),
         ("damaged or truncated", lambda: with_program(lambda words: words ^ (np.arange(words.size) == 999))),
-        ("format version 2", lambda: with_program(lambda words: words + (np.arange(words.size) == 1))),
+        ("format version 3", lambda: with_program(lambda words: np.r_[words[:1], np.int32(3), words[2:]])),
         ("the weights are not", with_short_weights),
         ("bnnrt compile --arch", lambda: compiled(80 if cuda.gpu().sm != 80 else 89)),
         ("no GPU code yet", lambda: model_of(LAYER)),

@@ -1,13 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.layers import Op, Port
+from bnnrt.core.layers import Form, Op, Port
 from bnnrt.core.library import cpu_kernels
 from bnnrt.plugins import reference
 from bnnrt.runtimes.ort import CpuModel
-from support.layer_cases import CASES, F16, F32, assert_same, make, model_of, operands_of, run
+from support.layer_cases import CASES, F16, F32, U8, assert_same, make, model_of, operands_of, run
 
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
@@ -32,7 +34,7 @@ def test_matches_the_reference(name, instruction_set):
 def test_a_node_reads_back_as_its_layer(name):
     layer, read = CASES[name], nodes.to_layer(model_of(CASES[name]).graph[0])
     assert read == layer
-    assert_same([read.weights, read.table], [layer.weights, layer.table])  # which a layer's equality leaves out
+    assert_same(*([own.weights, own.table, own.zero_points] for own in (read, layer)))  # which equality leaves out
 
 
 def test_an_empty_batch_gives_empty_results():
@@ -74,4 +76,25 @@ def test_a_damaged_node_is_refused(attribute, fields, complaint):
     attributes = model.graph[0].attributes
     attributes[attribute] = type(attributes[attribute])(attribute, attributes[attribute].type, fields)
     with pytest.raises(BnnrtError, match=complaint):
+        CpuModel(model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"zero_points": None},
+        {"zero_points": np.zeros(4, np.float32)},
+        {"zero_points": np.zeros(3, np.int32)},
+        {"zero_points": np.float32([0, 1025, 0])},
+        {"zero_points": np.float32([0, np.nan, 0])},
+        {"values": Port(U8, 40, 9, 7)},
+        {"op": Op.WINOGRAD_CONV, "form": Form.F2X2, "zero_points": None},
+        {"op": Op.BINARY_CONV, "zero_points": None},
+    ],
+)
+def test_both_parsers_refuse_a_damaged_layer_on_uint8(change):
+    model = model_of(replace(CASES["uint8"], **change))
+    with pytest.raises(BnnrtError, match="is not a valid"):
+        nodes.to_layer(model.graph[0])
+    with pytest.raises(BnnrtError, match=r"zero point|wrong number of inputs|'values' does not match|wrong kind"):
         CpuModel(model)

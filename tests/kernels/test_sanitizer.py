@@ -11,6 +11,7 @@ import pytest
 
 from bnnrt.core.layers import Form, Port, Step
 from bnnrt.plugins.specialiser.assemble import assemble_alone
+from bnnrt.plugins.specialiser.kernels.narrow_pixels import taking_halves
 from bnnrt.plugins.specialiser.kernels.rolling_block import Rolling
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
@@ -18,8 +19,8 @@ from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
 from support import ROOT
 from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row
-from support.layer_cases import CASES, F16, F32, operands_of, planar, square
-from support.runs import SPLIT_STEM, perceptron, pooled_stem, residual_block, winograd
+from support.layer_cases import CASES, F16, F32, U8, operands_of, planar, square
+from support.runs import SPLIT_STEM, block_on_pixels, perceptron, pooled_pixels, pooled_stem, residual_block, winograd
 
 
 def merged(layers, precision):
@@ -53,6 +54,17 @@ def blocks():
             yield calls[0].layer, assembled(calls, here(), precision).compiled()
 
 
+def uint8_images():
+    for name in ("uint8", "uint8-lopsided", "uint8-fc", "uint8-stem", "uint8-stem-planar", "pointwise-uint8"):
+        yield CASES[name], assemble_alone(CASES[name], here(), Precision.EXACT)
+    yield merged(pooled_pixels(Port(U8, 3, 21, 20), 40, square(7, 2, 3)), Precision.FP16)
+    calls = block_on_pixels(Port(U8, 3, 9, 13), F32)
+    with mock.patch.object(Rolling, "first_batch", return_value=1):
+        yield calls[0].layer, assembled(calls, here(), Precision.EXACT).compiled()
+    program, constants = assemble_alone(layer := CASES["uint8"], here(), Precision.EXACT)
+    yield replace(layer, inputs=(layer.inputs[0]._replace(encoding=F16),)), (taking_halves(program, 0), constants)
+
+
 def winograd_forms(precision):
     image = Port(F16, 21, 6, 9)
     for form in Form:
@@ -68,6 +80,7 @@ FAMILIES = {
     "direct": lambda: products("direct-7x7", "direct-1x1"),
     "stems": stems,
     "blocks": blocks,
+    "uint8": uint8_images,
     "small": small_kernels,
     "many-samples": lambda: [merged(perceptron((70, 130, 9)), Precision.EXACT)],
     "winograd-exact": lambda: winograd_forms(Precision.EXACT),

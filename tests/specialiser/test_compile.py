@@ -16,6 +16,7 @@ from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import assemble
 from bnnrt.plugins.specialiser.kernels.resident_conv import resident, widths
 from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.passes.pixels import centred
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.schedule import Call
@@ -137,10 +138,10 @@ def early_overwrites(listing):
                 yield f"{op} {operands}"
 
 
-@pytest.mark.parametrize("name", ["conv-256-channels", "conv-512-channels", "direct-7x7", "direct-1x1"])
+@pytest.mark.parametrize("name", ["conv-256-channels", "conv-512-channels", "direct-7x7", "direct-1x1", "uint8-7x7"])
 def test_overlapped_stages_leave_the_products_registers_alone(name, tmp_path):
     """Nothing in the source can promise this, and a breach shows on the GPU only now and then."""
-    target, problem = Target.parse("sm_90"), Problem(CASES[name], Precision.EXACT)
+    target, problem = Target.parse("sm_90"), Problem(centred(CASES[name]), Precision.EXACT)
     for columns in widths(problem, target)[:2]:
         tile = replace(resident(problem, target, columns), overlap=True)
         (cubin,) = nvrtc.cubins([tile.kernel(problem, target).source], target).values()

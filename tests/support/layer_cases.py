@@ -13,7 +13,7 @@ from bnnrt.core import nodes
 from bnnrt.core.layers import UNIT_WINDOW, Encoding, Form, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
 from bnnrt.core.packing import encode, pack
 
-F32, F16, SIGNS, FLAGS, TERNARY = Encoding
+F32, F16, SIGNS, FLAGS, TERNARY, U8 = Encoding
 SIGN, AFFINE = (Step.SIGN,), (Step.SCALE, Step.SHIFT)
 EVERY_STEP = (*AFFINE, Step.SHORTCUT, Step.PRELU, Step.SIGN, Step.FLOOR, Step.CEILING)
 
@@ -64,6 +64,15 @@ def dense(image, channels, op=Op.BINARY_FC, **options):
 
 def direct(image, channels, window, **options):
     return make(Op.DIRECT_CONV, image, channels, window, **options)
+
+
+def on_pixels(image, channels, window, fractions=True, **options):
+    """A shift for the `fractions` of its zero points joins the layer's own on a GPU, and so rounds differently."""
+    rng = np.random.default_rng(image.channels)
+    zeros = rng.integers(100, 140, image.channels) + fractions * rng.integers(1, 8, image.channels) / 8
+    layer = direct(image, channels, window, zero_points=zeros.astype(np.float32), **options)
+    table = [np.vstack([64 * own[:-2], own[-2:]]) if step is Step.SIGN else own for step, own in layer.epilogue()]
+    return replace(layer, table=np.vstack([layer.table[:0], *table]))
 
 
 def planar(channels, height, width, encoding=F32):
@@ -131,6 +140,18 @@ CASES = {
     "direct-1x1-planar": direct(planar(20, 5, 5), 8, UNIT_WINDOW, steps=(), values=F32, channels_last=False),
     "direct-fc": dense(planar(2, 5, 7), 10, Op.DIRECT_CONV, float_weights=True, steps=AFFINE, values=F32),
     "direct-fc-deep": dense(Port(F32, 2048), 70, Op.DIRECT_CONV),
+    "uint8": on_pixels(Port(U8, 3, 9, 7), 40, SAME, float_weights=True),
+    "uint8-planar": on_pixels(planar(3, 7, 9, U8), 128, SAME, pool=square(2, 2)),
+    "uint8-grey": on_pixels(planar(1, 10, 11, U8), 20, square(5), float_weights=True, bits=TERNARY, values=F32),
+    "uint8-rgba": on_pixels(Port(U8, 4, 6, 6), 33, SAME, False, float_weights=True, steps=EVERY_STEP, values=F16),
+    "uint8-lopsided": on_pixels(Port(U8, 5, 7, 12), 24, LOPSIDED, float_weights=True, steps=(), values=F32),
+    "uint8-20-channels": on_pixels(Port(U8, 20, 5, 4), 24, square(3, 2, 1), steps=(), values=F32),
+    "uint8-7x7": on_pixels(Port(U8, 3, 17, 19), 64, square(7, 2, 3), float_weights=True, steps=(), values=F32),
+    "uint8-stem": on_pixels(Port(U8, 3, 37, 28), 70, square(7, 2, 3), float_weights=True, values=F32),
+    "uint8-stem-planar": on_pixels(planar(3, 24, 24, U8), 64, square(11, 4, 5), pool=square(2, 2)),
+    "uint8-stem-valid": on_pixels(Port(U8, 4, 11, 16), 24, square(3, 2), float_weights=True, steps=(), values=F16),
+    "uint8-fc": on_pixels(planar(3, 5, 7, U8), 10, Window(Slide(5), Slide(7)), float_weights=True, values=F32),
+    "uint8-fc-deep": on_pixels(Port(U8, 784), 70, UNIT_WINDOW),
     "winograd": make(  # this form's matrices are dyadic, so its sums are exact too
         Op.WINOGRAD_CONV, Port(F32, 20, 5, 6), 40, SAME, float_weights=True, steps=AFFINE, values=F32, form=Form.F2X2
     ),
@@ -138,6 +159,8 @@ CASES = {
     "pack-planar": make(Op.PACK_BITS, planar(37, 5, 3, F16), bits=TERNARY),
     "pack-pooled": make(Op.PACK_BITS, planar(16, 6, 6), pool=square(2, 2)),
     "pack-concatenated": make(Op.PACK_BITS, (Port(F32, 16, 3, 3), planar(5, 3, 3), Port(F16, 24, 3, 3))),
+    "pack-uint8": make(Op.PACK_BITS, Port(U8, 784), steps=(Step.SCALE, Step.SIGN)),
+    "pointwise-uint8": make(Op.POINTWISE, (Port(U8, 8, 5, 3), planar(3, 5, 3, U8)), steps=AFFINE, values=F32),
     "unpack": make(Op.UNPACK_BITS, Port(TERNARY, 45, 3, 2), steps=(Step.SCALE,), values=F32, channels_last=False),
     "pointwise": make(Op.POINTWISE, Port(F32, 24, 4, 4), steps=EVERY_STEP, values=F16),
     "max-pool": make(Op.POINTWISE, Port(F32, 64, 9, 9), window=square(3, 2, 1), values=F32),
@@ -155,7 +178,7 @@ def operands_of(layer, batch, seed=1):
         shape, encoding = (batch, port.height, port.width, port.channels), port.encoding
         if encoding.packed:
             return encode(encoding.low + encoding.gain * rng.integers(0, encoding.planes + 1, shape), port)
-        return encode(rng.integers(-512, 513, shape) / 256, port)
+        return encode(rng.integers(0, 256, shape) if encoding is U8 else rng.integers(-512, 513, shape) / 256, port)
 
     return [sample(port) for port in layer.operands]
 
@@ -165,9 +188,10 @@ def model_of(layer):
     inputs = [nodes.result_value(f"x{i}", port, port.shape, batch) for i, port in enumerate(layer.operands)]
     results = zip(layer.results, layer.result_shapes, strict=True)
     outputs = [nodes.result_value(f"y{i}", port, shape, batch) for i, (port, shape) in enumerate(results)]
-    graph = ir.Graph(inputs, [], nodes=[], name="one layer", opset_imports={"": 17, nodes.DOMAIN: nodes.VERSION})
+    graph = ir.Graph(inputs, [], nodes=[], name="one layer", opset_imports={"": 17})
     graph.append(nodes.to_node(layer, "layer", inputs, outputs, graph))
     graph.outputs.extend(outputs)
+    graph.opset_imports[nodes.DOMAIN] = nodes.version(graph)
     return ir.Model(graph, ir_version=8)
 
 

@@ -13,6 +13,8 @@ FLOAT = TensorProto.FLOAT
 class Net:
     """Any capitalised method adds that ONNX node. Tensors are names; numbers and arrays become initializers."""
 
+    input_type = None  # if it is not the network's
+
     def __init__(self, *shape, batch="N", opset=17, seed=0, dtype=np.float32):
         self.rng, self.opset, self.dtype = np.random.default_rng(seed), opset, np.dtype(dtype)
         self.shape, self.batch = shape, batch
@@ -54,7 +56,7 @@ class Net:
 
     def model(self, *outputs):
         element = helper.np_dtype_to_tensor_dtype(self.dtype)
-        x = helper.make_tensor_value_info("x", element, [self.batch, *self.shape])
+        x = helper.make_tensor_value_info("x", self.input_type or element, [self.batch, *self.shape])
         results = [helper.make_tensor_value_info(name, element, None) for name in dict.fromkeys(outputs)]
         graph = helper.make_graph(self.nodes, "test", [x], results, self.constants)
         imports = [helper.make_opsetid("", self.opset)]
@@ -63,6 +65,22 @@ class Net:
     def inputs(self, rows):
         """Sums of these are exact, and some are zero."""
         return (self.rng.integers(-16, 17, (rows, *self.shape)) / 8).astype(self.dtype)
+
+
+class PixelNet(Net):
+    """Its input is uint8."""
+
+    input_type = TensorProto.UINT8
+
+    def inputs(self, rows):
+        return self.rng.integers(0, 256, (rows, *self.shape), np.uint8)
+
+
+def uint8_classifier():
+    net = PixelNet(12, 16, 3)
+    x = net.Div(net.Sub(net.cast(net.x), np.array([123.7, 116.3, 103.5])), np.array([58.4, 57.1, 57.4]))
+    x = net.Conv(net.Transpose(x, perm=[0, 3, 1, 2]), net.rng.normal(size=(8, 3, 5, 5)), strides=[2, 2], pads=[2] * 4)
+    return net.model(net.MatMul(net.Flatten(net.sign(x)), net.signs(8 * 6 * 8, 10)))
 
 
 # Each takes a Net and a tensor. They differ in what they make of zero.

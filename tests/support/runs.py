@@ -19,6 +19,7 @@ from support.layer_cases import (
     dense,
     direct,
     make,
+    on_pixels,
     planar,
     square,
 )
@@ -37,6 +38,18 @@ def pooled_stem(image, channels, window, pool, steps=AFFINE, stored=F16):
 
 
 SPLIT_STEM = pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1), stored=F32)
+
+
+def pooled_pixels(image, channels, window, steps=AFFINE, stored=F16):
+    stem = on_pixels(image, channels, window, float_weights=True, steps=steps, values=stored)
+    return [stem, make(Op.POINTWISE, stem.values, window=square(3, 2, 1), values=stored)]
+
+
+def block_on_pixels(image, stored):
+    """A first layer on a uint8 image, and a residual one."""
+    first = on_pixels(image, 40, SAME, float_weights=True, steps=(*AFFINE, Step.SIGN), values=stored)
+    second = conv(first.bits, 40, SAME, steps=EVERY_STEP, values=stored)
+    return [Call(first, ["x"], ["values", "bits"]), Call(second, ["bits", "values"], ["y", "z"])]
 
 
 def downsampling(stored, reduce, apart):

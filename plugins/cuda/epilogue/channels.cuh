@@ -38,14 +38,14 @@ __forceinline__ i64 offset_of(Site site, int element) {
 // Eight channels as they are stored, so that their load can be issued long before they are used.
 template <Port kPort>
 struct StoredEight {
-  static constexpr bool kHalf = kPort.half();
-  uint4 parts[kHalf ? 1 : 2];
+  static constexpr bool kHalf = kPort.half(), kUint8 = kPort.uint8();
+  uint4 parts[kHalf || kUint8 ? 1 : 2];
 
   // Zeros, unless it is `present`.
   __forceinline__ void load(const char* tensor, Site site, int channel, bool present = true) {
     const char* from = tensor + offset_of<kPort>(site, channel);
 #pragma unroll
-    for (uint4& part : parts) load_if<16>(&part.x, from, present, 1), from += 16;
+    for (uint4& part : parts) load_if<(kUint8 ? 8 : 16)>(&part.x, from, present, 1), from += 16;
   }
 
   __forceinline__ void load_once(const char* tensor, Site site, int channel) {
@@ -58,6 +58,8 @@ struct StoredEight {
   __forceinline__ uint4 read(EightChannels& v) const {
     if constexpr (kHalf)
       widen(v, parts[0]);
+    else if constexpr (kUint8)
+      for (int i = 0; i < 8; ++i) v[i] = u8((&parts[0].x)[i / 4] >> i % 4 * 8);
     else
       for (int i = 0; i < 8; ++i) v[i] = __uint_as_float((&parts[0].x)[i]);
     return kHalf ? parts[0] : as_halves(v);
@@ -72,6 +74,8 @@ __forceinline__ float read_value(const char* tensor, Site site, int channel) {
     int set = 0;
     for (int plane = 0; plane < kPort.planes(); ++plane) set += words[plane * kPort.words()] >> channel % 32 & 1;
     return kPort.low() + kPort.gain() * set;
+  } else if constexpr (kPort.uint8()) {
+    return u8(tensor[offset_of<kPort>(site, channel)]);
   } else {
     const char* from = tensor + offset_of<kPort>(site, channel);
     return kPort.half() ? from_half(*reinterpret_cast<const u16*>(from)) : *reinterpret_cast<const float*>(from);
@@ -103,7 +107,7 @@ __forceinline__ void read_pooled(EightChannels& v, const char* tensor, Site site
     EightChannels seen = {};
     if constexpr (kVectors) {
       StoredEight<kPort> stored;
-      if constexpr (kSource.read_once)
+      if constexpr (kSource.read_once && !kPort.uint8())
         stored.load_once(tensor, from, source_channel(0));
       else
         stored.load(tensor, from, source_channel(0));

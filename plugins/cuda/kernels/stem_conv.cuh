@@ -10,6 +10,8 @@
 //
 // To be split, a sample is scaled by the power of two that brings its largest magnitude to 2^14. Its filters are below
 // 2^14 too, which the sums' scale undoes along with the sample's.
+//
+// A uint8 image, planar or not, is staged as pixels.cuh makes it. That is exact, so only its filters are ever split.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
@@ -21,11 +23,11 @@ BNNRT_CONCEPT(StemTile, Its::columns, Its::teams, Its::lines, Its::blocks_per_sm
 
 template <BlockShape Block, ProductLayer Layer, StagedLayer Staged, StemTile Tile>
 class StemBand {
-  using A = Operand<Staged>;
   static constexpr Port kImage = Layer::input;
+  using A = Operand<Staged, kImage.uint8()>;
   static constexpr int kQuads = Staged::input.width / 2, kCount = Staged::input.height * kQuads;  // of four pixels
   static constexpr int kParts = A::kParts;
-  static_assert(!kImage.channels_last && kImage.width % 4 == 0 && Staged::margin % 4 == 0);
+  static_assert((kImage.uint8() || !kImage.channels_last) && kImage.width % 4 == 0 && Staged::margin % 4 == 0);
 
  public:
   using Sums = u32[Tile::columns / 2];
@@ -51,8 +53,11 @@ class StemBand {
     for (u32 item = blockIdx.x; item < arguments.batch * Staged::bands; item += gridDim.x) {
       const int image = item / Staged::bands, top = item % Staged::bands * Pitch - Lead;
       const int exponent = kParts > 1 ? exponent_of(arguments, image) : 0;
-      stage(shared, arguments.inputs[0] + image * kImage.bytes(), Layer::window.y.input(top, 0),
-            ldexpf(1, 14 - exponent));
+      const char* sample = arguments.inputs[0] + image * kImage.bytes();
+      if constexpr (kImage.uint8())
+        stage_pixels(shared, sample, Layer::window.y.input(top, 0));
+      else
+        stage(shared, sample, Layer::window.y.input(top, 0), ldexpf(1, 14 - exponent));
       if constexpr (Tile::blocks_per_sm == 1)  // else another block has work meanwhile
         if (const u32 next = item + gridDim.x; next < arguments.batch * Staged::bands)
           request(arguments.inputs[0] + next / Staged::bands * kImage.bytes(),
@@ -141,7 +146,8 @@ class StemBand {
     const int begin = kImage.offset(max(first_line, 0), 0, 0);
     const int end = kImage.offset(min(first_line + Staged::input.height / kImage.channels, kImage.height), 0, 0);
     for (int at = begin + 128 * threadIdx.x; at < end; at += 128 * 128 * Tile::teams)
-      for (int plane = 0; plane < kImage.channels; ++plane) prefetch_to_l2(image + kImage.offset(0, 0, plane) + at);
+      for (int plane = 0; plane < (kImage.channels_last ? 1 : kImage.channels); ++plane)
+        prefetch_to_l2(image + kImage.offset(0, 0, plane) + at);
   }
 
   static __forceinline__ void stage(Shared& shared, const char* image, int first_line, float scale) {
@@ -171,6 +177,41 @@ class StemBand {
             for (int j = 0; j < 4; ++j) rest[j] -= from_half((j < 2 ? halves.x : halves.y) >> j % 2 * 16);
           }
         }
+      }
+    }
+  }
+
+  // A thread takes all the channels of four pixels, which in either layout are as many words.
+  static __forceinline__ void stage_pixels(Shared& shared, const char* image, int first_line) {
+    constexpr int kThreads = 128 * Tile::teams, kPlanes = kImage.channels, kItems = kCount / kPlanes;
+    constexpr int kTurns = ceil_div(kItems, kThreads), kInFlight = ceil_div(kTurns, ceil_div(kTurns, 12));
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < kItems; first += kInFlight * kThreads) {
+      u32 words[kInFlight][kPlanes];
+      bool inside[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 item = first + i * kThreads;
+        const int y = first_line + item / kQuads, x = item % kQuads * 4 - Staged::margin;
+        inside[i] = item < kItems && kImage.contains(y, x);
+#pragma unroll
+        for (int word = 0; word < kPlanes; ++word)
+          load_if<4>(&words[i][word], image + kImage.offset(y, x, kImage.channels_last ? 4 * word : word), inside[i],
+                     1);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 item = first + i * kThreads;
+        if (item >= kItems) continue;
+        unrolled<kPlanes>([&](auto plane) BNNRT_INLINE {
+          const auto pair = [&](int pixel) BNNRT_INLINE {
+            const int low = kImage.channels_last ? pixel * kPlanes + plane : 4 * plane + pixel;
+            const int high = low + (kImage.channels_last ? kPlanes : 1);
+            return centred_halves(words[i][low / 4], low % 4, words[i][high / 4], high % 4,
+                                  addend<Layer>(plane, -inside[i]) * 0x10001);
+          };
+          shared.band[0][(item / kQuads * kPlanes + plane) * kQuads + item % kQuads] = {pair(0), pair(2)};
+        });
       }
     }
   }

@@ -4,12 +4,16 @@
 // list of cells, each Layer::vector adjacent elements of one pixel, and lane t of a quad loads cells t, t + 4, t + 8
 // and so on. Cells run over (filter row, filter column, channel), or with Layer::lanes_along_x over (channel, row,
 // column); the innermost axis is padded to Layer::run cells. Padding, of the image or of K, reads zeros.
+//
+// A cell of a uint8 image is a register of bytes, and then their addends, two to a register. So nothing waits for its
+// load before `Fragments` makes halves of them.
 #pragma once
 
 #include "layer.cuh"
+#include "mainloop/pixels.cuh"
 
 BNNRT_CONCEPT(GatheredLayer, Its::input, Its::window, Its::math, Its::filter_parts, Its::vector, Its::lanes_along_x,
-              Its::run);
+              Its::run, Its::centring);
 
 template <GatheredLayer Layer>
 class Gather {
@@ -43,7 +47,7 @@ class Gather {
  public:
   static constexpr int kLoads = ceil_div(kCells, 4);
   static constexpr int kLoadBytes = Layer::vector * kPort.element_bytes();
-  static constexpr int kLoadRegisters = ceil_div(kLoadBytes, 4);
+  static constexpr int kLoadRegisters = ceil_div(kLoadBytes, 4) + (kPort.uint8() ? ceil_div(Layer::vector, 2) : 0);
 
   // Everything that depends on the two rows' places in their images, but not on which images those are.
   __forceinline__ explicit Gather(const Site (&sites)[2]) {
@@ -79,6 +83,11 @@ class Gather {
           ::load<kLoadBytes>(registers, from);
         else
           load_over<kLoadBytes>(registers, from, readable_[half][flag_of(load) / 32], 1u << flag_of(load) % 32);
+        if constexpr (kPort.uint8()) {
+          u32 flags = readable_[half][flag_of(load) / 32];
+          if constexpr (Clear) pin(flags);  // or the addends of every stage are kept in registers
+          set_addends(registers + 1, cell_of(load, threadIdx.x % 4), spread_bit(flags, flag_of(load) % 32));
+        }
       }
     }
   }
@@ -93,11 +102,20 @@ class Gather {
       const Cell cell = cell_of(first + i / 2, threadIdx.x % 4);
       const char* from = input + site.image * kPort.bytes() + corner(site) + cell.offset();
       load_if<kLoadBytes>(to[i % 2] + i / 2 * kLoadRegisters, from, cell.readable(site), 1);
+      if constexpr (kPort.uint8()) set_addends(to[i % 2] + i / 2 * kLoadRegisters + 1, cell, -cell.readable(site));
     }
   }
 
  private:
   static int corner(Site site) { return kPort.offset(kWindow.y.input(site.y, 0), kWindow.x.input(site.x, 0), 0); }
+
+  // K's own padding has zero weights, so any addend serves it.
+  static __forceinline__ void set_addends(u32* to, Cell cell, u32 inside) {
+    const auto of = [&](int i) {
+      return addend<Layer>(cell.channel * Layer::vector + i, kWindow.padded() ? inside : ~0u);
+    };
+    for (int i = 0; i < Layer::vector; i += 2) to[i / 2] = Layer::vector > 1 ? of(i) | of(i + 1) << 16 : of(i);
+  }
 
   static constexpr Cell cell_of(int load, int t) {
     if (!kRegular) return Cell::at(4 * load + t);

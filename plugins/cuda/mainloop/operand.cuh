@@ -9,22 +9,23 @@
 //                      and the products below 2^-24 of the whole are left out
 //   split halves       a stem's float32, scaled into range, is a0 + a1 to 22 bits, as are its filters. The product
 //                      of the two small parts is left out
+//   uint8              one half holds a pixel. Its filters are one half, or two in `exact`
 #pragma once
 
 #include "mainloop/gather.cuh"
 #include "ptx/mma.cuh"
 
-template <class Layer>
+template <class Layer, bool Uint8 = Layer::input.uint8()>
 struct Fragments {
   static constexpr bool kBits = Layer::math == Math::kBits || Layer::math == Math::kXorBits;
   static constexpr bool kGrouped = kBits && Layer::filter_parts == 2;
-  static constexpr int kParts = Layer::math == Math::kBfloat ? 3 : Layer::filter_parts;
+  static constexpr int kParts = Layer::math == Math::kBfloat ? 3 : Uint8 ? 1 : Layer::filter_parts;
   static constexpr int kElements = kBits ? 2 : 4;  // that a lane holds of one row in one slice
 
   using Filters = u32[Layer::filter_parts][4][2];  // one slice of 32 columns, for a warp that works alone
 
   static constexpr bool multiplies(int part, int filter_part) {
-    return kGrouped ? part == filter_part : part + filter_part < kParts;
+    return kGrouped ? part == filter_part : part + filter_part < most(kParts, Layer::filter_parts);
   }
 
   // `ones` gathers pop(a) of this lane's words, for each row.
@@ -39,6 +40,10 @@ struct Fragments {
           a[1][i] = ~a[0][i];
         else if constexpr (Layer::math == Math::kBits)
           ones[half] += __popc(a[0][i]);
+      } else if constexpr (Layer::input.uint8()) {
+        const u32* cell = loaded[half] + (Layer::vector == 1 ? 4 * word : 3 * slice);
+        a[0][i] = Layer::vector == 1 ? centred_halves(cell[0], 0, cell[2], 0, cell[1] | cell[3] << 16)
+                                     : centred_halves(cell[0], i / 2 * 2, cell[0], i / 2 * 2 + 1, cell[1 + i / 2]);
       } else if constexpr (Layer::math == Math::kHalf && Layer::input.half()) {
         a[0][i] = Layer::vector == 1 ? loaded[half][2 * word] | loaded[half][2 * word + 1] << 16 : loaded[half][word];
       } else {
@@ -88,7 +93,7 @@ struct Fragments {
   // summed from the smallest up, and join the total with rounding.
   template <Unit kUnit>
   static __forceinline__ void multiply_alone(u32 (&sums)[16], const u32 (&a)[kParts][4], const Filters& b) {
-    constexpr bool kRounds = Layer::math == Math::kBfloat;
+    constexpr bool kRounds = Layer::math == Math::kBfloat || (Uint8 && Layer::filter_parts > 1);
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       u32 own[4] = {}, *total = sums + 4 * block;
@@ -112,8 +117,8 @@ struct Fragments {
 };
 
 // The fragments of an image's patches.
-template <class Layer>
-struct Operand : Fragments<Layer> {
+template <class Layer, bool Uint8 = Layer::input.uint8()>
+struct Operand : Fragments<Layer, Uint8> {
   static constexpr int kSlices = ceil_div(Gather<Layer>::kLoads * Layer::vector, Fragments<Layer>::kElements);
   static constexpr int kChunks = 2 * kSlices * Layer::filter_parts;
 

@@ -32,7 +32,9 @@ inline void await_previous_kernel() {
 #define BNNRT_DEFINE_LOAD(Address, space, constraint)                                                          \
   template <int Bytes>                                                                                         \
   __forceinline__ void load_over(u32* to, Address from, u32 flags, u32 bit) {                                  \
-    if constexpr (Bytes == 2)                                                                                  \
+    if constexpr (Bytes == 1)                                                                                  \
+      BNNRT_LOAD(space ".u8", "%0", "%1", "%2", "%3", "+r"(to[0]) : constraint(from), "r"(flags), "r"(bit));   \
+    else if constexpr (Bytes == 2)                                                                             \
       BNNRT_LOAD(space ".u16", "%0", "%1", "%2", "%3", "+r"(to[0]) : constraint(from), "r"(flags), "r"(bit));  \
     else if constexpr (Bytes == 4)                                                                             \
       BNNRT_LOAD(space ".b32", "%0", "%1", "%2", "%3", "+r"(to[0]) : constraint(from), "r"(flags), "r"(bit));  \
@@ -120,6 +122,12 @@ inline void load_matrices(u32 (&to)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row));
+}
+
+// All ones if the bit is set, and else zero.
+inline u32 spread_bit(u32 word, int bit) {
+  asm("bfe.s32 %0, %0, %1, 1;" : "+r"(word) : "r"(bit));
+  return word;
 }
 
 // The top bit of each 16-bit half of a and of b, spread over one byte each.

@@ -22,6 +22,7 @@ namespace {
 
 constexpr int kBlock = 4 * kRows;  // pixels that share one pass over the filters
 constexpr int kMaxTasks = 256;
+constexpr int kMaxZeroPoint = 1024;
 
 struct Pixel {
   int64_t image;
@@ -65,6 +66,8 @@ void load(const Port& port, const void* data, Pixel at, float* out) {
     const uint32_t* words = static_cast<const uint32_t*>(data) + first;
     for (int c = 0; c < port.channels; ++c)
       out[c] = port.low() + port.gain() * (bit(words, c) + (port.planes() > 1 && bit(words + port.words(), c)));
+  } else if (port.encoding == Encoding::kUint8) {
+    for (int c = 0; c < port.channels; ++c) out[c] = static_cast<const uint8_t*>(data)[first + c * stride];
   } else if (port.encoding == Encoding::kFloat16) {
     for (int c = 0; c < port.channels; ++c) out[c] = from_half(static_cast<const uint16_t*>(data)[first + c * stride]);
   } else {
@@ -200,7 +203,9 @@ class CpuLayer::Worker {
     std::fill_n(float_patches_.begin(), count * depth_, 0.f);
     for (int i = 0; i < count; ++i)
       for_taps(layer_.window, input.height, input.width, pixels_[i], [&](int tap, Pixel source) {
-        load(input, operands_[0].data, source, &float_patches_[i * depth_ + tap * input.channels]);
+        float* pixel = &float_patches_[i * depth_ + tap * input.channels];
+        load(input, operands_[0].data, source, pixel);
+        for (float zero : owner_.zero_points_) *pixel++ -= zero;
       });
     multiply(owner_.products_.floats, float_patches_, owner_.float_panels_, count, v_.data());
   }
@@ -280,7 +285,8 @@ class CpuLayer::Worker {
 CpuLayer::CpuLayer(Layer layer, const std::vector<Tensor>& constants)
     : layer_(std::move(layer)), stride_(round_up(layer_.channels, kPanel)) {
   const int rows = layer_.table_rows();
-  require(constants.size() == size_t(layer_.has_weights() + (rows > 0)), "wrong number of inputs");
+  require(constants.size() == size_t(layer_.has_weights() + layer_.has_zero_points() + (rows > 0)),
+          "wrong number of inputs");
   if (layer_.has_weights()) {
     const Tensor& weights = constants[0];
     const bool packed = weights.element == Element::kInt32;
@@ -295,6 +301,7 @@ CpuLayer::CpuLayer(Layer layer, const std::vector<Tensor>& constants)
     else
       arrange_floats(weights);
   }
+  if (layer_.has_zero_points()) take_zero_points(constants[1]);
   if (rows > 0) {
     const Tensor& table = constants.back();
     require(table.element == Element::kFloat32 && table.shape == std::vector<int64_t>{rows, layer_.channels},
@@ -346,6 +353,14 @@ void CpuLayer::arrange_floats(const Tensor& weights) {
             weights.element == Element::kFloat32 ? static_cast<const float*>(weights.data)[first + c]
                                                  : 2.f * bit(static_cast<const uint32_t*>(weights.data) + first, c) - 1;
       }
+}
+
+void CpuLayer::take_zero_points(const Tensor& given) {
+  require(given.element == Element::kFloat32 && given.shape == std::vector<int64_t>{layer_.inputs[0].channels},
+          "the zero points have the wrong type or shape");
+  const auto* zeros = static_cast<const float*>(given.data);
+  zero_points_.assign(zeros, zeros + given.shape[0]);
+  for (float zero : zero_points_) require(std::abs(zero) <= kMaxZeroPoint, "a zero point is out of range");
 }
 
 void CpuLayer::arrange_table(const float* table) {

@@ -13,7 +13,8 @@ using ParallelFor = std::function<void(size_t count, const std::function<void(si
 
 class CpuLayer {
  public:
-  // `constants` are the layer's weights and table, where it has them. They are copied into the kernels' own order.
+  // `constants` are the layer's weights, zero points and table, where it has them. They are copied into the kernels'
+  // own order.
   CpuLayer(Layer layer, const std::vector<Tensor>& constants);
 
   const Layer& layer() const { return layer_; }
@@ -25,6 +26,7 @@ class CpuLayer {
 
   void arrange_bits(const uint32_t* weights);
   void arrange_floats(const Tensor& weights);
+  void take_zero_points(const Tensor& given);
   void arrange_table(const float* table);
   void pool_bits(const uint32_t* unpooled, uint32_t* bits, int64_t image, int y) const;
 
@@ -34,6 +36,7 @@ class CpuLayer {
   int depth_ = 0;                         // of a patch, in words or floats
   std::vector<uint32_t> bit_panels_;      // [panel][depth][kPanel]
   std::vector<float> float_panels_;       // likewise
+  std::vector<float> zero_points_;        // [input channel], of a uint8 image
   std::vector<int32_t> offsets_;          // [stride]: what a sum lacks where the whole patch is inside the image
   std::vector<int32_t> outside_;          // [tap][stride]: what each tap outside the image adds to that
   std::vector<float> table_;              // [row][stride]

@@ -29,7 +29,7 @@ class Fields {
   }
 
   Port port() {
-    const Port port{choice(Encoding::kTernary), next(1), next(1), next(1), next(0, 1) != 0};
+    const Port port{choice(Encoding::kUint8), next(1), next(1), next(1), next(0, 1) != 0};
     require(product({port.channels, port.height, port.width}) <= kMaxElements, "a sample has over 2^30 elements");
     require(port.channels_last || !port.packed(), "packed tensors are channels-last");
     return port;
@@ -91,7 +91,7 @@ void check_epilogue(const Layer& layer) {
           "the steps do not match the shortcut and the bits");
   require(layer.values || layer.bits, "the layer has no result");
   if (const auto& port = layer.values)
-    require(!port->packed() && port->channels == layer.channels && std::pair(port->height, port->width) == extent &&
+    require(port->floats() && port->channels == layer.channels && std::pair(port->height, port->width) == extent &&
                 product(layer.values_shape) == port->elements(),
             "attribute 'values' does not match the core");
   if (const auto& port = layer.bits)
@@ -99,7 +99,7 @@ void check_epilogue(const Layer& layer) {
                 std::pair(port->height, port->width) == outputs(layer.pool, layer.height, layer.width),
             "attribute 'bits' does not match the core");
   if (const auto& added = layer.shortcut)
-    require(!added->port.packed() && added->first + added->count <= layer.channels &&
+    require(added->port.floats() && added->first + added->count <= layer.channels &&
                 outputs(added->window, added->port.height, added->port.width) == extent,
             "attribute 'shortcut' does not match the core");
 }
@@ -116,6 +116,7 @@ Layer::Layer(std::string_view op, const Attributes& attributes) : core(core_of(o
   window = Fields(attributes, "window").window();
   if (!inputs.empty()) std::tie(height, width) = outputs(window, inputs[0].height, inputs[0].width);
   check_core(*this);
+  require(op != "WinogradConv" || inputs[0].floats(), "wrong kind of input");
 
   for (Fields fields(attributes, "steps"); fields.more();) steps.push_back(fields.choice(kLastStep));
   if (Fields fields(attributes, "shortcut"); fields.more())

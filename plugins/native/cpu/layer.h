@@ -10,7 +10,7 @@
 namespace bnnrt {
 
 enum class Core { kBinary, kDirect, kPool, kSoftmax, kLogSoftmax };
-enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary };
+enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kUint8 };
 enum class Reduce { kMax, kMean, kMeanInside };
 enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign };
 constexpr Step kLastStep = Step::kSign;
@@ -20,7 +20,8 @@ struct Port {
   int channels, height, width;
   bool channels_last;
 
-  bool packed() const { return encoding >= Encoding::kSigns; }
+  bool packed() const { return encoding >= Encoding::kSigns && encoding <= Encoding::kTernary; }
+  bool floats() const { return encoding <= Encoding::kFloat16; }
   int planes() const { return encoding == Encoding::kTernary ? 2 : 1; }
   int low() const { return encoding == Encoding::kFlags ? 0 : -1; }
   int gain() const { return encoding == Encoding::kSigns ? 2 : 1; }
@@ -29,6 +30,7 @@ struct Port {
   int64_t pixels() const { return int64_t(height) * width; }
   int64_t elements() const { return pixels() * depth(); }
   Element element() const {
+    if (encoding == Encoding::kUint8) return Element::kUint8;
     return packed() ? Element::kInt32 : encoding == Encoding::kFloat16 ? Element::kFloat16 : Element::kFloat32;
   }
 };
@@ -60,6 +62,7 @@ struct Layer {
   Layer(std::string_view op, const Attributes& attributes);
 
   bool has_weights() const { return core == Core::kBinary || core == Core::kDirect; }
+  bool has_zero_points() const { return core == Core::kDirect && inputs[0].encoding == Encoding::kUint8; }
   int rows(Step step) const { return step == Step::kSign ? bits->planes() + 2 : step != Step::kShortcut; }
   int table_rows() const;
   std::vector<Port> operands() const;

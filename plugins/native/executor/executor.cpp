@@ -37,7 +37,7 @@ const Target& target_for(const Program& program, int sm) {
 bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
 
 size_t bytes_of(const TensorType& sample, int batch) {
-  return batch * product(sample.shape) * (sample.element == Element::kFloat16 ? 2 : 4);
+  return batch * product(sample.shape) * element_bytes(sample.element);
 }
 
 // Aligned memory that stands in for a host's tensors. Triton's shared memory puts them wherever its client chooses.

@@ -65,9 +65,10 @@ class Reader {
   const int32_t *next_, *end_;
 };
 
-TensorType read_type(Reader& in) {
+TensorType read_type(Reader& in, bool may_be_uint8) {
   const auto element = Element(in.number(0));
-  require(element == Element::kFloat32 || element == Element::kFloat16 || element == Element::kInt32,
+  require(element == Element::kFloat32 || element == Element::kFloat16 || element == Element::kInt32 ||
+              (element == Element::kUint8 && may_be_uint8),
           "the program is damaged: unknown element type");
   TensorType type{element, in.list(0, 7, [&]() -> int64_t { return in.number(1); })};
   require(product(type.shape) <= INT_MAX, "the program is damaged: a sample is too large");
@@ -98,14 +99,14 @@ Launch read_launch(Reader& in, const Program& program, int kernels) {
 
 Program::Program(std::vector<int32_t> words) : words_(std::move(words)) {
   require(words_.size() > kHeaderWords && words_[0] == kMagic, "attribute 'program' is not a bnnrt program");
-  require(words_[1] == kVersion, "the program has format version ", words_[1], " and this library reads version ",
-          kVersion, ": upgrade bnnrt");
+  require(words_[1] >= 1 && words_[1] <= kVersion, "the program has format version ", words_[1],
+          " and this library reads up to ", kVersion, ": upgrade bnnrt");
   require(uint32_t(words_[2]) == checksum(&words_[kHeaderWords], words_.size() - kHeaderWords),
           "the program is damaged or truncated: its checksum is wrong");
 
   Reader in(&words_[kHeaderWords], words_.data() + words_.size());
-  inputs = in.list(1, INT_MAX, [&] { return read_type(in); });
-  outputs = in.list(1, INT_MAX, [&] { return read_type(in); });
+  inputs = in.list(1, INT_MAX, [&] { return read_type(in, words_[1] >= 2); });
+  outputs = in.list(1, INT_MAX, [&] { return read_type(in, false); });
   constant_words = in.wide(1, int64_t(1) << 40);
   workspace_per_sample = in.wide(0, int64_t(1) << 40);
   max_batch = in.number(1);

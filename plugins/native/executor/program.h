@@ -34,7 +34,7 @@ struct Target {
 
 class Program {
  public:
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;  // the newest
 
   // Throws unless the words are a whole program of a version that this library knows.
   explicit Program(std::vector<int32_t> words);

@@ -44,7 +44,11 @@ TensorType tensor_type(DataType type, const Dims& dims) {
 class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3OneBuild, public IPluginV3OneRuntime {
  public:
   Plugin(const char* op, std::string layer, std::shared_ptr<const Executor> executor)
-      : op_(op), layer_(std::move(layer)), executor_(std::move(executor)), program_(executor_->program()) {}
+      : op_(op), layer_(std::move(layer)), executor_(std::move(executor)), program_(executor_->program()) {
+    for (const TensorType& input : program_.inputs)
+      require(input.element != Element::kUint8,
+              "TensorRT hands no uint8 to a plugin: make the engine with `bnnrt build`");
+  }
 
   IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
     if (type == PluginCapabilityType::kBUILD) return static_cast<IPluginV3OneBuild*>(this);

@@ -9,6 +9,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from bnnrt.core.layers import UNIT_WINDOW, Layer, Port, Reduce, Window
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
@@ -29,6 +31,13 @@ class Source(NamedTuple):
     window: Window = UNIT_WINDOW
     reduce: Reduce = Reduce.MAX
     read_once: bool = False
+
+
+class Centring(NamedTuple):
+    """`Centring` in plugins/cuda/mainloop/pixels.cuh."""
+
+    inside: int = 0
+    outside: int = 0
 
 
 class Buffers(NamedTuple):
@@ -121,6 +130,7 @@ class GatheredLayer:
     vector: int
     lanes_along_x: bool
     run: int
+    centring: list[Centring]  # of a uint8 image: one for each channel, or one for all
 
 
 @dataclass(frozen=True)
@@ -145,8 +155,18 @@ def epilogue_layer(layer: Layer, problem: Problem | None = None) -> EpilogueLaye
 
 
 def gathered_layer(problem: Problem, target: Target) -> GatheredLayer:
-    cells = problem.vector, problem.lanes_along_x, problem.axes[1]
+    cells = problem.vector, problem.lanes_along_x, problem.axes[1], centring(problem.layer)
     return GatheredLayer(problem.input, problem.window, problem.math_on(target), problem.filter_parts, *cells)
+
+
+def centring(layer: Layer) -> list[Centring]:
+    """From the centres and fills of passes/pixels.py."""
+    if layer.zero_points is None:
+        return [Centring()]
+    assert layer.fills is not None, "the layer has not been centred"
+    halves = np.column_stack([-layer.zero_points, layer.fills]).astype(np.float16)
+    each = [Centring(*pair) for pair in halves.view(np.uint16).tolist()]
+    return each if len(set(each)) > 1 else each[:1]
 
 
 def product_layer(problem: Problem, target: Target, slot_bytes: int = 0) -> ProductLayer:

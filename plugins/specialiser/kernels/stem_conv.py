@@ -32,6 +32,12 @@ class SplitPaired(Paired):
     filter_parts = 2
 
 
+class PixelsPaired(SplitPaired):
+    """Only the filters are split, since one half holds a pixel."""
+
+    parts = 1
+
+
 @dataclass(frozen=True)
 class RangeLayer:
     input: Port
@@ -79,7 +85,7 @@ def staged_layer(problem: Problem, target: Target, lines: int, bands: int) -> St
 
 def applies(problem: Problem) -> bool:
     image, (y, x) = problem.input, problem.window
-    planes = not image.channels_last and image.channels <= 4 and image.width % 4 == 0
+    planes = (problem.layer.reads_uint8 or not image.channels_last) and image.channels <= 4 and image.width % 4 == 0
     strided = x.stride % 2 == 0 and x.size > x.stride and y.dilation == x.dilation == 1
     half = problem.math is Math.HALF or splits(problem)
     return half and planes and strided and StemTile(32, 2, 3, 1).shared_bytes(problem) <= _SMALLEST_SHARED
@@ -118,7 +124,8 @@ def paired(problem: Problem, lines: int = 1) -> Paired:
     band = Port(Encoding.FLOAT16, 2, ((lines - 1) * y.stride + y.size) * image.channels, width // 2)
     window = Window(Slide(y.size * image.channels, y.stride * image.channels), Slide(size // 2, x.stride // 2))
     weights = weights.reshape(layer.channels, window.y.size, window.x.size, 2)
-    kind, weights = (SplitPaired, weights * 2**14) if splits(problem) else (Paired, weights)
+    kind = SplitPaired if splits(problem) else PixelsPaired if problem.filter_parts == 2 else Paired
+    weights = weights * 2**14 if splits(problem) else weights
     return kind(Layer(Op.DIRECT_CONV, (band,), layer.channels, window, weights=weights), problem.precision)
 
 

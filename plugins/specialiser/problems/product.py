@@ -83,6 +83,8 @@ class Problem:
         assert weights is not None
         if self.layer.op.is_binary:
             return Math.BITS
+        if self.layer.reads_uint8:  # passes/pixels.py brings its filters into range
+            return Math.HALF
         with np.errstate(over="ignore"):
             halves = weights.astype(np.float16) if weights.dtype == np.float32 else None
         if self.precision is Precision.FP16:
@@ -99,11 +101,15 @@ class Problem:
         assert self.layer.weights is not None
         if self.math is Math.BITS:
             return 2 if self.layer.groups > 1 else 1
-        return 3 if self.math is Math.BFLOAT and self.layer.weights.dtype == np.float32 else 1
+        if self.layer.weights.dtype != np.float32:
+            return 1
+        return (
+            3 if self.math is Math.BFLOAT else 2 if self.layer.reads_uint8 and self.precision is Precision.EXACT else 1
+        )
 
     @property
     def parts(self) -> int:
-        return 3 if self.math is Math.BFLOAT else self.filter_parts
+        return 3 if self.math is Math.BFLOAT else 1 if self.layer.reads_uint8 else self.filter_parts
 
     @property
     def slice_elements(self) -> int:

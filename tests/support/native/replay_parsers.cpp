@@ -42,8 +42,7 @@ void try_layer(const std::string& op, std::istream& in) {
   std::list<std::vector<char>> memory;
   const auto tensor = [&](Element element, std::vector<int64_t> shape) {
     require(product(shape) < kMaxWork, "too large to try");
-    return Tensor{{element, shape},
-                  memory.emplace_back(product(shape) * (element == Element::kFloat16 ? 2 : 4), 0x35).data()};
+    return Tensor{{element, shape}, memory.emplace_back(product(shape) * element_bytes(element), 0x35).data()};
   };
   const int64_t taps = layer.window.taps() + layer.pool.taps() + (layer.shortcut ? layer.shortcut->window.taps() : 0);
   require(product({layer.height, layer.width, taps, layer.channels + layer.inputs[0].channels}) < kMaxWork,
@@ -53,6 +52,7 @@ void try_layer(const std::string& op, std::istream& in) {
   if (layer.has_weights())
     constants.push_back(tensor(Element::kInt32, {layer.channels, layer.window.y.size, layer.window.x.size,
                                                  ceil_div(layer.inputs[0].channels / layer.groups, 32)}));
+  if (layer.has_zero_points()) constants.push_back(tensor(Element::kFloat32, {layer.inputs[0].channels}));
   if (layer.table_rows()) constants.push_back(tensor(Element::kFloat32, {layer.table_rows(), layer.channels}));
   for (const Port& port : layer.operands()) operands.push_back(tensor(port.element(), {port.elements()}));
   for (const TensorType& type : layer.results(1)) results.push_back(tensor(type.element, type.shape).data);
