@@ -10,18 +10,19 @@ import onnx_ir as ir
 
 from bnnrt.converters import prepare
 from bnnrt.converters.fuse import Plan
-from bnnrt.converters.graph import ANY_BATCH, LINEAR, constant, dims, op_of
+from bnnrt.converters.graph import ANY_BATCH, LINEAR, activations, constant, dims, op_of
 from bnnrt.converters.graph.write import stamp_versions
 from bnnrt.converters.prepare.read import STORED_BYTES
 from bnnrt.converters.prepare.squeezes import SQUEEZED
-from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, slopes
-from bnnrt.converters.recognise.products import upstream
+from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, pixels, slopes
+from bnnrt.converters.recognise.products import unpadded, upstream
 from bnnrt.converters.recognise.weights import BinaryWeights, recognise
 from bnnrt.converters.recognise.winograd import Picker, Rule
 from bnnrt.converters.recognise.zeros import zero_arrives
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, LayerReport
 from bnnrt.converters.trace import UNKNOWN, Trace
+from bnnrt.converters.trace.tensors import Linear
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Encoding
@@ -69,16 +70,17 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     classifier = Classifier(trace, kept, keeps_zero, pick)
     plan = Plan(trace, classifier)
     layers = [_describe(node, trace, classifier, plan) for node in linears]
+    unfolded = list(_pixel_notes(trace, classifier))
     plan.write()
 
     plus_signs = sorted({str(sign.value.name) for activation in plan.activations for sign in activation.plus_signs})
     notes = [*_sign_notes(model, classifier, layers), *_zero_notes(layers, plus_signs, options.zero)]
-    notes += _batch_notes(graph, declared)
+    notes += [*unfolded, *_batch_notes(graph, declared)]
     prepare.restore_shapes(graph, declared)
     nodes.add_squeezes(graph, squeezed)
     for node in graph:
         node.metadata_props.clear()  # exporters' stack traces, which can outweigh the packed weights
-    graph.opset_imports[nodes.DOMAIN] = nodes.VERSION
+    graph.opset_imports[nodes.DOMAIN] = nodes.version(graph)
     stamp_versions(model)
     Record(asdict(options), plan.origins, plus_signs, layers, notes, source_bytes).store(model)
     model.metadata_props[nodes.INDEPENDENT_ROWS_KEY] = str(int(independent_rows))
@@ -130,6 +132,22 @@ def _zero_notes(layers: list[LayerReport], plus_signs: list[str], zero: Zero) ->
         where = f"before {count} of the layers" if count else f"in {plus_signs[0]!r}"
         accident = "where it follows float arithmetic and is a rounding accident; --zero exact keeps it"
         yield f"Sign(0) is taken as +1 {where}, {'as --zero plus asks' if zero == Zero.PLUS else accident}."
+
+
+def _pixel_notes(trace: Trace, classifier: Classifier) -> Iterator[str]:
+    """For each first layer that reads a uint8 input as floats."""
+    images = {value: value.name for value in trace.graph.inputs if value.dtype == ir.DataType.UINT8}
+    for node in trace.graph:
+        given = activations(node)
+        if op_of(node) not in LINEAR:
+            if given and all(value in images for value in given):
+                images.update(dict.fromkeys(node.outputs, images[given[0]]))
+        elif node.inputs[0] in images and isinstance(linear := trace.tensors.get(node), Linear):
+            product = classifier.products.get(linear)
+            if product is None or (product.image and not product.image.is_pixels):
+                found = pixels.recognise(unpadded(linear)[0])
+                why = found.reason if isinstance(found, pixels.Unfolded) else "that layer is the host's"
+                yield f"The uint8 input {images[given[0]]!r} is not folded into {node.op_type} {linear.name!r}: {why}."
 
 
 def _batch_notes(graph: ir.Graph, declared: Mapping[str | None, ir.Shape | None]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from bnnrt.converters.fuse import Plan
 from bnnrt.converters.fuse.demand import Findings
 from bnnrt.converters.graph.write import stamp_versions
 from bnnrt.converters.recognise import FLOAT_INPUT, weights
-from bnnrt.converters.recognise.products import Product, Regions, direct, suits_direct
+from bnnrt.converters.recognise.products import Product, Regions, direct, reads_pixels, suits_direct
 from bnnrt.converters.recognise.signs import Recogniser
 from bnnrt.converters.recognise.winograd import Candidate, Picker, obstacle
 from bnnrt.converters.record import Record
@@ -29,7 +29,7 @@ def choose_forms(model: ir.Model, pick: Picker) -> ir.Model:
         return model
     reports = {report.name: report for report in record.layers if report.winograd}
     layers = {node: nodes.to_layer(node) for node in model.graph if nodes.is_portable(node) and node.name in reports}
-    layers = {node: layer for node, layer in layers.items() if layer.window.suits_winograd}
+    layers = {node: layer for node, layer in layers.items() if layer.window.suits_winograd and not layer.reads_uint8}
     for node, layer in layers.items():
         name, in_tower = str(node.name), any(other in layers for other in (*node.successors(), *node.predecessors()))
         form, why = pick(Candidate.of(name, layer, in_tower, layer.op))
@@ -54,7 +54,7 @@ def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
     reasons = {own: str(reports[own.name].reason) for own in trace.linears if own.name in reports}
     signs = {own: weights.recognise(own.weights) for own, why in reasons.items() if why.startswith(FLOAT_INPUT)}
     floats = [own for own, why in reasons.items() if why == weights.NOT_BINARY or own in signs]
-    able = [own for own in floats if reports[own.name].winograd and not obstacle(own)]
+    able = [own for own in floats if reports[own.name].winograd and not obstacle(own) and not reads_pixels(own)]
     small, regions = {own for own in floats if suits_direct(own, own in signs)}, Regions(trace)
     products = {own: direct(own, signs.get(own)) for own in floats if own in small or own in able}
 
@@ -75,7 +75,7 @@ def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
     plan.write()
     prepare.restore_shapes(model.graph, declared)
     nodes.add_squeezes(model.graph, squeezed)
-    model.graph.opset_imports[nodes.DOMAIN] = nodes.VERSION
+    model.graph.opset_imports[nodes.DOMAIN] = nodes.version(model.graph)
     layers = [reports[report.name] for report in record.layers]
     replace(record, origins=record.origins | plan.origins, layers=layers).store(model)
     stamp_versions(model)

@@ -48,6 +48,17 @@ class NetworkBuilder:
             self._graph.outputs.append(value)
         return ir.Model(self._graph, ir_version=8, producer_name="bnnrt zoo")
 
+    def take_pixels(self, mean: tuple[float, ...], deviation: tuple[float, ...]) -> "NetworkBuilder":
+        """The model's input becomes uint8 and channels-last, and `input` is that image normalised."""
+        (value, sample), (channels, *sides) = self.input, self.input.sample.shape[1:]
+        value.dtype, value.shape = ir.DataType.UINT8, ir.Shape(["batch", *sides, channels])
+        levels = (sample.transpose(0, 2, 3, 1) * deviation + mean) * 255
+        x = self.op("Cast", Flow(value, np.rint(levels).clip(0, 255).astype(np.uint8)), to=int(ir.DataType.FLOAT))
+        for op_type, operand in (("Div", 255), ("Sub", mean), ("Div", deviation)):
+            x = self.op(op_type, x, np.array(operand, np.float32))
+        self.input = self.op("Transpose", x, perm=[0, 3, 1, 2])
+        return self
+
     def uniform(self, low: float, high: float, *shape: int) -> Array:
         return self._rng.uniform(low, high, shape).astype(np.float32)
 

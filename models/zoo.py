@@ -10,6 +10,7 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.models.builder import Flow, NetworkBuilder
 
 _CIFAR, _IMAGENET = (3, 32, 32), (3, 224, 224)
+_IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def _classifier(net: NetworkBuilder, x: Flow, widths: Sequence[int]) -> ir.Model:
@@ -103,6 +104,7 @@ _NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]
     "vgg16": (_IMAGENET, lambda net: _vgg(net, [(2, 64), (2, 128), (3, 256), (3, 512), (3, 512)], [4096, 4096, 1000])),
     "resnet18": (_IMAGENET, lambda net: _resnet(net, 7, 4, [64, 128, 256, 512], [512, 1000])),
     "birealnet18": (_IMAGENET, _birealnet18),
+    "birealnet18-u8": (_IMAGENET, lambda net: _birealnet18(net.take_pixels(*_IMAGENET_STATISTICS))),
     "reactnet-a": (_IMAGENET, _reactnet_a),
     "leela-20x256": ((18, 19, 19), _leela),
 }

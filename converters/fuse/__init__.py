@@ -15,9 +15,9 @@ from bnnrt.converters.recognise.signs import Activation
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.record import Origin
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Map, Pool, Softmax, Sum, Tensor
+from bnnrt.converters.trace.tensors import Map, Pool, Softmax, Sum, Tensor, tensors_between
 from bnnrt.core import nodes
-from bnnrt.core.layers import UNIT_WINDOW, Array, Layer, Op, Port, Reduce, Shortcut, Step
+from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Step
 from bnnrt.core.packing import filters, float_encoding, pack
 
 
@@ -102,7 +102,9 @@ class Plan:
             source = self._bits_of(product.activation) if product.activation else self._floats_of(product.image or core)
             pad_value = product.activation.pad_value if product.activation else 0
             layer = Layer(product.op, (source.port,), channels, product.window, product.linear.groups, pad_value)
-            return _Draft(name, replace(layer, form=product.form, weights=product.weights), [source.value])
+            layer = replace(layer, form=product.form, weights=product.weights, zero_points=product.zero_points)
+            folded = tensors_between(product.image, core)[:-1] if product.image and product.image.is_pixels else []
+            return _Draft(name, layer, [source.value], absorbed=folded)
         if unpacked:
             source = self._bits_of(unpacked)
             draft = _Draft(name, Layer(Op.UNPACK_BITS, (source.port,), channels), [source.value])
@@ -197,7 +199,8 @@ class Plan:
             channels_last = tensor.channels_last if shown is tensor.value else self._trace.views[shown].channels_last
             channels, height, width = tensor.extent
             order = height * width == 1 or (channels > 1 and (hidden or channels_last))
-            port, value = Port(float_encoding(tensor.dtype), channels, height, width, order), shown
+            encoding = Encoding.UINT8 if tensor.is_pixels else float_encoding(tensor.dtype)
+            port, value = Port(encoding, channels, height, width, order), shown
             if hidden:
                 value = self._new_value(f"{shown.name}.values", shown, port)
             elif tensor in self._demand.ours:

@@ -17,11 +17,12 @@ def generated(inputs: Sequence[TensorInfo], rows: int, kind: Kind, seed: int = 0
 
     def sample(info: TensorInfo) -> Array:
         shape = tuple(size or rows for size in info.shape)
-        if info.dtype.kind != "f":
-            return rng.integers(0, 256 if info.dtype == np.uint8 else 2, shape).astype(info.dtype)
-        if kind == "pixels" and info.dtype != np.float16:  # sums of them would overflow a half
-            return rng.integers(0, 256, shape).astype(info.dtype)
-        array = (rng.random if kind == "unit" else rng.standard_normal)(shape, np.float32).astype(info.dtype)
+        if info.dtype.kind != "f" and info.dtype != np.uint8:
+            return rng.integers(0, 2, shape).astype(info.dtype)
+        if info.dtype == np.uint8 or (kind == "pixels" and info.dtype != np.float16):  # their sums overflow a half
+            array = rng.integers(0, 256, shape).astype(info.dtype)
+        else:
+            array = (rng.random if kind == "unit" else rng.standard_normal)(shape, np.float32).astype(info.dtype)
         if kind == "unit" and shape and shape[0] > 1:
             array[0] = 0
         return array

@@ -8,7 +8,7 @@ import numpy as np
 
 from bnnrt.converters.graph import op_of
 from bnnrt.converters.recognise import weights, winograd
-from bnnrt.converters.recognise.products import Product, Regions, direct, suits_direct, upstream
+from bnnrt.converters.recognise.products import Product, Regions, direct, reads_pixels, suits_direct, upstream
 from bnnrt.converters.recognise.signs import Activation, Recogniser
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.recognise.weights import BinaryWeights, FloatWeights
@@ -77,7 +77,9 @@ class Classifier:
             if isinstance(found := self._weights[linear], FloatWeights) and not found.nearly_binary
         ]
         decisions: dict[Tensor, winograd.Decision] = {
-            linear: winograd.Decision(None, why) for linear in floats if (why := winograd.obstacle(linear))
+            linear: winograd.Decision(None, why)
+            for linear in floats
+            if (why := winograd.obstacle(linear) or (reads_pixels(linear) and "it reads a uint8 image"))
         }
         able = [linear for linear in floats if linear not in decisions]
         towers = self._regions.towers(able)
@@ -105,7 +107,7 @@ class Classifier:
         else:
             *between, origin = upstream(image)
             signed = any(isinstance(own, Map) and own.node.op_type in _COMPARISONS for own in between)
-            stem = origin.value.is_graph_input() and not signed
+            stem = (origin.value.is_graph_input() and not signed) or reads_pixels(linear)
             reason = found.reason if isinstance(found, FloatWeights) else FLOAT_INPUT
             self.verdicts[linear] = Verdict(reason, missed=binary and not stem and linear.weights[0].size > 1)
             if linear in self.decisions and (form := self.decisions[linear].form):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bnnrt.converters.recognise import functions, winograd
+from bnnrt.converters.recognise import functions, pixels, winograd
 from bnnrt.converters.recognise.functions import Domain
 from bnnrt.converters.recognise.signs import Activation
 from bnnrt.converters.recognise.weights import BinaryWeights, FloatWeights
@@ -13,6 +13,7 @@ from bnnrt.converters.trace import Trace
 from bnnrt.converters.trace.tensors import Linear, Pad, Tensor
 from bnnrt.converters.trace.windows import with_padding
 from bnnrt.core.layers import Array, Encoding, Form, Op, Window
+from bnnrt.core.packing import pack, unpack
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Product:
     activation: Activation | None = None  # of a binary layer
     image: Tensor | None = None  # of a float one
     form: Form | None = None
+    zero_points: Array | None = None  # if that image is uint8, whose scales are then in the weights
 
     @property
     def op(self) -> Op:
@@ -83,17 +85,42 @@ def suits_direct(linear: Linear, binary_weights: bool) -> bool:
     """For a stem, a head, a 1×1 convolution, or ±α weights. cuDNN does the others better."""
     small = linear.node.op_type != "Conv" or linear.window.taps == 1
     first = list(upstream(linear.inputs[0]))[-1].value.is_graph_input()
-    return linear.groups == 1 and linear.gain > 0 and (binary_weights or first or small)
+    return linear.groups == 1 and linear.gain > 0 and (binary_weights or first or small or reads_pixels(linear))
 
 
 def direct(linear: Linear, found: BinaryWeights | FloatWeights | None) -> Product:
-    image, window = linear.inputs[0], linear.window
-    if isinstance(image, Pad) and image.fill == 0 and not image.pads_channels and linear.node.op_type == "Conv":
-        window, image = with_padding(window, image.pixels), image.inputs[0]
+    image, window = unpadded(linear)
+    if isinstance(normalised := pixels.recognise(image), pixels.Normalised) and linear.groups == 1:
+        return _on_pixels(linear, found, window, normalised)
     if isinstance(found, BinaryWeights):
         return Product(linear, found.signs, found.scales * np.float32(linear.gain), window, image=image)
     scales = np.full(len(linear.weights), linear.gain, np.float32)
     return Product(linear, np.ascontiguousarray(linear.weights, np.float32), scales, window, image=image)
+
+
+def _on_pixels(
+    linear: Linear, found: BinaryWeights | FloatWeights | None, window: Window, normalised: pixels.Normalised
+) -> Product:
+    """Weights of ±α stay signs, unless the channels' scales differ in size."""
+    image, scales, zero_points = normalised
+    if isinstance(found, BinaryWeights) and np.ptp(np.abs(scales)) == 0 and scales[0]:
+        weights, gains = pack(unpack(found.signs, len(scales)) ^ (scales < 0)), found.scales * abs(scales[0])
+    else:
+        weights, gains = np.ascontiguousarray(linear.weights * scales, np.float32), np.ones(len(linear.weights))
+    gains = (gains * linear.gain).astype(np.float32)
+    return Product(linear, weights, gains, window, image=image, zero_points=zero_points)
+
+
+def unpadded(linear: Linear) -> tuple[Tensor, Window]:
+    """The image that a float layer reads, and its window, which takes in a Pad of zeros."""
+    image = linear.inputs[0]
+    if isinstance(image, Pad) and image.fill == 0 and not image.pads_channels and linear.node.op_type == "Conv":
+        return image.inputs[0], with_padding(linear.window, image.pixels)
+    return image, linear.window
+
+
+def reads_pixels(linear: Linear) -> bool:
+    return isinstance(pixels.recognise(unpadded(linear)[0]), pixels.Normalised)
 
 
 def upstream(image: Tensor) -> Iterator[Tensor]:

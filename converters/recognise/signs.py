@@ -1,5 +1,6 @@
 """Recognises binary and ternary activations, however they are spelt, and decides where their bits are taken."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -58,16 +59,21 @@ class Recogniser:
         self._found: dict[tuple[Tensor, Tensor], Activation | None] = {}
 
     def activation(self, end: Tensor, may_pad: bool = False) -> Activation | None:
-        chain = _chain(end, may_pad)
         if not end.is_float:
             return None
-        if (chain[0], end) not in self._found:
-            try:
-                self._found[chain[0], end] = self._recognise(chain)
-            except CannotEvaluate:
-                self._found[chain[0], end] = None
+        whole = _chain(end, may_pad)
+        chain = list(itertools.dropwhile(lambda tensor: not tensor.is_float, whole))
+        found = (self._remembered(whole) if whole[0].is_pixels else None) or self._remembered(chain)
         padded = any(isinstance(tensor, Pad) for tensor in chain[1:])
-        return self._found[chain[0], end] or (self.activation(end) if padded else None)
+        return found or (self.activation(end) if padded else None)
+
+    def _remembered(self, chain: list[Tensor]) -> Activation | None:
+        if (ends := (chain[0], chain[-1])) not in self._found:
+            try:
+                self._found[ends] = self._recognise(chain)
+            except CannotEvaluate:
+                self._found[ends] = None
+        return self._found[ends]
 
     def _recognise(self, chain: list[Tensor], levels: Array | None = None) -> Activation | None:
         """`levels` are all that the chain's first tensor holds, if that is known."""
@@ -141,7 +147,7 @@ class Recogniser:
 
     def _levels(self, tensor: Tensor) -> Array | None:
         """The few values that a tensor holds, if it only rearranges activations or is a function of bytes."""
-        if isinstance(tensor, Map):
+        if isinstance(tensor, Map) or tensor.is_pixels:
             return _of_bytes(tensor, self._trace.opset)
         levels: set[float] = set()
         pending, seen = [tensor.value], set()
@@ -174,8 +180,8 @@ def _added_levels(node: ir.Node) -> set[float] | None:
     return set() if nearest or op in _SELECTIONS | {"Pad", "Concat"} else None
 
 
-def _of_bytes(tensor: Map, opset: int) -> Array | None:
-    root = tensor.root
+def _of_bytes(tensor: Tensor, opset: int) -> Array | None:
+    root = root_of(tensor)
     if root.dtype.itemsize > 1:
         return None
     every, blocks = np.arange(256).astype(root.dtype), Function(root, tensor, opset).blocks(256)
@@ -196,10 +202,7 @@ def _chain(end: Tensor, may_pad: bool) -> list[Tensor]:
             chain.append(tensor.inputs[0])
             may_pad = may_pool = False
         else:
-            break
-    while len(chain) > 1 and not chain[-1].is_float:
-        chain.pop()
-    return chain[::-1]
+            return chain[::-1]
 
 
 def _is_needed_as_float(from_pool: list[Tensor], function: Function, survey: Survey) -> bool:

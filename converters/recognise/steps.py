@@ -13,7 +13,8 @@ def steps_of(tensor: Tensor) -> Steps | None:
     """The steps that compute a tensor from its one input, if there are such."""
     if not isinstance(tensor, Map) or len(tensor.inputs) != 1:
         return None
-    if not tensor.is_float or tensor.dtype != tensor.inputs[0].dtype:
+    widens_pixels = tensor.inputs[0].is_pixels and tensor.node.op_type == "Cast"
+    if not tensor.is_float or (tensor.dtype != tensor.inputs[0].dtype and not widens_pixels):
         return None
     node, x_first = tensor.node, isinstance(tensor.operands[0], Tensor)
     c = [None if x is None else x.astype(np.float64) for x in tensor.operands if not isinstance(x, Tensor)]

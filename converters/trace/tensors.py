@@ -50,6 +50,11 @@ class Tensor:
     def is_float(self) -> bool:
         return self.value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
+    @property
+    def is_pixels(self) -> bool:
+        """Whether it is a uint8 input of the model, which our layers read as it is."""
+        return self.value.dtype == ir.DataType.UINT8 and self.value.is_graph_input()
+
 
 @dataclass(eq=False, kw_only=True)
 class Map(Tensor):

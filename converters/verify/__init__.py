@@ -386,6 +386,9 @@ def compare_constants(converted: ir.Model, fresh: ir.Model, verification: Verifi
                 same = close.reshape(len(found), -1).all(1)
                 if (wrong := np.flatnonzero(alike & ~same)).size:
                     checks[str(node.name)].fault = f"its {what} for channel {wrong[0]} are not the source's"
+        zeros = layer.zero_points, wanted.zero_points
+        if zeros[0] is not None and zeros[1] is not None and not np.allclose(zeros[0], zeros[1], 1e-5, 1e-5):
+            checks[str(node.name)].fault = "its zero points are not the source's"
 
 
 def _below(layer: Layer) -> Array:

@@ -48,6 +48,8 @@ def differs(found: Array, wanted: Array, share: float, least: float = 0) -> Arra
 
 
 def nudged(tensor: Array, error: Array) -> list[Array]:
+    if tensor.dtype == np.uint8:  # the model's input, which nothing has rounded
+        return [tensor, tensor]
     with np.errstate(over="ignore"):
         return [np.asarray(tensor + nudge, tensor.dtype) for nudge in (-error, error)]
 

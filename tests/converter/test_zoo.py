@@ -3,12 +3,13 @@ import onnx
 import pytest
 
 import bnnrt
+from bnnrt.converters.graph.inputs import generated
 from bnnrt.converters.graph.write import serialise
 from bnnrt.models import zoo
 from support.gpu_harness import variants
 
 BINARY_LAYERS = {"mlp-mnist": 4, "vgg-cifar": 8, "resnet14-cifar": 14, "alexnet": 7, "vgg16": 15, "resnet18": 18}
-BINARY_LAYERS |= {"birealnet18": 16, "reactnet-a": 31}
+BINARY_LAYERS |= {"birealnet18": 16, "birealnet18-u8": 16, "reactnet-a": 31}
 
 
 @pytest.mark.slow
@@ -22,7 +23,7 @@ def test_a_network_is_all_ours_and_its_signs_are_mixed(name):
     bits = [info for info in graph.value_info if info.type.tensor_type.elem_type == onnx.TensorProto.INT32]
     graph.output.extend(bits)
     model = bnnrt.load(conversion.model, "cpu")
-    outputs = model(np.random.default_rng(0).normal(size=(2, *model.inputs[0].shape[1:])))
+    outputs = model(generated(model.inputs, 2, "normal"))
     most = 0.98 if name == "reactnet-a" else 0.85  # its signs follow an RPReLU, with no batch norm to centre them
     for info in bits:
         assert 0.15 < np.unpackbits(outputs[info.name].view(np.uint8)).mean() < most, info.name
@@ -38,7 +39,7 @@ def test_every_batch_variant_is_verified_and_merging_changes_no_bit(name, precis
     assert bnnrt.verify(source, compiled).failures == []
 
     apart = bnnrt.load(converted, precision=precision, merge=False)
-    samples = np.random.default_rng(0).standard_normal((131, *apart.inputs[0].shape[1:]), np.float32)
+    samples = generated(apart.inputs, 131, "normal")["input"]
     expected = apart(samples)
     for model in variants(compiled):
         np.testing.assert_array_equal(model.run_whole({"input": samples})["logits"], expected)
