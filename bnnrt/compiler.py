@@ -13,6 +13,7 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array, Encoding, Port
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import Assembly, Types, assemble
+from bnnrt.plugins.specialiser.kernels.narrow_pixels import taking_halves
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.schedule import Call, Group
@@ -128,6 +129,21 @@ def narrow_inner_floats(graph: ir.Graph) -> None:
         node.attributes.update({attribute.name: attribute for attribute in nodes.attributes(layer)})
     for value in inner:
         value.dtype = ir.DataType.FLOAT16
+
+
+def with_widened_pixels(model: ir.Model) -> ir.Model:
+    """A copy for TensorRT, in which only a Cast may read uint8: our nodes take those inputs as halves."""
+    model = model.clone()
+    for image in (value for value in model.graph.inputs if value.dtype == ir.DataType.UINT8):
+        if uses := [use for use in image.uses() if nodes.is_compiled(use.node)]:
+            halves = ir.val(f"{image.name}/halves", ir.DataType.FLOAT16, image.shape)
+            cast = ir.node("Cast", [image], {"to": int(ir.DataType.FLOAT16)}, outputs=[halves], name=halves.name)
+            model.graph.insert_before(model.graph[0], cast)
+            for node, index in uses:
+                program = taking_halves(program_of(node), index)
+                node.attributes["program"] = ir.AttrTensor("program", ir.tensor(program.encode()))
+                node.replace_input_with(index, halves)
+    return model
 
 
 def _assembled(

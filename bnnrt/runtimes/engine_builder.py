@@ -18,7 +18,6 @@ from bnnrt.core import nodes, progress
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.files import reading, replacing
 from bnnrt.core.library import library_path
-from bnnrt.plugins.specialiser import program
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, manifest_path
@@ -75,10 +74,11 @@ class EngineBuilder:
         profiles = [_profile(signature, own) for own in self._options.profiles] or [_profile(signature, None)]
         for profile in profiles:
             _warn_of_unequal_batches(model.graph, profile)
-        self._check_limits(model, max((sizes[2] for own in profiles for sizes in own.values()), default=1))
+        parsed = compiler.with_widened_pixels(model)
+        self._check_limits(parsed, max((sizes[2] for own in profiles for sizes in own.values()), default=1))
         self._runtime.logger.errors.clear()
         builder = self._trt.Builder(self._runtime.logger)
-        network, _parser = self._parse(builder, model)  # the parser owns the weights until the build is over
+        network, _parser = self._parse(builder, parsed)  # the parser owns the weights until the build is over
         config = builder.create_builder_config()
         _add_profiles(builder, config, signature, profiles)
         self._configure(config, targets, compiler.precision_of(model))
@@ -87,9 +87,10 @@ class EngineBuilder:
             if built is None:
                 raise self._runtime.failure("build the engine")
         engine = bytes(built)
+        versions = (compiler.program_of(node).version for node in parsed.graph if nodes.is_compiled(node))
         return engine, Manifest(
             bnnrt=importlib.metadata.version("bnnrt"),
-            program_version=program.VERSION,
+            program_version=max(versions, default=1),
             runtime=self._runtime.edition,
             runtime_version=self._trt.__version__,
             version_compatible=self._options.version_compatible,

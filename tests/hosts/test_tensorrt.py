@@ -23,7 +23,7 @@ from bnnrt.runtimes import cuda, trial
 from bnnrt.runtimes.engine import ShapeOfValuesError
 from bnnrt.runtimes.ort import CpuModel
 from bnnrt.runtimes.tensorrt import engine_dtype, numpy_dtype, tensorrt
-from support.networks import Net, tower
+from support.networks import Net, tower, uint8_classifier
 
 rtx = pytest.mark.skipif(
     bool(find_spec("tensorrt")) or not find_spec("tensorrt_rtx"), reason="needs tensorrt_rtx as the builder"
@@ -217,6 +217,20 @@ def test_a_corpus_model_builds(corpus_case, tmp_path, monkeypatch):
     manifest = bnnrt.build(converted, tmp_path / "model.plan", arch="sm_89")
     assert manifest.engine_bytes == (tmp_path / "model.plan").stat().st_size
     assert manifest.inputs[0]["shape"][0] == -1
+
+
+@rtx
+def test_an_engine_takes_uint8_although_no_plugin_can(tmp_path, capfd):
+    compiled = bnnrt.compile(uint8_classifier(), arch="sm_89")
+    manifest = bnnrt.build(compiled, tmp_path / "model.plan", arch="sm_89")
+    assert manifest.inputs == [{"name": "x", "dtype": "uint8", "shape": [-1, 12, 16, 3]}]
+    assert (manifest.host_ops, manifest.program_version, manifest.manifest_version) == ({}, 1, 1)
+
+    trt, logger = tensorrt()  # as NVIDIA's tools would read it
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    assert not trt.OnnxParser(network, logger).parse(compiled.SerializeToString())
+    assert "make the engine with `bnnrt build`" in capfd.readouterr().err
 
 
 @rtx

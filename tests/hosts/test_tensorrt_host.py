@@ -149,6 +149,16 @@ def test_merged_layers_give_the_references_results(host):
     assert check_life_cycle(host, model, [image], expected).op_type == nodes.FUSED_LAYERS
 
 
+def test_a_uint8_image_comes_as_halves(host):
+    layer, (image,) = CASES["uint8"], operands_of(CASES["uint8"], MAX_BATCH)
+    cuda.gpu().enter()
+    compiler.add_gpu_code(model := model_of(layer), [Target.parse(cuda.gpu().arch)])
+    _, node = compiler.with_widened_pixels(model).graph
+    engine = build(host, node)
+    assert_same(run(host, engine, node, [image.astype(np.float16)], captured=True), reference.run(layer, [image]))
+    host.host_free(engine)
+
+
 def test_eight_contexts_run_one_plugin_at_once(host):
     layer = CASES["conv-overlapping-pool"]
     operands = operands_of(layer, MAX_BATCH)
@@ -183,7 +193,7 @@ def test_faults_are_statuses_with_a_reason(host, capfd):
     node = compiled(cuda.gpu().sm)
     words, engine = compiler.program_of(node).encode(), build(host, node)
     says("damaged or truncated", attempt(host, node, words[:-5])[1])
-    says("format version 2", attempt(host, node, np.r_[words[:1], np.int32(2), words[2:]])[1])
+    says("format version 3", attempt(host, node, np.r_[words[:1], np.int32(3), words[2:]])[1])
     says("the weights are not", attempt(host, node, more_weights=1)[1])
     says("past this model's limit", host.host_set_batch(engine, ctypes.c_int64(2**31 - 1)))
     assert run(host, engine, node, operands_of(CASES["fc-odd"], 0), captured=False)[0].shape == (0, 1, 1, 3)

@@ -18,7 +18,7 @@ from google.protobuf import text_format
 
 import bnnrt
 from bnnrt.models import EXAMPLE
-from support.networks import Net
+from support.networks import Net, PixelNet, uint8_classifier
 
 grpc = pytest.importorskip("tritonclient.grpc")
 InferenceServerException = pytest.importorskip("tritonclient.utils").InferenceServerException
@@ -83,7 +83,9 @@ def serving(deployment, log):
 
 
 def infer(client, model, name, array, output):
-    given = grpc.InferInput(name, array.shape, "FP32").set_data_from_numpy(array)
+    given = grpc.InferInput(name, array.shape, "UINT8" if array.dtype == np.uint8 else "FP32").set_data_from_numpy(
+        array
+    )
     return client.infer(model, [given], client_timeout=60).as_numpy(output)
 
 
@@ -119,6 +121,22 @@ def test_sixteen_callers_and_two_models_in_one_server(converted, tmp_path):
         np.testing.assert_array_equal(
             infer(client, "odd", ODD_NAMES[0], x, ODD_NAMES[1])[:, 0], bnnrt.load(odd_model(), "cpu")(x)
         )
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
+def test_a_uint8_image_stays_uint8_in_the_config(backend, tmp_path):
+    model = engine(tmp_path, uint8_classifier()) if backend == "tensorrt" else uint8_classifier()
+    (image,) = config_of(bnnrt.deploy(model, tmp_path / "out", backend, name="m", cpu=backend != "tensorrt")).input
+    assert (image.data_type, image.dims) == (grpc.model_config_pb2.TYPE_UINT8, [12, 16, 3])
+
+
+@needs_server
+def test_a_server_takes_uint8(tmp_path):
+    source, pixels = uint8_classifier(), PixelNet(12, 16, 3).inputs(5)
+    deployment = bnnrt.deploy(source, tmp_path / "repository", "python", name="m", cpu=True)
+    with serving(deployment, tmp_path / "log") as connect:
+        served = infer(connect(), "m", "x", pixels, source.graph.output[0].name)
+    np.testing.assert_array_equal(served, bnnrt.load(source, "cpu")(pixels))
 
 
 @needs_server
