@@ -10,6 +10,7 @@ from bnnrt.core.layers import Port, Reduce, Slide, Step, Window
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.kernels import rolling_plans
 from bnnrt.plugins.specialiser.kernels.split_conv import SPLIT_BATCHES
+from bnnrt.plugins.specialiser.kernels.swept_stem import SweptTile
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.passes.halves import compute_in_halves
 from bnnrt.plugins.specialiser.problems.product import Problem
@@ -22,13 +23,14 @@ from support.layer_cases import (
     F16,
     F32,
     SIGNS,
+    U8,
     assert_same,
     conv,
     operands_of,
     planar,
     square,
 )
-from support.runs import doubling, downsampling, perceptron, pooled_stem, residual_block, shortcut_tower
+from support.runs import doubling, downsampling, perceptron, pooled_pixels, pooled_stem, residual_block, shortcut_tower
 from support.schedules import after, computed
 
 pytestmark = pytest.mark.gpu
@@ -66,6 +68,38 @@ def test_a_stem_with_its_pool(shapes, stored, steps, unit):
     precision = Precision.FP16 if stored is F16 else Precision.EXACT
     assert assembled(calls, here(unit), precision).schedule.groups[-1].family == "pooled_stem"
     check(calls, (1, 301), unit, precision)
+
+
+@pytest.mark.parametrize("stored", [F16, F32])
+@pytest.mark.parametrize(
+    ("image", "channels", "window"),
+    [
+        (planar(3, 24, 224), 64, square(7, 2, 3)),
+        (planar(3, 12, 276), 70, square(7, 2, 3)),
+        (planar(1, 36, 20), 40, square(8, 2, 3)._replace(x=Slide(8, 2, 1, 4, 2))),
+        (planar(4, 4, 156), 33, square(7, 2, 3)._replace(y=Slide(5, 2, 1, 2, 2))),
+        (planar(3, 20, 188, F16), 64, square(7, 2, 3)),
+        (planar(3, 20, 44, U8), 64, square(7, 2, 3)),
+        (Port(U8, 3, 16, 260), 130, square(7, 2, 3)),
+    ],
+)
+def test_a_swept_stem_gives_the_bits_of_its_layers_apart(image, channels, window, stored):
+    precision = Precision.FP16 if stored is F16 else Precision.EXACT
+    if not here().wgmma or (image.encoding, stored) == (F16, F32) or (image.channels, stored) == (1, F32):
+        pytest.skip("no stem is swept without wgmma, or in three parts of bfloat16")
+    if image.encoding is U8:
+        stem, pool = pooled_pixels(image, channels, window, stored=stored)
+    else:
+        stem, pool = pooled_stem(image, channels, window, square(3, 2, 1), stored=stored)
+    rng = np.random.default_rng(0)
+    stem = replace(stem, weights=rng.normal(size=stem.weights.shape).astype(np.float32))
+    assembly = assembled(in_a_row([stem, pool]), here(), precision)
+    start, tile = assembly.schedule.groups[-1].tiles[here()][-1]
+    assert isinstance(tile, SweptTile)
+    pixels = rng.normal(size=(7, *image.shape)) if image.encoding is not U8 else rng.integers(256, size=(7, *image.shape))
+    pixels, rows = pixels.astype(image.encoding.dtype), np.arange(start + 3) % 7
+    apart = launcher(pool, here(), precision)(launcher(stem, here(), precision)([pixels]))
+    assert_same(run_launcher(in_a_row([stem, pool]), here(), precision)([pixels[rows]]), [own[rows] for own in apart])
 
 
 @pytest.mark.parametrize("scale", [1e-33, 1e-8, 1, 1e6, 1e30])

@@ -102,12 +102,13 @@ class RollingTask {
       const int first_column = column(kFirst) + (turn_.share + 1) * Layer::counting_columns - kCounting;
       const Product<Block::unit, Layer::math, kColumns, Constants::kChunks> product(constants_.filters + first_column * Constants::kChunks);
       u32 sums[Tile::tiles][kColumns / 2];
-      if constexpr (Tile::in_order && pass == 0) turn_.await_products();
+      if constexpr (Tile::in_order == 1 || (Tile::in_order == 2 && pass == 0 && Layer::slices > 2)) turn_.await_tensor_cores();
       if constexpr (A::kBits)
         multiply_ring<kCountsOnes && pass == 0 && !kCounting>(product, sums, ones);
       else
         multiply_image(product, sums);
-      if constexpr (Tile::in_order && pass == 0) turn_.pass_products();
+      if constexpr (Tile::in_order == 1 || (Tile::in_order == 2 && pass == 0 && Layer::slices > 2)) turn_.pass_tensor_cores();
+      if constexpr (Tile::in_order == 3 && pass == 0 && Layer::index == 1) if (turn_.number == 0 && turn_.crew + 1 < Tile::crews) turn_.pass_tensor_cores();
       if constexpr (pass == 0) meanwhile();
       int classes[kPixels];
       for (int i = 0; i < kPixels; ++i) classes[i] = Constants::kClasses > 1 ? pure_shuffle(own_class, strip_.pixel(i)) : 0;

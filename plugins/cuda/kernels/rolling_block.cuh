@@ -12,10 +12,15 @@
 template <BlockShape Block, RollingTile Tile, RollingLayer... Layers>
 class RollingBlock {
   using Rows = BatchRows<Tile>;
-  static constexpr int kCrewThreads = 128 * Tile::teams;
+  static constexpr int kCrewThreads = 128 * Tile::teams, kCount = sizeof...(Layers);
   static constexpr int kConstantBytes = (sizeof(RollingConstants<Tile, Layers>) + ...);
   static constexpr int kCrewsEnd = kConstantBytes + Tile::crews * Tile::crew_bytes;
-  static_assert(kCrewsEnd + sizeof(BlockCopy) <= Block::shared_bytes && (Block::cluster == 1 || Tile::crews == 1));
+
+  struct Barriers {
+    Barrier of_layers[Tile::crews][kCount];
+    BlockCopy copy;
+  };
+  static_assert(kCrewsEnd + sizeof(Barriers) <= Block::shared_bytes);
 
   template <int Index, class Values>
   struct Made {
@@ -29,7 +34,7 @@ class RollingBlock {
   }
 
  public:
-  static __forceinline__ void run(const FusedArguments<sizeof...(Layers)>& arguments) {
+  static __forceinline__ void run(const FusedArguments<kCount>& arguments) {
     extern __shared__ __align__(128) char memory[];
     const auto each_layer = [&](auto body) BNNRT_INLINE {
       char* next = memory;
@@ -41,63 +46,76 @@ class RollingBlock {
     const int crew = Tile::crews > 1 ? warp / 4 / Tile::teams : 0;
     const Segment<Tile> segment(arguments.batch, crew * gridDim.x + blockIdx.x, Tile::crews * gridDim.x);
     Turn<Tile> turn{memory + kConstantBytes + crew * Tile::crew_bytes, segment, segment.first, crew, team % Tile::across,
-                    u32(team / Tile::across * 4 + warp % 4) * Strip<Tile>::kRows, threadIdx.x % kCrewThreads, team};
+                    u32(team / Tile::across * 4 + warp % 4) * Strip<Tile>::kRows, threadIdx.x % kCrewThreads, 0};
 
     release_next_kernel();
-    BlockCopy& copy = *reinterpret_cast<BlockCopy*>(memory + kCrewsEnd);
-    copy.start(memory, arguments.layers[0].filters + blockIdx.y * kConstantBytes, kConstantBytes);  // of all the layers
+    Barriers& barriers = *reinterpret_cast<Barriers*>(memory + kCrewsEnd);
+    barriers.copy.start(memory, arguments.layers[0].filters + blockIdx.y * kConstantBytes, kConstantBytes);  // of all the layers
     (fill_with_padding<Layers::input_ring>(turn.memory, turn.thread, kCrewThreads), ...);
-    meet_everyone();
+    if constexpr (Block::cluster > 1) {
+      if (turn.thread < kCount) barriers.of_layers[crew][turn.thread].initialise(4 * Tile::teams * Block::cluster);
+      sync_cluster();
+    } else {
+      __syncthreads();
+    }
     await_previous_kernel();
-    if (segment.begin < segment.end)
-      each_layer([&](auto layer, const auto& own, const auto&) BNNRT_INLINE { stage<decltype(layer)>(own, turn, turn.band); });
-    copy.wait();
-    if (segment.begin == segment.end) return;
+    each_layer([&](auto layer, const auto& own, const auto&) BNNRT_INLINE { stage<decltype(layer)>(own, turn, turn.band); });
+    if (Tile::in_order && Tile::in_order < 3 && crew == Tile::crews - 1) turn.pass_tensor_cores();
+    barriers.copy.wait();
+    if (Tile::in_order == 3 && crew > 0) turn.await_tensor_cores();
 
 #pragma unroll 1
-    for (; turn.band - Tile::lag < segment.end; turn.band += Tile::band) {
+    for (; turn.number < segment.turns; ++turn.number, turn.band += Tile::band) {
       pin(turn.thread), pin(turn.home);  // or all that each layer derives from them would be kept from turn to turn
       await_copies_soon();
       (complete_staging<Layers>(turn), ...);
       turn.meet();
-      if constexpr (Block::cluster > 1) keep_pace_in_cluster();  // nothing of the turn before is still being read
       Streams streams;
       Strip<Tile> strip(turn.band, turn.home);
       const auto stage_next = [&](int index) BNNRT_INLINE {
-        if (const int next = turn.band + Tile::band; next - Tile::lag < segment.end)
-          ((Layers::index == index ? stage<Layers>({arguments, arguments.layers[index]}, turn, next) : void()), ...);
+        if (turn.number + 1 < segment.turns)
+          ((Layers::index == index ? stage<Layers>({arguments, arguments.layers[index]}, turn, turn.band + Tile::band) : void()), ...);
       };
       each_layer([&](auto layer, const auto& own, const auto& constants) BNNRT_INLINE {
-        take_band<decltype(layer)>(own, constants, turn, strip, streams, [&]() BNNRT_INLINE { stage_next(layer.index - 1); });
+        using Layer = decltype(layer);
+        take_band<Layer>(own, constants, turn, strip, streams, barriers.of_layers[crew], [&]() BNNRT_INLINE { stage_next(Layer::index - 1); });
       });
-      stage_next(sizeof...(Layers) - 1);
+      stage_next(kCount - 1);
     }
+    await_copies_soon();
+    if (Tile::in_order && Tile::in_order < 3 && crew == 0) turn.await_tensor_cores();
+    if constexpr (Block::cluster > 1) sync_cluster();  // the other blocks may yet arrive at this one's barriers
   }
 
  private:
-  static __forceinline__ void meet_everyone() {
-    if constexpr (Block::cluster > 1)
-      sync_cluster();
-    else
-      __syncthreads();
-  }
-
+  // In a cluster, a layer's barrier says that its bits have been written everywhere. The last layer's says that the
+  // turn's bits have all been read, which those of the next turn wait for.
   template <class Layer>
   static __forceinline__ void take_band(const Arguments<1>& arguments, const auto& constants, const Turn<Tile>& turn,
-                                        Strip<Tile>& strip, Streams& streams, auto meanwhile) {
+                                        Strip<Tile>& strip, Streams& streams, Barrier (&barriers)[kCount], auto meanwhile) {
+    constexpr bool kPublishes = Block::cluster > 1 && Layer::bits_ring.present();
+    const u32 lane = threadIdx.x % 32;
+    const auto during_products = [&]() BNNRT_INLINE {
+      meanwhile();
+      if constexpr (Block::cluster > 1 && Layer::index == 0)
+        if (turn.number > 0) barriers[kCount - 1].wait(turn.number - 1);
+    };
     strip.follow(Layer::lag);
     const RollingTask<Block, Tile, Layer> task(arguments, constants, turn, strip);
     auto& values = made_by<Layer::index>(streams);
     if constexpr (Layer::shortcut_from >= 0)
-      task.run(values, meanwhile, made_by<Layer::shortcut_from>(streams));
+      task.run(values, during_products, made_by<Layer::shortcut_from>(streams));
     else
-      task.run(values, meanwhile);
-    if constexpr (Block::cluster > 1 && Layer::bits_ring.present())
-      sync_cluster();
-    else if constexpr (Layer::meets)
+      task.run(values, during_products);
+    __syncwarp();
+    if constexpr (kPublishes) {
+      if (lane < Block::cluster) barriers[Layer::index].publish_in(lane);
+      barriers[Layer::index].await_published(turn.number);
+    } else if constexpr (Layer::meets) {
       turn.meet();
-    else
-      __syncwarp();
+    }
+    if constexpr (Block::cluster > 1 && Layer::index == kCount - 1)
+      if (lane < Block::cluster) barriers[Layer::index].arrive_in(lane);
     if constexpr (Layer::pooled_values.present()) StreamPool<Block, Tile, Layer>::run(arguments.values, values, turn, strip);
   }
 

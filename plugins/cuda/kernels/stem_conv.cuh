@@ -8,14 +8,11 @@
 // halves, with its padding, and with the planes' lines interleaved. With an even stride, that band is itself an image
 // whose pixels are pairs of halves, and the layer is an unpadded convolution on it, which `Staged` describes.
 //
-// To be split, a sample is scaled by the power of two that brings its largest magnitude to 2^14. Its filters are below
-// 2^14 too, which the sums' scale undoes along with the sample's.
-//
 // A uint8 image, planar or not, is staged as pixels.cuh makes it. That is exact, so only its filters are ever split.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
-#include "kernels/sample_range.cuh"
+#include "mainloop/split_halves.cuh"
 #include "ptx/copy.cuh"
 
 BNNRT_CONCEPT(StagedLayer, Its::margin, Its::origin, Its::stage_slices, Its::bands, Its::rising) and GatheredLayer<Its>;
@@ -52,19 +49,19 @@ class StemBand {
 #pragma unroll 1
     for (u32 item = blockIdx.x; item < arguments.batch * Staged::bands; item += gridDim.x) {
       const int image = item / Staged::bands, top = item % Staged::bands * Pitch - Lead;
-      const int exponent = kParts > 1 ? exponent_of(arguments, image) : 0;
+      const SampleScale scale = kParts > 1 ? SampleScale(arguments.transformed, image) : SampleScale();
       const char* sample = arguments.inputs[0] + image * kImage.bytes();
       if constexpr (kImage.uint8())
         stage_pixels(shared, sample, Layer::window.y.input(top, 0));
       else
-        stage(shared, sample, Layer::window.y.input(top, 0), ldexpf(1, 14 - exponent));
+        stage(shared, sample, Layer::window.y.input(top, 0), scale.of_pixels);
       if constexpr (Tile::blocks_per_sm == 1)  // else another block has work meanwhile
         if (const u32 next = item + gridDim.x; next < arguments.batch * Staged::bands)
           request(arguments.inputs[0] + next / Staged::bands * kImage.bytes(),
                   Layer::window.y.input(next % Staged::bands * Pitch - Lead, 0));
       __syncthreads();
       shared.copy.wait();
-      body(StemBand(shared, ldexpf(1, exponent - 28)), image, top);
+      body(StemBand(shared, scale.of_sums), image, top);
       __syncthreads();
     }
   }
@@ -135,12 +132,6 @@ class StemBand {
     }
   }
 
-  // Of the sample's largest magnitude, as far as a float can undo it.
-  static __forceinline__ int exponent_of(const Arguments<1>& arguments, int image) {
-    const u32* parts = reinterpret_cast<const u32*>(arguments.transformed) + image * kRangeParts;
-    return max(int(largest_in_warp(parts[threadIdx.x % kRangeParts]) >> 23) - 127, -113);
-  }
-
   // Asks the L2 cache for a band, which then arrives during the products of the one before it.
   static __forceinline__ void request(const char* image, int first_line) {
     const int begin = kImage.offset(max(first_line, 0), 0, 0);
@@ -169,13 +160,9 @@ class StemBand {
         if constexpr (kImage.half()) {
           shared.band[0][first + i * kThreads] = {words[i][0], words[i][1]};
         } else {
-          float rest[4];
-          for (int j = 0; j < 4; ++j) rest[j] = __uint_as_float(words[i][j]) * (kParts > 1 ? scale : 1);
-          for (int part = 0; part < kParts; ++part) {
-            const uint2 halves{to_halves(rest[0], rest[1]), to_halves(rest[2], rest[3])};
-            shared.band[part][first + i * kThreads] = halves;
-            for (int j = 0; j < 4; ++j) rest[j] -= from_half((j < 2 ? halves.x : halves.y) >> j % 2 * 16);
-          }
+          u32 pairs[2][kParts];
+          for (int j = 0; j < 2; ++j) split_into_halves(pairs[j], words[i] + 2 * j, scale);
+          for (int part = 0; part < kParts; ++part) shared.band[part][first + i * kThreads] = {pairs[0][part], pairs[1][part]};
         }
       }
     }

@@ -66,12 +66,14 @@ struct Segment {
     const int length = whole <= even + kHalo ? whole : even;
     begin = min(i64(index) * length, i64(rows)), end = min(begin + length, rows);
     first = max(begin - kHalo, begin / kPerImage * kPerImage);
+    turns = ceil_div((Tile::crews > 1 ? length + (length == whole ? 0 : kHalo) : end - first) + Tile::lag, Tile::band);
   }
 
   bool stores(int row) const { return u32(row - begin) < u32(end - begin); }
   int nearest(int row) const { return max(0, min(row, rows - 1)); }
 
   int rows, begin, end, first;
+  int turns;  // the same for all the crews of a block
 };
 
 // A warp's rows: sixteen of each of its team's tiles.
@@ -119,17 +121,13 @@ struct Turn {
   int share;  // which of the teams that have the same rows
   u32 home;   // see Strip
   u32 thread;  // in the crew
-  int team;
+  int number;
 
   void meet() const { sync_threads<128 * Tile::teams>(crew); }
 
-  // Teams that multiply together also finish together, and then leave the tensor cores idle. So they take turns.
-  void await_products() const {
-    if (team > 0) await_baton(team);
-  }
-  void pass_products() const {
-    if (team + 1 < Tile::teams) pass_baton(team);
-  }
+  // Crews that multiply together also finish together, and then leave the tensor cores idle. So they take turns.
+  void await_tensor_cores() const { sync_threads<256 * Tile::teams>(Tile::crews + crew); }
+  void pass_tensor_cores() const { arrive_among<256 * Tile::teams>(Tile::crews + (crew + 1) % Tile::crews); }
 
   // The word of a pixel that is this team's `group`. The owners take Tile::unit words each, round and round.
   int word(int group, int cluster) const {

@@ -30,6 +30,11 @@ inline void await_copies_soon() {
   if constexpr (__CUDA_ARCH__ >= 800) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// sm_90: asks the L2 cache for a range, whose address and size are multiples of 16.
+inline void prefetch_range(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // To the same address in the shared memory of each block of a cluster.
 template <int Blocks, int Words>
 __forceinline__ void store_in_cluster(u32 address, const u32 (&words)[Words]) {
@@ -53,12 +58,15 @@ __forceinline__ void store_in_cluster(u32 address, const u32 (&words)[Words]) {
 #undef BNNRT_STORE
 }
 
+// sm_90: what this thread has written to shared memory may then be read by wgmma or the copy engine.
+inline void publish_to_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 class Barrier {
  public:
   // By one thread. A __syncthreads(), or a cluster's barrier, must follow.
   void initialise(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_to_engines();
   }
 
   void arrive_expecting(u32 bytes) {
@@ -72,6 +80,22 @@ class Barrier {
     asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
                  :
                  : "r"(address()), "r"(block)
+                 : "memory");
+  }
+
+  // The same, after all that this thread has stored, or has seen stored, anywhere in the cluster.
+  void publish_in(u32 block) {
+    asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [a]; }"
+                 :
+                 : "r"(address()), "r"(block)
+                 : "memory");
+  }
+
+  // For such arrivals, as wait() does for the others.
+  void await_published(u32 round) const {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1; @!done bra again; }"
+                 :
+                 : "r"(address()), "r"(round % 2)
                  : "memory");
   }
 
@@ -109,12 +133,6 @@ class Barrier {
 inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 inline void sync_cluster() { arrive_in_cluster(), await_cluster(); }
-
-// A barrier that does not wait for this thread's stores.
-inline void keep_pace_in_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  await_cluster();
-}
 
 // Copies for a whole block, on any GPU. All threads call start(), then __syncthreads(), and wait() before they read.
 class BlockCopy {

@@ -99,6 +99,16 @@ inline void exchange_in_shared(u32 address, u32& low, u32& high) {
 
 inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
+// sm_90a: a team gives up registers, or waits for those that another gave up, until each of its threads has `Count`.
+template <int Count>
+void shed_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
 // Makes the compiler keep a value, rather than work it out again in a loop or fold it into later arithmetic.
 inline void pin(u32& value) { asm volatile("" : "+r"(value)); }
 inline void pin(int& value) { asm volatile("" : "+r"(value)); }
@@ -111,6 +121,12 @@ void pin(Element*& pointer) {
 template <int Threads>
 void sync_threads(int part) {
   asm volatile("bar.sync %0, %1;" ::"r"(part + 1), "n"(Threads) : "memory");
+}
+
+// Counts towards that barrier, without waiting at it.
+template <int Threads>
+void arrive_among(int part) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(part + 1), "n"(Threads) : "memory");
 }
 
 // Team `team` waits until the one before it has called pass_baton().

@@ -121,7 +121,7 @@ class RollingLayout:
     @cached_property
     def shared_bytes(self) -> int:
         overrun = max(self._counting_columns(index) * self.product(index).column_bytes for index in self._indices)
-        return sum(map(self._constant_bytes, self._indices)) + max(self.rolling.crews * self._places[-1].end + 16, overrun)
+        return sum(map(self._constant_bytes, self._indices)) + max(self.rolling.crews * (self._places[-1].end + 8 * len(self.groups)) + 8, overrun)
 
     @property
     def fits(self) -> bool:
@@ -155,7 +155,7 @@ class RollingLayout:
     def kernel(self) -> Kernel:
         block, rolling = self.block, self.rolling
         sizes = self.lags[-1], block.lead, self._places[-1].end
-        tile = RollingTile(*rolling[:4], bool(rolling.in_order), self._unit, rolling.band, *block.edges, *sizes)
+        tile = RollingTile(*rolling[:4], int(rolling.in_order), self._unit, rolling.band, *block.edges, *sizes)
         layers = {f"Layer{index}": self._layer(index) for index in self._indices}
         shape = BlockShape(rolling.threads, self.target.unit, self.shared_bytes, cluster=rolling.cluster)
         grid = Grid(block.pixels, _LEAST_ROWS * rolling.crews, rolling.cluster, persistent=True)
@@ -219,7 +219,7 @@ class RollingLayout:
             park_offset=parked,
             pool_offset=pool,
             pool_windows=self._pool_windows if problem.pooled else 0,
-            meets=shared or ring.staged or bool(self.rolling.in_order and index + 1 < len(self.groups)),
+            meets=shared or ring.staged,
             stores_values=stores_values and not problem.pooled,
             stores_bits=stores_bits,
         )

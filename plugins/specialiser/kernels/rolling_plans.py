@@ -17,7 +17,7 @@ def fitting(block: Block, target: Target) -> list[Rolling]:
         for count, teams in crews
         for across in (1, 2, 4)
         for tiles in (2, 1)
-        if teams % across == 0 and (cluster == 1 or count == 1) and 32 * across * cluster < widest + 32
+        if teams % across == 0 and 32 * across * cluster < widest + 32
     ]
     return [own for own in every if RollingLayout(block, own, target).fits]
 

@@ -80,7 +80,7 @@ def staged_layer(problem: Problem, target: Target, lines: int, bands: int) -> St
     stage_slices = even_stage(band, 11 if band.parts == 1 else 4)
     gathered = vars(kernels.gathered_layer(band, target))
     gathered |= {"margin": margin(problem), "origin": origin(problem)}
-    return StagedLayer(**gathered, stage_slices=stage_slices, bands=bands, rising=_rises(problem.layer))
+    return StagedLayer(**gathered, stage_slices=stage_slices, bands=bands, rising=rises(problem.layer))
 
 
 def applies(problem: Problem) -> bool:
@@ -100,7 +100,7 @@ def sample_range(image: Port) -> Kernel:
     return specialised("SampleRange", BlockShape(256), Grid(RANGES.channels, 1), Layer=RangeLayer(image))
 
 
-def _rises(layer: Layer) -> bool:
+def rises(layer: Layer) -> bool:
     slopes = (rows for step, rows in layer.epilogue() if step in (Step.SCALE, Step.PRELU))
     return all((rows >= 0).all() for rows in slopes)
 

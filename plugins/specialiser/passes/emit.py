@@ -6,6 +6,7 @@ from dataclasses import replace
 from bnnrt.core.layers import Array
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel, pointwise, rolling_plans, split_conv, stem_conv, winograd
 from bnnrt.plugins.specialiser.kernels.rolling_block import RollingLayout
+from bnnrt.plugins.specialiser.kernels.swept_stem import SweptTile
 from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.product import Problem
@@ -96,7 +97,7 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
         case "product":
             return products(schedule.problem(call), target, group.tiles[target])
         case "pooled_stem":
-            stems = [(start, tile) for start, tile in group.tiles[target] if isinstance(tile, stem_conv.StemTile)]
+            stems = [(start, tile) for start, tile in group.tiles[target] if isinstance(tile, stem_conv.StemTile | SweptTile)]
             return _in_turn([(start, tile.kernel(schedule.problem(call), target, layers[1])) for start, tile in stems])
         case "block":
             block, rolling = schedule.block(group.calls), group.rolling[target]

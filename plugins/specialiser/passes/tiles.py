@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from bnnrt.core.layers import ceil_div
-from bnnrt.plugins.specialiser.kernels import rolling_plans, stem_conv
+from bnnrt.core.layers import Layer, ceil_div
+from bnnrt.plugins.specialiser.kernels import rolling_plans, stem_conv, swept_stem
 from bnnrt.plugins.specialiser.kernels.resident_conv import resident, waves, widths
 from bnnrt.plugins.specialiser.kernels.split_conv import SplitTile, split
 from bnnrt.plugins.specialiser.kernels.streamed_conv import streamed
@@ -24,7 +25,8 @@ def choose_tiles(schedule: Schedule, choose: Chooser) -> Schedule:
             group = replace(group, rolling={own: rolling_plans.options(block, own)[0] for own in schedule.targets})
         if group.family not in ("product", "pooled_stem"):
             return replace(group, fallback=tuple(map(tiled, group.fallback)))
-        problem, pick = schedule.problem(group.calls[0]), choose if group.family == "product" else _under_pool
+        problem = schedule.problem(group.calls[0])
+        pick = choose if group.family == "product" else partial(_under_pool, group.calls[1].layer)
         return replace(group, tiles={target: pick(problem, target) for target in schedule.targets})
 
     return replace(schedule, groups=list(map(tiled, schedule.groups)))
@@ -75,11 +77,12 @@ def _deep(problem: Problem, target: Target, fitting: list[int], start: int) -> C
     return choices
 
 
-def _under_pool(problem: Problem, target: Target) -> Choices:
-    """A band is one pooled line, until there are tall ones for half the GPU."""
+def _under_pool(pool: Layer, problem: Problem, target: Target) -> Choices:
+    """A band is one pooled line, until there are tall ones for half the GPU, and then lines enough to sweep."""
     tall = stem_conv.options(problem, target.shared_bytes, pooled=True)[0]
     bands = ceil_div(problem.layer.extent[0], tall.lines - 1) * ceil_div(problem.layer.channels, tall.columns)
-    return _rising([(1, replace(tall, lines=3)), (ceil_div(target.multiprocessors // 2, bands), tall)])
+    swept = [(own.first_batch(problem, target), own) for own in swept_stem.options(problem, pool, target)[:1]]
+    return _rising([(1, replace(tall, lines=3)), (ceil_div(target.multiprocessors // 2, bands), tall), *swept])
 
 
 def _batch_that_fills(problem: Problem, rows: int, columns: int, blocks: int) -> int:
