@@ -77,7 +77,7 @@ class StemTile:
 
 def staged_layer(problem: Problem, target: Target, lines: int, bands: int) -> StagedLayer:
     band = paired(problem, lines)
-    stage_slices = even_stage(band, 11 if band.parts == 1 else 4)
+    stage_slices = even_stage(band, 11 if band.filter_parts == 1 else 4)
     gathered = vars(kernels.gathered_layer(band, target))
     gathered |= {"margin": margin(problem), "origin": origin(problem)}
     return StagedLayer(**gathered, stage_slices=stage_slices, bands=bands, rising=_rises(problem.layer))

@@ -53,7 +53,7 @@ def float_parts(weights: Array, math: Math, count: int) -> list[Array]:
 def _lane_words(problem: Problem, part: Array) -> Array:
     """Elements [channel, row, column, depth] to the words that each lane of a quad multiplies: [channel, 4, word]."""
     channels, vector, (outer, run) = len(part), problem.vector, problem.axes
-    if not problem.layer.inputs[0].channels_last and (problem.lanes_along_x or problem.flat):
+    if (problem.lanes_along_x and vector == 1) or (problem.flat and not problem.layer.inputs[0].channels_last):
         part = part.transpose(0, 3, 1, 2)
     cells = part.reshape(channels, outer, -1)
     k = np.pad(cells, [(0, 0), (0, 0), (0, run * vector - cells.shape[2])]).reshape(channels, -1)

@@ -133,7 +133,8 @@ class Problem:
         """Whether a quad's lanes take neighbouring pixels, rather than neighbouring channels."""
         if self.math is Math.BITS:
             return self.input.depth <= 2 and self.window.x.size in (3, 4)
-        return not self.input.channels_last and self.window.x.size > 2
+        thin = self.layer.reads_uint8 and self.input.depth < 4  # a quad's pixels share a sector anyway
+        return (thin or not self.input.channels_last) and self.window.x.size > 2
 
     @cached_property
     def axes(self) -> tuple[int, int]:
