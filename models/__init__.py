@@ -1,4 +1,4 @@
-"""The benchmark networks, and one small trained example."""
+"""The benchmark networks, and two small trained ones."""
 
 from pathlib import Path
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.core.errors import BnnrtError
+from bnnrt.models import fashion_react
 from bnnrt.models.builder import Flow, NetworkBuilder
 
 _CIFAR, _IMAGENET = (3, 32, 32), (3, 224, 224)
@@ -105,6 +106,7 @@ _NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]
     "birealnet18": (_IMAGENET, _birealnet18),
     "reactnet-a": (_IMAGENET, _reactnet_a),
     "leela-20x256": ((18, 19, 19), _leela),
+    "fashion-react": ((1, 28, 28), fashion_react.define),
 }
 NAMES = tuple(_NETWORKS)
 

@@ -316,9 +316,9 @@ def doctor(as_json: o.Json = False) -> None:
 def zoo(
     name: Annotated[str, Argument(help=", ".join(networks.NAMES))],
     output: o.Output,
-    seed: Annotated[int, Option(min=0, help="Of the weights.")] = 0,
+    seed: Annotated[int, Option(min=0, help="Of the weights, if they are not trained.")] = 0,
 ) -> None:
-    """Write a benchmark network as plain ONNX with seeded weights."""
+    """Write a benchmark network as plain ONNX. fashion-react is trained, and the others have seeded weights."""
     check_model_output(output)
     write(serialise(networks.network(name, seed)), output)
     show.wrote(output)

@@ -60,6 +60,7 @@ def test_an_installation_elsewhere_converts_and_runs_the_example(tmp_path, route
     pixels, labels = (array[4::5] for array in mnist_data())  # the digits that it was not trained on
     np.save(tmp_path / "digits.npy", pixels.reshape(-1, 1, 28, 28) / 255)
     call("env/bin/python", "-c", f"import bnnrt; assert bnnrt.library_path().is_relative_to({str(site)!r})")
+    call("env/bin/bnnrt", "zoo", "fashion-react", "-o", "fashion.onnx")  # its weights are a file of the package
     call("env/bin/bnnrt", "convert", site / "bnnrt/models" / EXAMPLE.name, "-o", "converted.onnx")
     call("env/bin/bnnrt", "compile", "converted.onnx", "-o", "compiled.onnx", "--arch", "sm_90")
     call("env/bin/bnnrt", "run", "converted.onnx", "--input", "digits.npy", "-o", "scores.npy")

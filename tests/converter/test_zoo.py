@@ -9,6 +9,7 @@ from support.gpu_harness import variants
 
 BINARY_LAYERS = {"mlp-mnist": 4, "vgg-cifar": 8, "resnet14-cifar": 14, "alexnet": 7, "vgg16": 15, "resnet18": 18}
 BINARY_LAYERS |= {"birealnet18": 16, "reactnet-a": 31}
+BINARY_LAYERS |= {"fashion-react": 16}
 
 
 @pytest.mark.slow
