@@ -1,5 +1,6 @@
 """Writes measured figures into the manual. Each table replaces what lies between `<!-- name -->` and `<!-- end -->`."""
 
+import functools
 import json
 import math
 import re
@@ -17,6 +18,14 @@ from bnnrt.core.layers import Form
 ROOT = Path(__file__).parent.parent
 CPU_KERNELS = ("avx512", "avx2", "portable")
 SIX = 6  # TC-BNN's networks, and the layers of the Winograd comparison, come first in their lists
+BATCHES: dict[str, tuple[int, ...]] = {
+    "mlp-mnist": (1, 8, 32768),
+    **dict.fromkeys(("vgg-cifar", "resnet14-cifar", "alexnet", "vgg16", "resnet18"), (1, 8, 512)),
+    "birealnet18": (1, 8, 256),
+    "birealnet18-u8": (256,),
+    "reactnet-a": (1, 8, 256),
+}
+FLOORS = ("fp16", "8-bit")
 
 Row = dict[str, Any]
 Cells = Iterator[tuple[str, object]]  # one line of a table, each cell with its column's heading
@@ -37,26 +46,37 @@ def command(run: Callable[[], Row], publish: Callable[[Row], None], kept: Path) 
     typer.run(main)
 
 
+def floors_of(network: str) -> str:
+    """The type of the input changes none of the products."""
+    return network.removesuffix("-u8")
+
+
 def publish(results: Row) -> None:
-    rows = results["networks"]
-    single, small, large = (rows[first::3] for first in range(3))
+    """Rewrites the tables for which `results` holds every part, with a line for each network that was timed."""
 
-    def lead(precision: str) -> str:
-        return _mean(r["floor"] / r[precision] for r in small[:SIX])
+    def has(*parts: str) -> bool:
+        return results.keys() >= set(parts)
 
-    _fill("README.md", headline=_table(_headline, large))
-    _fill(
-        "docs/performance.md",
-        machine=f"Measured on one {results['device']}, with {results['software']}.",
-        large=_table(_speeds, large),
-        small=f"{_table(_speeds, small)}\n\nOver the first six, the geometric mean is {lead('fp16')} in `fp16` "
-        f"and {lead('exact')} in `exact`.",
-        single=_table(_speeds, single),
-        others=_table(_others, large),
-        layers=_table(_large_layer, results["layers"]),
-        cpu=_table(_on_cpu, results["cpu"]),
-    )
-    _chart(large, results["device"])
+    blocks = {"machine": f"Measured on one {results['device']}, with {results['software']}."}
+    timed = [name for name in BATCHES if name in results.get("networks", ())]
+    large = [_network(results, name, BATCHES[name][-1]) for name in timed]
+    if has("networks", "fp16-floor", "8-bit-floor", "onnxruntime"):
+        single, small = ([_network(results, name, n) for name in timed if n in BATCHES[name]] for n in (1, 8))
+        fp16, exact = (_mean(r["fp16 floor"] / r[precision] for r in small[:SIX]) for precision in ("fp16", "exact"))
+        blocks |= {
+            "large": _table(lambda row: _speeds(row, FLOORS), large),
+            "small": f"{_table(_speeds, small)}\n\nOver the first six, the geometric mean is {fp16} in `fp16` "
+            f"and {exact} in `exact`.",
+            "single": _table(_speeds, single),
+        }
+        _fill("README.md", headline=_table(_headline, large))
+        _chart(large, results["device"])
+    if has("networks", "mma-sync"):
+        blocks["others"] = _table(_others, large)
+    for part, cells in (("layers", _large_layer), ("cpu", _on_cpu), ("accuracy", _accuracy)):
+        if has(part):
+            blocks[part] = _table(cells, ({"name": name} | row for name, row in results[part].items()))
+    _fill("docs/performance.md", **blocks)
 
 
 def publish_float(results: Row) -> None:
@@ -80,23 +100,52 @@ def publish_float(results: Row) -> None:
     )
 
 
+def _network(results: Row, name: str, batch: int) -> Row:
+    """What the parts found for one network at one batch. A figure that is yet to be measured is NaN."""
+
+    def figure(*keys: str) -> float:
+        *path, last = keys
+        return functools.reduce(lambda found, key: found.get(key, {}), path, results).get(last, math.nan)
+
+    ours, at = results["networks"][name], str(batch)
+    return {
+        "network": name,
+        "batch": batch,
+        **{precision: ours[precision][at] for precision in ("fp16", "exact")},
+        **{f"{precision}_bytes": ours[precision]["bytes"] for precision in ("fp16", "exact")},
+        "shared_predictions": ours["shared_predictions"],
+        "mma_sync": figure("mma-sync", name, at),
+        "hosted": figure("onnxruntime", name, "fp16", at),
+        "source": figure("onnxruntime", name, "source", at),
+        "fp16 floor": figure("fp16-floor", floors_of(name), at),
+        "8-bit floor": figure("8-bit-floor", floors_of(name)),
+    }
+
+
 def _headline(row: Row) -> Cells:
     yield "Network", f"`{row['network']}`"
     yield "Batch", row["batch"]
-    yield "bnnrt, µs", row["fp16"]
-    yield "Against the fp16 floor", _ratio(row["floor"], row["fp16"])
-    yield "Against onnxruntime-gpu", _ratio(row["source"], row["fp16"])
+    for precision in ("fp16", "exact"):
+        yield f"`{precision}`, µs", row[precision]
+        yield from ((f"Against the {floor} floor", _ratio(row[f"{floor} floor"], row[precision])) for floor in FLOORS)
 
 
-def _speeds(row: Row) -> Cells:
+def _speeds(row: Row, floors: Sequence[str] = ("fp16",)) -> Cells:
     yield "Network", f"`{row['network']}`"
     yield "Batch", row["batch"]
-    yield "fp16 floor", row["floor"]
+    yield from ((f"{floor} floor", row[f"{floor} floor"]) for floor in floors)
     for precision in ("fp16", "exact"):
         yield f"`{precision}`", row[precision]
-        yield "Ratio", _ratio(row["floor"], row[precision])
+        yield from ((f"Against {floor}", _ratio(row[f"{floor} floor"], row[precision])) for floor in floors)
     yield "`fp16` in ONNX Runtime", row["hosted"]
     yield "Source in ONNX Runtime", row["source"]
+
+
+def _accuracy(row: Row) -> Cells:
+    yield "Model", "The source" if row["name"] == "source" else f"`{row['name']}`"
+    yield "Accuracy", f"{row['labels']:.2%}"
+    yield "Predictions shared with the source", f"{row['source']:.2%}"
+    yield "With `exact`", f"{row['exact']:.2%}"
 
 
 def _others(row: Row) -> Cells:
@@ -155,29 +204,26 @@ def _direct(row: Row) -> Cells:
 
 
 def _chart(rows: Sequence[Row], device: str) -> None:
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
-    axes = figure.subplots()
-    bars = (
-        ("fp16", "bnnrt, fp16", "#1b6ca8"),
-        ("exact", "bnnrt, exact", "#8fbcdb"),
-        ("source", "source in onnxruntime-gpu", "#b0b0b0"),
-    )
-    for index, (key, label, colour) in enumerate(bars):
-        places = [place + 0.28 * (index - 1) for place in range(len(rows))]
-        drawn = axes.bar(places, [r["floor"] / r[key] for r in rows], 0.28, label=label, color=colour)
-        axes.bar_label(drawn, fmt="%.1f", fontsize=8)
-    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="fp16 floor")
-    axes.set_xticks(range(len(rows)), [f"{r['network']}\n{r['batch']:,}" for r in rows], fontsize=8)
-    axes.set(ylabel="Speed over the fp16 floor", title=f"{device}, by network and batch")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize=8)
+    figure = Figure(figsize=(8.5, 5.6), layout="constrained")
+    panels = figure.subplots(len(FLOORS), sharex=True)
+    for axes, floor in zip(panels, FLOORS, strict=True):
+        for precision, offset, colour in (("fp16", -0.19, "#1b6ca8"), ("exact", 0.19, "#8fbcdb")):
+            places, speeds = [n + offset for n in range(len(rows))], [r[f"{floor} floor"] / r[precision] for r in rows]
+            drawn = axes.bar(places, speeds, 0.38, label=f"bnnrt, {precision}", color=colour)
+            axes.bar_label(drawn, fmt="%.2f", fontsize=8)
+        axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="the floor")
+        axes.set_ylabel(f"Speed over the {floor} floor")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_title(f"{device}, by network and batch")
+    panels[0].legend(frameon=False, fontsize=8)
+    panels[-1].set_xticks(range(len(rows)), [f"{r['network']}\n{r['batch']:,}" for r in rows], fontsize=8)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bnnrt"}):
         figure.savefig(ROOT / "docs/speed.svg", metadata={"Date": None})
 
 
 def _fill(page: str, **blocks: str) -> None:
     def block(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n{blocks[match[1]]}\n<!-- end -->"
+        return f"<!-- {match[1]} -->\n{blocks[match[1]]}\n<!-- end -->" if match[1] in blocks else match[0]
 
     path = ROOT / page
     path.write_text(re.sub(r"<!-- (\w+) -->.*?<!-- end -->", block, path.read_text("utf-8"), flags=re.DOTALL), "utf-8")
@@ -187,7 +233,7 @@ def _table(cells: Callable[[Row], Cells], rows: Iterable[Row]) -> str:
     body = [list(cells(row)) for row in rows]
     headings = [heading for heading, _ in body[0]]
     lines = [headings, ["---", *["--:"] * (len(headings) - 1)], *([_cell(value) for _, value in row] for row in body)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return re.sub(r"\bnan\b[%×]?", "–", "\n".join(f"| {' | '.join(line)} |" for line in lines))
 
 
 def _cell(value: object) -> str:

@@ -3,11 +3,14 @@
 import functools
 import statistics
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch.nn import functional
+
+from bnnrt.models import zoo
 
 Work = Callable[[], object]
 Shape = tuple[int, ...]
@@ -15,12 +18,20 @@ Shape = tuple[int, ...]
 torch.backends.cudnn.benchmark = True
 
 
+class Product(NamedTuple):
+    """A convolution, padded by half its window, or a matrix product."""
+
+    image: Shape  # one sample's
+    weights: Shape
+    stride: int
+
+
 def versions() -> str:
     cudnn = torch.backends.cudnn.version()
     return f"PyTorch {torch.__version__}, cuDNN {cudnn // 10000}.{cudnn // 100 % 100}"
 
 
-def microseconds(works: Sequence[Work]) -> float:
+def microseconds(works: Sequence[Work], groups: int = 11) -> float:
     """The median time of a CUDA graph that holds all the work, over groups of five replays as for bnnrt."""
     for work in (*works, *works):
         work()
@@ -29,7 +40,7 @@ def microseconds(works: Sequence[Work]) -> float:
         for work in works:
             work()
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(11):
+    for _ in range(groups):
         start.record()
         for _ in range(5):
             graph.replay()
@@ -39,20 +50,22 @@ def microseconds(works: Sequence[Work]) -> float:
     return statistics.median(times)
 
 
-def fp16_floor(source: Path, batch: int) -> float:
+def fp16_floor(network: str, batch: int) -> float:
     """A network's convolutions and matrix products alone, in half precision. Everything else is taken as free."""
-
-    @functools.cache
-    def work(image: Shape, weights: Shape, stride: int) -> Work:
-        if len(weights) == 2:
-            return functools.partial(functional.linear, _signs(batch, *image), _signs(*weights))
-        depth = max(4, weights[1])  # cuDNN's fast kernels take no fewer channels
-        return _conv2d(_signs(batch, depth, *image[-2:]), _signs(weights[0], depth, *weights[-2:]), stride)
-
-    time = microseconds([work(*product) for product in _products(source)])
-    work.cache_clear()
+    works = {product: in_fp16(product, batch) for product in dict.fromkeys(products(network))}
+    time = microseconds([works[product] for product in products(network)])
+    del works
     torch.cuda.empty_cache()
     return time
+
+
+def in_fp16(product: Product, batch: int) -> Work:
+    image, weights, stride = product
+    if len(weights) == 2:
+        return functools.partial(functional.linear, signs(batch, *image), signs(*weights))
+    depth = max(4, weights[1])  # cuDNN's fast kernels take no fewer channels
+    x, w = signs(batch, *image[1:], depth), signs(weights[0], *weights[2:], depth)
+    return _conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), stride)
 
 
 def convolution(batch: int, side: int, inputs: int, channels: int, size: int, stride: int) -> dict[str, float]:
@@ -67,7 +80,7 @@ def convolution(batch: int, side: int, inputs: int, channels: int, size: int, st
 
 
 def int8_product(rows: int, columns: int, depth: int) -> float:
-    a, b = (_signs(count, depth).to(torch.int8) for count in (rows, columns))
+    a, b = (signs(count, depth).to(torch.int8) for count in (rows, columns))
     return microseconds([functools.partial(torch._int_mm, a, b.T)])
 
 
@@ -76,20 +89,25 @@ def _conv2d(x: torch.Tensor, w: torch.Tensor, stride: int) -> Work:
     return functools.partial(functional.conv2d, x, w, stride=stride, padding=w.shape[2] // 2)
 
 
-def _signs(*shape: int) -> torch.Tensor:
+def signs(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.half).sign_()
 
 
 @functools.cache
-def _products(source: Path) -> list[tuple[Shape, Shape, int]]:
-    """A sample's shape, the weights' and the stride, for each Conv and Gemm of a network from the zoo."""
-    graph = onnx.shape_inference.infer_shapes(onnx.load(source)).graph
-    shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    for info in (*graph.input, *graph.value_info):
-        shapes.setdefault(info.name, tuple(axis.dim_value for axis in info.type.tensor_type.shape.dim[1:]))
+def products(network: str) -> list[Product]:
+    """Each Conv and Gemm of a network from the zoo."""
+    model = zoo.network(network)
+    for name, value in list(model.graph.initializers.items()):
+        if value.const_value and value.const_value.size > 64:  # inference needs only its shape, and copies all it gets
+            model.graph.inputs.append(model.graph.initializers.pop(name))
+    graph = onnx.shape_inference.infer_shapes(ir.to_proto(model)).graph
+    shapes = {
+        info.name: tuple(axis.dim_value for axis in info.type.tensor_type.shape.dim)
+        for info in (*graph.input, *graph.value_info)
+    }
 
     def stride(node: onnx.NodeProto) -> int:
         return next((own.ints[0] for own in node.attribute if own.name == "strides"), 1)
 
     linears = (node for node in graph.node if node.op_type in ("Conv", "Gemm"))
-    return [(shapes[node.input[0]], shapes[node.input[1]], stride(node)) for node in linears]
+    return [Product(shapes[node.input[0]][1:], shapes[node.input[1]], stride(node)) for node in linears]
