@@ -235,6 +235,8 @@ def main(
 
         cuda.gpu().enter()
         kept = json.loads(results.read_text()) if results.exists() else {}
+        if kept.get("device") not in (None, cuda.gpu().name):
+            raise typer.BadParameter(f"{results} is from another GPU, {kept['device']}: name other --results")
         kept |= {
             "device": cuda.gpu().name,
             "software": f"{peers.versions()}, onnxruntime-gpu {onnxruntime.__version__}",

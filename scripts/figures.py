@@ -57,13 +57,14 @@ def publish(results: Row) -> None:
     def has(*parts: str) -> bool:
         return results.keys() >= set(parts)
 
-    blocks = {"machine": f"Measured on one {results['device']}, with {results['software']}."}
+    blocks: dict[str, str] = {}
     timed = [name for name in BATCHES if name in results.get("networks", ())]
     large = [_network(results, name, BATCHES[name][-1]) for name in timed]
     if has("networks", "fp16-floor", "8-bit-floor", "onnxruntime"):
         single, small = ([_network(results, name, n) for name in timed if n in BATCHES[name]] for n in (1, 8))
         fp16, exact = (_mean(r["fp16 floor"] / r[precision] for r in small[:SIX]) for precision in ("fp16", "exact"))
         blocks |= {
+            "machine": f"Measured on one {results['device']}, with {results['software']}.",
             "large": _table(lambda row: _speeds(row, FLOORS), large),
             "small": f"{_table(_speeds, small)}\n\nOver the first six, the geometric mean is {fp16} in `fp16` "
             f"and {exact} in `exact`.",
@@ -73,9 +74,12 @@ def publish(results: Row) -> None:
         _chart(large, results["device"])
     if has("networks", "mma-sync"):
         blocks["others"] = _table(_others, large)
-    for part, cells in (("layers", _large_layer), ("cpu", _on_cpu), ("accuracy", _accuracy)):
+    for part, cells in (("layers", _large_layer), ("cpu", _on_cpu)):
         if has(part):
-            blocks[part] = _table(cells, ({"name": name} | row for name, row in results[part].items()))
+            blocks[part] = _table(cells, results[part].values())
+    if has("accuracy"):
+        table = _table(_accuracy, ({"name": name} | row for name, row in results["accuracy"].items()))
+        blocks["accuracy"] = f"{table}\n\nOurs ran on `native`, on one {results['device']}."
     _fill("docs/performance.md", **blocks)
 
 
