@@ -96,7 +96,9 @@ def test_a_swept_stem_gives_the_bits_of_its_layers_apart(image, channels, window
     assembly = assembled(in_a_row([stem, pool]), here(), precision)
     start, tile = assembly.schedule.groups[-1].tiles[here()][-1]
     assert isinstance(tile, SweptTile)
-    pixels = rng.normal(size=(7, *image.shape)) if image.encoding is not U8 else rng.integers(256, size=(7, *image.shape))
+    pixels = (
+        rng.normal(size=(7, *image.shape)) if image.encoding is not U8 else rng.integers(256, size=(7, *image.shape))
+    )
     pixels, rows = pixels.astype(image.encoding.dtype), np.arange(start + 3) % 7
     apart = launcher(pool, here(), precision)(launcher(stem, here(), precision)([pixels]))
     assert_same(run_launcher(in_a_row([stem, pool]), here(), precision)([pixels[rows]]), [own[rows] for own in apart])

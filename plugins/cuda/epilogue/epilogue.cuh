@@ -20,7 +20,9 @@ BNNRT_CONCEPT(ProductLayer, Its::fused_pool, Its::window_rows, Its::pooled_value
 
 // What each bit that a product counts adds to the sum.
 template <class Layer>
-constexpr int kMatchGain = Layer::input.gain() * (Layer::math == Math::kXorBits ? -1 : Fragments<Layer>::kGrouped ? 1 : 2);
+constexpr int kMatchGain = Layer::input.gain() * (Layer::math == Math::kXorBits ? -1
+                                                  : Fragments<Layer>::kGrouped  ? 1
+                                                                                : 2);
 
 // Whether the shortcut is one load for each pixel and eight channels, which can then be issued early.
 template <class Layer, Source kSource = Layer::shortcut>

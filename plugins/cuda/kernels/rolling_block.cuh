@@ -38,19 +38,27 @@ class RollingBlock {
     extern __shared__ __align__(128) char memory[];
     const auto each_layer = [&](auto body) BNNRT_INLINE {
       char* next = memory;
-      ((body(Layers{}, Arguments<1>{arguments, arguments.layers[Layers::index]}, *reinterpret_cast<RollingConstants<Tile, Layers>*>(next)),
+      ((body(Layers{}, Arguments<1>{arguments, arguments.layers[Layers::index]},
+             *reinterpret_cast<RollingConstants<Tile, Layers>*>(next)),
         next += sizeof(RollingConstants<Tile, Layers>)),
        ...);
     };
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), team = warp / 4 % Tile::teams;
     const int crew = Tile::crews > 1 ? warp / 4 / Tile::teams : 0;
     const Segment<Tile> segment(arguments.batch, crew * gridDim.x + blockIdx.x, Tile::crews * gridDim.x);
-    Turn<Tile> turn{memory + kConstantBytes + crew * Tile::crew_bytes, segment, segment.first, crew, team % Tile::across,
-                    u32(team / Tile::across * 4 + warp % 4) * Strip<Tile>::kRows, threadIdx.x % kCrewThreads, 0};
+    Turn<Tile> turn{memory + kConstantBytes + crew * Tile::crew_bytes,
+                    segment,
+                    segment.first,
+                    crew,
+                    team % Tile::across,
+                    u32(team / Tile::across * 4 + warp % 4) * Strip<Tile>::kRows,
+                    threadIdx.x % kCrewThreads,
+                    0};
 
     release_next_kernel();
     Barriers& barriers = *reinterpret_cast<Barriers*>(memory + kCrewsEnd);
-    barriers.copy.start(memory, arguments.layers[0].filters + blockIdx.y * kConstantBytes, kConstantBytes);  // of all the layers
+    barriers.copy.start(memory, arguments.layers[0].filters + blockIdx.y * kConstantBytes,
+                        kConstantBytes);  // of all the layers
     (fill_with_padding<Layers::input_ring>(turn.memory, turn.thread, kCrewThreads), ...);
     if constexpr (Block::cluster > 1) {
       if (turn.thread < kCount) barriers.of_layers[crew][turn.thread].initialise(4 * Tile::teams * Block::cluster);
@@ -59,7 +67,8 @@ class RollingBlock {
       __syncthreads();
     }
     await_previous_kernel();
-    each_layer([&](auto layer, const auto& own, const auto&) BNNRT_INLINE { stage<decltype(layer)>(own, turn, turn.band); });
+    each_layer([&](auto layer, const auto& own, const auto&)
+                   BNNRT_INLINE { stage<decltype(layer)>(own, turn, turn.band); });
     if (Tile::in_order && Tile::in_order < 3 && crew == Tile::crews - 1) turn.pass_tensor_cores();
     barriers.copy.wait();
     if (Tile::in_order == 3 && crew > 0) turn.await_tensor_cores();
@@ -74,11 +83,14 @@ class RollingBlock {
       Strip<Tile> strip(turn.band, turn.home);
       const auto stage_next = [&](int index) BNNRT_INLINE {
         if (turn.number + 1 < segment.turns)
-          ((Layers::index == index ? stage<Layers>({arguments, arguments.layers[index]}, turn, turn.band + Tile::band) : void()), ...);
+          ((Layers::index == index ? stage<Layers>({arguments, arguments.layers[index]}, turn, turn.band + Tile::band)
+                                   : void()),
+           ...);
       };
       each_layer([&](auto layer, const auto& own, const auto& constants) BNNRT_INLINE {
         using Layer = decltype(layer);
-        take_band<Layer>(own, constants, turn, strip, streams, barriers.of_layers[crew], [&]() BNNRT_INLINE { stage_next(Layer::index - 1); });
+        take_band<Layer>(own, constants, turn, strip, streams, barriers.of_layers[crew],
+                         [&]() BNNRT_INLINE { stage_next(Layer::index - 1); });
       });
       stage_next(kCount - 1);
     }
@@ -92,7 +104,8 @@ class RollingBlock {
   // turn's bits have all been read, which those of the next turn wait for.
   template <class Layer>
   static __forceinline__ void take_band(const Arguments<1>& arguments, const auto& constants, const Turn<Tile>& turn,
-                                        Strip<Tile>& strip, Streams& streams, Barrier (&barriers)[kCount], auto meanwhile) {
+                                        Strip<Tile>& strip, Streams& streams, Barrier (&barriers)[kCount],
+                                        auto meanwhile) {
     constexpr bool kPublishes = Block::cluster > 1 && Layer::bits_ring.present();
     const u32 lane = threadIdx.x % 32;
     const auto during_products = [&]() BNNRT_INLINE {
@@ -116,14 +129,17 @@ class RollingBlock {
     }
     if constexpr (Block::cluster > 1 && Layer::index == kCount - 1)
       if (lane < Block::cluster) barriers[Layer::index].arrive_in(lane);
-    if constexpr (Layer::pooled_values.present()) StreamPool<Block, Tile, Layer>::run(arguments.values, values, turn, strip);
+    if constexpr (Layer::pooled_values.present())
+      StreamPool<Block, Tile, Layer>::run(arguments.values, values, turn, strip);
   }
 
   // Starts on what a layer will read from global memory in the turn that begins at `band`.
   template <class Layer>
   static __forceinline__ void stage(const Arguments<1>& arguments, const Turn<Tile>& turn, int band) {
     if constexpr (Layer::input_ring.staged) StagedRows<Tile, Layer>::request(arguments, turn, band - Layer::lag);
-    if constexpr (!Layer::input_ring.present()) request<Layer::input>(arguments, turn, arguments.inputs[0], band - Layer::lag + (Layer::window.area() > 1) * Rows::kWidth);
+    if constexpr (!Layer::input_ring.present())
+      request<Layer::input>(arguments, turn, arguments.inputs[0],
+                            band - Layer::lag + (Layer::window.area() > 1) * Rows::kWidth);
     if constexpr (Layer::shortcut.port.present() && Layer::shortcut_from < 0)
       request<Layer::shortcut.port>(arguments, turn, arguments.shortcut, band - Layer::lag);
   }
@@ -145,7 +161,8 @@ class RollingBlock {
       u64 at = u64(u32(band)) * kRowBytes + i * 128;
       if constexpr (kPlanes > 1) {
         const u32 byte = u32(band) % Rows::kPerImage * kRowBytes + i % kLines * 128;
-        at = (u32(band) / Rows::kPerImage + byte / kPlaneBytes) * kPort.bytes() + i / kLines * kPlaneBytes + byte % kPlaneBytes;
+        at = (u32(band) / Rows::kPerImage + byte / kPlaneBytes) * kPort.bytes() + i / kLines * kPlaneBytes +
+             byte % kPlaneBytes;
       }
       if (i < kPlanes * kLines && at < arguments.batch * kPort.bytes()) prefetch_to_l2(tensor + at);
     }

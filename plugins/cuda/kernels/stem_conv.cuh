@@ -162,7 +162,8 @@ class StemBand {
         } else {
           u32 pairs[2][kParts];
           for (int j = 0; j < 2; ++j) split_into_halves(pairs[j], words[i] + 2 * j, scale);
-          for (int part = 0; part < kParts; ++part) shared.band[part][first + i * kThreads] = {pairs[0][part], pairs[1][part]};
+          for (int part = 0; part < kParts; ++part)
+            shared.band[part][first + i * kThreads] = {pairs[0][part], pairs[1][part]};
         }
       }
     }

@@ -1,10 +1,10 @@
 // A 7x7 stem of stride 2 with its max-pool, for sm_90a and large batches. It gives the bits of pooled_stem.cuh.
 //
 // Mapping: the operands trade places. A team keeps 64 filters in its registers, and sweeps down a strip of an image,
-// one product for each line. A lane sums two channels over Tile::pairs pairs of neighbouring pixels, so it pools them by
-// itself, and nothing is computed twice. A second team serves it: that stages the next lines, and finishes the pooled
-// sums. They meet once a line. A block has two such crews, so that one multiplies while the other pools.
-// Bound: the tensor cores, or with one product for each slice, shared memory's bandwidth.
+// one product for each line. A lane sums two channels over Tile::pairs pairs of neighbouring pixels, so it pools them
+// by itself, and nothing is computed twice. A second team serves it: that stages the next lines, and finishes the
+// pooled sums. They meet once a line. A block has two such crews, so that one multiplies while the other pools. Bound:
+// the tensor cores, or with one product for each slice, shared memory's bandwidth.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
@@ -39,7 +39,8 @@ class SweptStem {
     release_next_kernel();
     copy_table<Layer>(shared.table, arguments.layers[0].table + 64 * blockIdx.y);
     copy_table<Pool>(shared.pool_table, arguments.layers[1].table);
-    if (Pool::bits.present() && threadIdx.x < Pool::columns / 32) shared.pool_masks[threadIdx.x] = arguments.layers[1].masks[threadIdx.x];
+    if (Pool::bits.present() && threadIdx.x < Pool::columns / 32)
+      shared.pool_masks[threadIdx.x] = arguments.layers[1].masks[threadIdx.x];
     if (threadIdx.x < Ring::kRowChunks) shared.zeros[threadIdx.x] = {};
     publish_to_engines();
     __syncthreads();
@@ -47,11 +48,13 @@ class SweptStem {
       claim_registers<Tile::registers>();
       Filters filters;
       fetch(filters, arguments.layers[0].filters);
-      each_sweep(arguments, crew, [&](Site first, int count) BNNRT_INLINE { sweep(shared, crew, filters, first.y, count); });
+      each_sweep(arguments, crew,
+                 [&](Site first, int count) BNNRT_INLINE { sweep(shared, crew, filters, first.y, count); });
     } else {
       shed_registers<kServingRegisters>();
       await_previous_kernel();
-      each_sweep(arguments, crew, [&](Site first, int count) BNNRT_INLINE { serve(arguments, shared, crew, first, count); });
+      each_sweep(arguments, crew,
+                 [&](Site first, int count) BNNRT_INLINE { serve(arguments, shared, crew, first, count); });
     }
   }
 
@@ -65,7 +68,8 @@ class SweptStem {
 #pragma unroll 1
     for (const u32 end = line + share + (own < more); line < end;) {
       const u32 strip = line / Pool::height, count = min(end, (strip + 1) * Pool::height) - line;
-      body(Site{int(strip / Tile::strips), int(line % Pool::height), int(strip % Tile::strips * (4 * Tile::pairs - 1))}, count);
+      body(Site{int(strip / Tile::strips), int(line % Pool::height), int(strip % Tile::strips * (4 * Tile::pairs - 1))},
+           count);
       line += count;
     }
   }
@@ -104,7 +108,8 @@ class SweptStem {
     for (int line = 0; line < count; ++line) {
       take_line([&](int pair, float2 own) BNNRT_INLINE { best[pair] = both_larger(best[pair], own); });
       take_line([&](int pair, float2 own) BNNRT_INLINE {
-        float4& four = shared.pooled[crew][pair][threadIdx.x % 128 / 16][four_of(threadIdx.x / 16, threadIdx.x / 8)][threadIdx.x % 4];
+        float4& four = shared.pooled[crew][pair][threadIdx.x % 128 / 16][four_of(threadIdx.x / 16, threadIdx.x / 8)]
+                                    [threadIdx.x % 4];
         reinterpret_cast<float2*>(&four)[threadIdx.x / 4 % 2] = both_larger(best[pair], own);
         best[pair] = own;
       });
@@ -113,27 +118,31 @@ class SweptStem {
   }
 
   // A pooled line is finished while the next one's first line multiplies.
-  static __forceinline__ void serve(const FusedArguments<2>& arguments, Shared& shared, int crew, Site first, int count) {
+  static __forceinline__ void serve(const FusedArguments<2>& arguments, Shared& shared, int crew, Site first,
+                                    int count) {
     constexpr Window kWindow = Layer::window;
     constexpr bool kFetchesEarly = kServingRegisters >= 80;
     const Buffers<1>& stem = arguments.layers[0];
     Buffers<1> pool = arguments.layers[1];
     pool.table = shared.pool_table[0], pool.masks = shared.pool_masks;
     const SampleScale scale = Tile::parts > 1 ? SampleScale(stem.transformed, first.image) : SampleScale();
-    StemLines<Layer, Tile> lines(shared.rings[crew], stem.inputs[0] + first.image * Layer::input.bytes(), kWindow.y.input(2 * first.y - 1, 0), 4 * first.x - 4, scale.of_pixels);
+    StemLines<Layer, Tile> lines(shared.rings[crew], stem.inputs[0] + first.image * Layer::input.bytes(),
+                                 kWindow.y.input(2 * first.y - 1, 0), 4 * first.x - 4, scale.of_pixels);
     lines.fetch();
 #pragma unroll 1
     for (int line = -ceil_div(kWindow.y.size, 2); line <= 2 * count + 1; ++line) {
       if (line >= 0) sync_threads<256>(crew);
       if (line < 2 * count) lines.store();
       if constexpr (kFetchesEarly) lines.fetch();
-      if (line > 1 && line % 2) finish(pool, shared, crew, {first.image, first.y + line / 2 - 1, first.x}, scale.of_sums);
+      if (line > 1 && line % 2)
+        finish(pool, shared, crew, {first.image, first.y + line / 2 - 1, first.x}, scale.of_sums);
       if constexpr (!kFetchesEarly) lines.fetch();
     }
   }
 
   // In the order of `Fragments::multiply`.
-  static __forceinline__ void multiply(u32 (&sums)[4 * Tile::pairs], const Filters& filters, const Ring& ring, u32 top, const void* zeros) {
+  static __forceinline__ void multiply(u32 (&sums)[4 * Tile::pairs], const Filters& filters, const Ring& ring, u32 top,
+                                       const void* zeros) {
     Product::begin();
     unrolled<Ring::kSlices * Tile::parts * Tile::filter_parts>([&](auto index) BNNRT_INLINE {
       constexpr int kSlice = index / Tile::filter_parts / Tile::parts, kPart = index / Tile::filter_parts % Tile::parts;
@@ -161,7 +170,8 @@ class SweptStem {
   }
 
   // A thread takes the same eight channels of every fourth pair.
-  static __forceinline__ void finish(const Buffers<1>& buffers, const Shared& shared, int crew, Site first, float unit) {
+  static __forceinline__ void finish(const Buffers<1>& buffers, const Shared& shared, int crew, Site first,
+                                     float unit) {
     const int eight = threadIdx.x % 32 / 4, t = threadIdx.x % 4, warp = threadIdx.x / 32 % 4;
     if (8 * blockIdx.y + eight >= kEights<Pool>) return;
     constexpr int kPixels = kServingRegisters >= 80 ? 2 : 1;
@@ -172,14 +182,16 @@ class SweptStem {
       bool live[kPixels];
       for (int i = 0; i < kPixels; ++i) {
         const int pair = min(turn + 4 * i + warp, Tile::pairs - 1), x = first.x + t * Tile::pairs + pair;
-        for (int c = 0; c < 8; c += 4) reinterpret_cast<float4&>(v[i][c]) = shared.pooled[crew][pair][eight][four_of(eight, c / 4)][t];
+        for (int c = 0; c < 8; c += 4)
+          reinterpret_cast<float4&>(v[i][c]) = shared.pooled[crew][pair][eight][four_of(eight, c / 4)][t];
         for (float& value : v[i]) value = Tile::parts > 1 ? value * unit : value;
         live[i] = turn + 4 * i + warp < Tile::pairs && x < Pool::width && (Tile::strips == 1 || x > first.x || x == 0);
         sites[i] = {first.image, first.y, min(x, Pool::width - 1)};
       }
       u32 no_signs[1];
       uint4 halves[kPixels];
-      apply_steps<Layer, 64>(v, halves, no_signs, shared.table[0] + 8 * eight, [](int, EightChannels&) { return uint4{}; });
+      apply_steps<Layer, 64>(v, halves, no_signs, shared.table[0] + 8 * eight,
+                             [](int, EightChannels&) { return uint4{}; });
       if constexpr (Layer::values.half())
         for (int i = 0; i < kPixels; ++i) widen(v[i], halves[i]);
       finish_eight<Pool>(buffers, v, sites, live, 8 * blockIdx.y + eight);

@@ -8,8 +8,8 @@
 
 #include "mainloop/rows.cuh"
 
-BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::in_order, Its::unit, Its::band, Its::edges_y,
-              Its::edges_x, Its::lag, Its::lead, Its::crew_bytes);
+BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::in_order, Its::unit, Its::band,
+              Its::edges_y, Its::edges_x, Its::lag, Its::lead, Its::crew_bytes);
 
 // A pixel's flags along one axis, from bit `shift`: whether it is within 1, 2... `before` pixels of the start, and then
 // whether it is within 1, 2... `after` of the end.
@@ -32,7 +32,9 @@ struct Edges {
   }
 
   __forceinline__ int class_of(Interior interior, u32 flags) const {
-    const auto count = [&](int bit, int bits) { return bits > 1 ? __popc(flags >> bit & (1 << bits) - 1) : flags >> bit & bits; };
+    const auto count = [&](int bit, int bits) {
+      return bits > 1 ? __popc(flags >> bit & (1 << bits) - 1) : flags >> bit & bits;
+    };
     return interior.first - count(shift, interior.first) + count(shift + before, length - 1 - interior.last);
   }
 };
@@ -51,8 +53,12 @@ struct BatchRows {
   }
 
   // In a tensor with the channels last, a row's address needs no division: it is a sample of one pixel.
-  static constexpr Port addressed(Port port) { return port.channels_last ? Port{port.encoding, port.channels, 1, 1, true} : port; }
-  static __forceinline__ Site site_in(Port port, int row) { return port.channels_last ? Site{row, 0, 0} : site_of(row); }
+  static constexpr Port addressed(Port port) {
+    return port.channels_last ? Port{port.encoding, port.channels, 1, 1, true} : port;
+  }
+  static __forceinline__ Site site_in(Port port, int row) {
+    return port.channels_last ? Site{row, 0, 0} : site_of(row);
+  }
 };
 
 // One crew's share of the rows. It stores those in [begin, end), for which its earlier layers compute some more.
@@ -85,7 +91,9 @@ class Strip {
 
   // A quad's two rows of a tile are neighbours, which pool together. The later quads hold them the other way round,
   // so that the eight rows of a matrix differ modulo eight, and ldmatrix finds them in different banks.
-  static int pixel(int index, int quad = threadIdx.x % 32 / 4) { return index / 2 * 16 + 2 * quad + (index % 2 ^ quad / 4); }
+  static int pixel(int index, int quad = threadIdx.x % 32 / 4) {
+    return index / 2 * 16 + 2 * quad + (index % 2 ^ quad / 4);
+  }
 
   // `band` is the first row of the first layer's.
   __forceinline__ Strip(int band, u32 home) : row(band + home), band_(band), home_(home) { find_edges(); }
@@ -118,8 +126,8 @@ struct Turn {
   Segment<Tile> segment;
   int band;  // the first row of the first layer's
   int crew;
-  int share;  // which of the teams that have the same rows
-  u32 home;   // see Strip
+  int share;   // which of the teams that have the same rows
+  u32 home;    // see Strip
   u32 thread;  // in the crew
   int number;
 

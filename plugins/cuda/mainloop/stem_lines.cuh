@@ -28,7 +28,8 @@ struct StemRing {
     return u64(Tile::pitch) << 32 | (first + (second << 16));
   }
 
-  uint4 rows[Tile::parts][kRows + 1][kRowChunks];  // the first is repeated after the last, so that no slice wraps around
+  uint4 rows[Tile::parts][kRows + 1]
+            [kRowChunks];  // the first is repeated after the last, so that no slice wraps around
 };
 
 // A team that fills a ring, two lines at a time.
@@ -38,15 +39,17 @@ class StemLines {
   static constexpr Port kImage = Layer::input;
   static constexpr int kPlanes = kImage.channels;
   static constexpr int kQuadWords = kImage.element_bytes();  // of four pixels in one plane
-  static constexpr int kAhead = 8;  // lines between a request to the L2 cache and their load
+  static constexpr int kAhead = 8;                           // lines between a request to the L2 cache and their load
   static constexpr bool kInterleaved = kImage.channels_last;
   static_assert(8 * Tile::pairs <= 128 && kImage.width % 4 == 0);
 
  public:
   // `y` and `x` are the first pixel of the first window.
-  __forceinline__ StemLines(Ring& ring, const char* sample, int y, int x, float scale) : ring_(ring), sample_(sample), scale_(scale) {
+  __forceinline__ StemLines(Ring& ring, const char* sample, int y, int x, float scale)
+      : ring_(ring), sample_(sample), scale_(scale) {
     const int line = threadIdx.x % 128 / (4 * Tile::pairs), item = threadIdx.x % 128 % (4 * Tile::pairs);
-    const int t = Tile::pitch % 2 ? item / Tile::pairs : item % 4, pair = Tile::pitch % 2 ? item % Tile::pairs : item / 4;
+    const int t = Tile::pitch % 2 ? item / Tile::pairs : item % 4,
+              pair = Tile::pitch % 2 ? item % Tile::pairs : item / 4;
     y_ = y - Ring::kLead + line, row_ = line * kPlanes, chunk_ = Tile::pitch * pair + 2 * t, works_ = line < 2;
     x += 4 * (t * Tile::pairs + pair);
     for (int quad = 0; quad < 3; ++quad) across_ |= (works_ && u32(x + 4 * quad) < kImage.width) << quad;
@@ -65,9 +68,11 @@ class StemLines {
         load_if<4 * kQuadWords>(words_[quad][plane], from, inside_, 1 << quad);
     }
     constexpr int kPairBytes = kImage.offset(2, 0, 0) / 16 * 16;
-    if (Tile::strips == 1 && kPairBytes > 0 && threadIdx.x % 128 == 0 && y_ + kAhead >= 0 && y_ + kAhead + 1 < kImage.height)
+    if (Tile::strips == 1 && kPairBytes > 0 && threadIdx.x % 128 == 0 && y_ + kAhead >= 0 &&
+        y_ + kAhead + 1 < kImage.height)
       for (int plane = 0; plane < (kInterleaved ? 1 : kPlanes); ++plane)
-        prefetch_range(reinterpret_cast<const void*>(u64(sample_ + kImage.offset(y_ + kAhead, 0, plane)) / 16 * 16), kPairBytes);
+        prefetch_range(reinterpret_cast<const void*>(u64(sample_ + kImage.offset(y_ + kAhead, 0, plane)) / 16 * 16),
+                       kPairBytes);
     y_ += 2, from_ += kImage.offset(2, 0, 0);
   }
 

@@ -19,7 +19,8 @@ void await_copies() {
 template <int Bytes>
 __forceinline__ void copy_soon(void* to, const void* from) {
   if constexpr (__CUDA_ARCH__ >= 800) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes)
+                 : "memory");
   } else {
     u32 words[Bytes / 4];
     load<Bytes>(words, from), store_words<Bytes / 4>(static_cast<u32*>(to), words);
@@ -38,12 +39,14 @@ inline void prefetch_range(const void* from, u32 bytes) {
 // To the same address in the shared memory of each block of a cluster.
 template <int Blocks, int Words>
 __forceinline__ void store_in_cluster(u32 address, const u32 (&words)[Words]) {
-#define BNNRT_STORE(space, to) \
-  if constexpr (Words == 4) \
-    asm volatile("st." space ".v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory"); \
-  else if constexpr (Words == 2) \
-    asm volatile("st." space ".v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(words[0]), "r"(words[1]) : "memory"); \
-  else \
+#define BNNRT_STORE(space, to)                                                                                         \
+  if constexpr (Words == 4)                                                                                            \
+    asm volatile("st." space ".v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), \
+                 "r"(words[3])                                                                                         \
+                 : "memory");                                                                                          \
+  else if constexpr (Words == 2)                                                                                       \
+    asm volatile("st." space ".v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(words[0]), "r"(words[1]) : "memory");            \
+  else                                                                                                                 \
     asm volatile("st." space ".b32 [%0], %1;" ::"r"(to), "r"(words[0]) : "memory")
   if constexpr (Blocks == 1) {
     BNNRT_STORE("shared", address);
@@ -85,18 +88,22 @@ class Barrier {
 
   // The same, after all that this thread has stored, or has seen stored, anywhere in the cluster.
   void publish_in(u32 block) {
-    asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [a]; }"
-                 :
-                 : "r"(address()), "r"(block)
-                 : "memory");
+    asm volatile(
+        "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.release.cluster.shared::cluster.b64 _, "
+        "[a]; }"
+        :
+        : "r"(address()), "r"(block)
+        : "memory");
   }
 
   // For such arrivals, as wait() does for the others.
   void await_published(u32 round) const {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1; @!done bra again; }"
-                 :
-                 : "r"(address()), "r"(round % 2)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1; @!done bra "
+        "again; }"
+        :
+        : "r"(address()), "r"(round % 2)
+        : "memory");
   }
 
   // Until the barrier has completed for the time numbered `round`, from 0.

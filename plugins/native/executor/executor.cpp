@@ -104,9 +104,15 @@ struct Executor::Loaded {
     if (!launch.blocks_per_sm) return INT_MAX;
     int blocks = launch.blocks_per_sm * multiprocessors, cluster = 0, clusters = 0;
     if (target.sm >= 90)
-      check(driver().function_attribute(&cluster, cuda::kRequiredClusterHeight, functions[launch.kernel]), "querying a kernel");
+      check(driver().function_attribute(&cluster, cuda::kRequiredClusterHeight, functions[launch.kernel]),
+            "querying a kernel");
     if (cluster > 1) {
-      const cuda::LaunchConfig config{{1, unsigned(launch.grid_y), 1}, {unsigned(launch.threads), 1, 1}, unsigned(launch.shared_bytes), nullptr, nullptr, 0};
+      const cuda::LaunchConfig config{{1, unsigned(launch.grid_y), 1},
+                                      {unsigned(launch.threads), 1, 1},
+                                      unsigned(launch.shared_bytes),
+                                      nullptr,
+                                      nullptr,
+                                      0};
       check(driver().active_clusters(&clusters, functions[launch.kernel], &config), "querying a kernel");
       blocks = std::min(blocks, clusters * cluster);
     }

@@ -121,7 +121,9 @@ class RollingLayout:
     @cached_property
     def shared_bytes(self) -> int:
         overrun = max(self._counting_columns(index) * self.product(index).column_bytes for index in self._indices)
-        return sum(map(self._constant_bytes, self._indices)) + max(self.rolling.crews * (self._places[-1].end + 8 * len(self.groups)) + 8, overrun)
+        return sum(map(self._constant_bytes, self._indices)) + max(
+            self.rolling.crews * (self._places[-1].end + 8 * len(self.groups)) + 8, overrun
+        )
 
     @property
     def fits(self) -> bool:
@@ -187,7 +189,12 @@ class RollingLayout:
             held += 4 * self.rolling.tiles * self.groups[index] * layer.shortcut.port.encoding.dtype.itemsize
         if any(own.shortcut_from == index for own in members) or members[index].problem.pooled:
             held = max(held, self._stream_registers(index) - 16 * self.rolling.tiles)
-        return min(255, 65536 // self.rolling.threads // 8 * 8) - _SPARE_REGISTERS - held - self.rolling.tiles * self._counting_columns(index)
+        return (
+            min(255, 65536 // self.rolling.threads // 8 * 8)
+            - _SPARE_REGISTERS
+            - held
+            - self.rolling.tiles * self._counting_columns(index)
+        )
 
     def _stage_slices(self, index: int) -> int:
         """A binary layer has two stages in flight. A float one has one, and the next one's loads for every tile."""
@@ -294,7 +301,9 @@ class RollingLayout:
         blocks = []
         for words in dealt.reshape(rolling.cluster, -1).clip(max=len(filters) - 1):  # any past the last go unused
             ones = np.full((rolling.across, self._counting_columns(index) * filters[0].size // 32), -1, np.int32)
-            first, rest = np.hsplit(filters[words].reshape(rolling.across, -1), [self.task_columns(index) * filters[0].size // 32])
+            first, rest = np.hsplit(
+                filters[words].reshape(rolling.across, -1), [self.task_columns(index) * filters[0].size // 32]
+            )
             parts = np.hstack([first, ones, rest]), table.reshape(len(table), -1, 32)[:, words], below[words]
             own = np.concatenate([part.ravel() for part in parts])
             blocks.append(np.pad(own, (0, self._constant_bytes(index) // 4 - own.size)))

@@ -50,7 +50,9 @@ def options(problem: Problem, pool: Layer, target: Target) -> list[SweptTile]:
 
     def tile(pairs: int, pitch: int) -> SweptTile:
         registers = max(128, round_up(4 * band.slices * band.filter_parts + 6 * pairs + 20, 8))
-        return SweptTile(pairs, max(1, ceil_div(width - 1, 4 * pairs - 1)), pitch, band.parts, band.filter_parts, registers)
+        return SweptTile(
+            pairs, max(1, ceil_div(width - 1, 4 * pairs - 1)), pitch, band.parts, band.filter_parts, registers
+        )
 
     every = (tile(pairs, pitch) for pairs in range(16, 7, -2) for pitch in (9, 8))
     fitting = (own for own in every if own.shared_bytes(problem, pool) <= target.shared_bytes)
