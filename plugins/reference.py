@@ -24,7 +24,7 @@ def run(layer: Layer, operands: Sequence[Array]) -> list[Array]:
             case Step.ROUND:
                 v = v.astype(np.float16)
             case Step.AFFINE:
-                v = (v.astype(np.float64) * rows[0] + rows[1]).astype(np.float32)
+                v = (v.astype(np.float64) * rows[0] + rows[1]).astype(v.dtype)
             case Step.FLOOR:
                 v = np.where(v < rows[0], rows[0], v)
             case Step.CEILING:

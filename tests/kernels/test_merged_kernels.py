@@ -1,6 +1,5 @@
 """What only a merged run has: kernels for several layers, and shortcuts stored pooled. Each against the reference."""
 
-import random
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 
 from bnnrt.core.layers import Port, Reduce, Slide, Step, Window
 from bnnrt.plugins import reference
-from bnnrt.plugins.specialiser.kernels import rolling_plans
 from bnnrt.plugins.specialiser.kernels.split_conv import SPLIT_BATCHES
 from bnnrt.plugins.specialiser.kernels.swept_stem import SweptTile
 from bnnrt.plugins.specialiser.passes import tiles
@@ -31,7 +29,7 @@ from support.layer_cases import (
     square,
 )
 from support.runs import doubling, downsampling, perceptron, pooled_pixels, pooled_stem, residual_block, shortcut_tower
-from support.schedules import after, computed
+from support.schedules import after, computed, take_any_plan
 
 pytestmark = pytest.mark.gpu
 
@@ -166,13 +164,9 @@ def test_a_rolling_block_of_an_unusual_shape(extent, channels, window, channels_
     options = {"steps": (*AFFINE, Step.SHORTCUT, Step.SIGN), "values": F32, "channels_last": channels_last}
     layer = conv(Port(SIGNS, channels, *extent), channels, window, **options)
     calls = [call._replace(layer=layer) for call in shortcut_tower(2)]
-    monkeypatch.setattr(rolling_plans, "first_batch", lambda *_: 1)
+    take_any_plan(monkeypatch)
     assert [group.family for group in assembled(calls, here(), Precision.EXACT).schedule.groups] == ["block"]
     check(calls, (1, 3), samples=2)
-
-
-def shuffled(items, seed):
-    return random.Random(seed).sample(items, len(items))
 
 
 @pytest.mark.parametrize("seed", range(45))
@@ -180,7 +174,6 @@ def test_a_rolling_block(seed, monkeypatch):
     """The seeds go round the instruction sets, the stream's types and the ways to share a block."""
     stored, precision = F32 if seed % 4 == 1 else F16, Precision.EXACT if seed % 2 else Precision.FP16
     calls, unit = residual_block(seed, stored), list(Unit)[seed % 3]
-    monkeypatch.setattr(rolling_plans, "options", lambda *given: shuffled(rolling_plans.fitting(*given), seed))
-    monkeypatch.setattr(rolling_plans, "first_batch", lambda *_: 1 + seed % 2)
+    take_any_plan(monkeypatch, seed)
     assert "block" in [group.family for group in assembled(calls, here(unit), precision).schedule.groups]
     check(calls, (1, 2, 7, 263, 600), unit, precision)

@@ -1,6 +1,9 @@
 """Schedules of a few layers, for the tests of the specialiser's passes."""
 
+import random
+
 from bnnrt.plugins import reference
+from bnnrt.plugins.specialiser.kernels import rolling_plans
 from bnnrt.plugins.specialiser.schedule import Schedule
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support.layer_cases import operands_of
@@ -26,3 +29,10 @@ def computed(calls, samples=3):
     for layer, reads, writes in calls:
         tensors |= zip(writes, reference.run(layer, [tensors[key] for key in reads]), strict=True)
     return [tensors[key] for key in calls[-1].results]
+
+
+def take_any_plan(monkeypatch, seed=0):
+    """Makes the longest blocks that fit, whatever they cost, in a seeded way and from the smallest batches."""
+    monkeypatch.setattr(rolling_plans, "cycles", lambda layout: 1 + random.Random(f"{seed}{layout.rolling}").random())
+    monkeypatch.setattr(rolling_plans, "cycles_apart", lambda _: 100)
+    monkeypatch.setattr(rolling_plans, "first_batch", lambda _: 1 + seed % 2)

@@ -1,18 +1,16 @@
 // A team's part of one layer in a rolling block: Tile::tiles tiles of 64 rows, by Layer::groups words of channels.
 //
-// A lane holds two rows of each tile, which then share each load from the table. A binary sum is as in epilogue.cuh,
-// but the tensor cores count pop(a) too, against eight columns of ones. An integer's bits are a subnormal float, which
-// a fused multiply-add takes at full speed: one adds the offset, at 2^-24 of its size, and a second the row's term.
-// Doubled bits have no such term, and where the first step is a scale, that is 2^24 times as large (Layer::prescaled).
+// A lane holds two rows of each tile, which then share each load from the table. The tensor cores count pop(a) too,
+// against eight columns of ones.
 #pragma once
 
-#include "epilogue/epilogue.cuh"
+#include "epilogue/counts.cuh"
 #include "epilogue/stream.cuh"
 #include "mainloop/bit_ring.cuh"
 
 // `shortcut_from` is a layer's index, or -1 for global memory. `stores_*` are for readers outside the block.
 BNNRT_CONCEPT(RollingLayer, Its::index, Its::lag, Its::groups, Its::task_columns, Its::counting_columns, Its::slices,
-              Its::stage_slices, Its::prescaled, Its::input_ring, Its::bits_ring, Its::shortcut_from, Its::shortcut_lag,
+              Its::stage_slices, Its::half_sums, Its::prescaled, Its::input_ring, Its::bits_ring, Its::shortcut_from, Its::shortcut_lag,
               Its::park_offset, Its::pool_offset, Its::pool_windows, Its::meets, Its::stores_values,
               Its::stores_bits) and
     ProductLayer<Its>;
@@ -38,8 +36,6 @@ class RollingTask {
   using Constants = RollingConstants<Tile, Layer>;
   static constexpr int kPixels = 2 * Tile::tiles, kPlanes = Layer::bits.planes(), kAtOnce = Layer::task_columns / 32;
   static constexpr int kOwners = Block::cluster * Tile::across;
-  static constexpr bool kDoubled = Layer::input_ring.doubled;
-  static constexpr bool kCountsOnes = Layer::math == Math::kBits && !A::kGrouped && !kDoubled;
   static constexpr Source kShortcut = Layer::shortcut;
 
  public:
@@ -99,7 +95,8 @@ class RollingTask {
     constexpr Edges kY = Tile::edges_y, kX = Tile::edges_x;
     const int own_class = kY.class_of(Layer::interior_y, strip_.edges) * Layer::interior_x.classes +
                           kX.class_of(Layer::interior_x, strip_.edges);
-    u32 ones[Tile::tiles][4] = {}, words[kPlanes][Layer::groups];
+    Counts<Layer, Constants, kPixels> counts;
+    u32 words[kPlanes][Layer::groups];
     unrolled<Layer::groups / kAtOnce>([&](auto pass) BNNRT_INLINE {
       constexpr int kFirst = pass * kAtOnce;
       // The ones follow the first pass's filters. wgmma takes columns in sixteens, so it reads eight more, of anything.
@@ -108,32 +105,29 @@ class RollingTask {
       const Product<Block::unit, Layer::math, kColumns, Constants::kChunks> product(constants_.filters +
                                                                                     first_column * Constants::kChunks);
       u32 sums[Tile::tiles][kColumns / 2];
-      if constexpr (Tile::in_order == 1 || (Tile::in_order == 2 && pass == 0 && Layer::slices > 2))
-        turn_.await_tensor_cores();
       if constexpr (A::kBits)
-        multiply_ring<kCountsOnes && pass == 0 && !kCounting>(product, sums, ones);
+        multiply_ring<decltype(counts)::kNeedsOnes && pass == 0 && !kCounting>(product, sums, counts.ones);
       else
         multiply_image(product, sums);
-      if constexpr (Tile::in_order == 1 || (Tile::in_order == 2 && pass == 0 && Layer::slices > 2))
-        turn_.pass_tensor_cores();
-      if constexpr (Tile::in_order == 3 && pass == 0 && Layer::index == 1)
-        if (turn_.number == 0 && turn_.crew + 1 < Tile::crews) turn_.pass_tensor_cores();
       if constexpr (pass == 0) meanwhile();
-      int classes[kPixels];
       for (int i = 0; i < kPixels; ++i)
-        classes[i] = Constants::kClasses > 1 ? pure_shuffle(own_class, strip_.pixel(i)) : 0;
+        counts.classes[i] = Constants::kClasses > 1 ? pure_shuffle(own_class, strip_.pixel(i)) : 0;
       for (auto& tile : sums) product.finish(tile);
       for (int i = 0; i < kCounting / 2 * Tile::tiles; ++i)
-        ones[i / 4][i % 4] = sums[i / 4][Layer::task_columns / 2 + i % 4];
+        counts.ones[i / 4][i % 4] = sums[i / 4][Layer::task_columns / 2 + i % 4];
       unrolled<kAtOnce>([&](auto part) BNNRT_INLINE {
         constexpr int kGroup = kFirst + part;
         EightChannels v[kPixels];
 #pragma unroll
         for (int i = 0; i < 8 * kPixels; ++i)
           v[i / 8][i % 8] = __uint_as_float(sum_at(sums[i / 16], part, i / 8 % 2, i % 8));
-        if constexpr (A::kBits) complete_sums(v, ones, classes, kGroup);
+        uint4 halves[kPixels];
+        if constexpr (Layer::half_sums)
+          counts.complete(halves, v, constants_, column(kGroup) + threadIdx.x % 4 * 8);
+        else if constexpr (A::kBits)
+          counts.complete(v, constants_, column(kGroup) + threadIdx.x % 4 * 8);
         u32 signs[kPlanes] = {};
-        finish<kGroup>(values, signs, v, shortcut);
+        finish<kGroup>(values, signs, v, halves, shortcut);
         if constexpr (Layer::bits.present())
           for (int plane = 0; plane < kPlanes; ++plane)
             words[plane][kGroup] = transposed_bytes(signs[plane]) ^ constants_.below[column(kGroup) / 32];
@@ -142,7 +136,7 @@ class RollingTask {
     if constexpr (Layer::bits.present()) store_bits(words);
   }
 
-  template <bool Counts>
+  template <bool CountsOnes>
   __forceinline__ void multiply_ring(const auto& product, auto& sums, u32 (&ones)[Tile::tiles][4]) const {
     static_assert(RingGather<Tile, Layer>::kSlices == Layer::slices);
     RingGather<Tile, Layer> gathers[Tile::tiles];
@@ -153,7 +147,7 @@ class RollingTask {
       u32 a[kCount][A::kParts][4];
       unrolled<kCount>([&](auto slice) BNNRT_INLINE {
         gathers[kTile].template fetch<kFirst + slice>(a[slice][0]);
-        if constexpr (Counts) mma_sync<Unit::kWarp, Math::kBits>(ones[kTile], a[slice][0], ~0u, ~0u);
+        if constexpr (CountsOnes) mma_sync<Unit::kWarp, Math::kBits>(ones[kTile], a[slice][0], ~0u, ~0u);
         if constexpr (A::kGrouped)
           for (int i = 0; i < 4; ++i) a[slice][1][i] = ~a[slice][0][i];
       });
@@ -187,43 +181,15 @@ class RollingTask {
     });
   }
 
-  // From the bits of the products. Most of a lane's pixels share their offsets.
-  __forceinline__ void complete_sums(EightChannels (&v)[kPixels], const u32 (&ones)[Tile::tiles][4],
-                                     const int (&classes)[kPixels], int group) const {
-    constexpr float kGain = 0x1p125f * (kDoubled ? 2 : kMatchGain<Layer>);
-    u32 offsets[8];
-    for (u32& offset : offsets) offset = __float_as_uint(-0x1p-24f * Layer::window.area() * Layer::input.channels);
-#pragma unroll
-    for (int pixel = 0; pixel < kPixels; ++pixel) {
-      if constexpr (Constants::kClasses > 0) {
-        const u32 address =
-            shared_address(&constants_.table[Constants::kRows + classes[pixel]][column(group) + threadIdx.x % 4 * 8]);
-        for (int i = 0; i < 8; i += 4)
-          if (pixel == 0)
-            load<16>(offsets + i, address + 4 * i);
-          else if constexpr (Constants::kClasses > 1)
-            load_over<16>(offsets + i, address + 4 * i, classes[pixel] != classes[pixel - 1], 1);
-      }
-      const float row_term = -Layer::input.gain() * int(ones[pixel / 2][pixel % 2 * 2]);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        v[pixel][i] = __fmaf_rn(v[pixel][i], kGain, __uint_as_float(offsets[i]));
-        if (kCountsOnes || !(Layer::prescaled || Layer::integer_sign))
-          v[pixel][i] = __fmaf_rn(v[pixel][i], 0x1p24f, row_term);
-      }
-    }
-  }
-
   template <int Group>
-  __forceinline__ void finish(Values& values, u32 (&signs)[kPlanes], EightChannels (&v)[kPixels], auto shortcut) const {
+  __forceinline__ void finish(Values& values, u32 (&signs)[kPlanes], EightChannels (&v)[kPixels], uint4 (&halves)[kPixels], auto shortcut) const {
     if constexpr (Layer::integer_sign) {  // the offsets have taken away the thresholds
 #pragma unroll
-      for (int i = 8 * kPixels - 1; i >= 0; --i)
-        signs[0] = __funnelshift_l(__float_as_uint(v[i / 8][i % 8]), signs[0], 1);
+      for (int i = kPixels - 1; i >= 0; --i)
+        signs[0] = Layer::half_sums ? shift_in_top_bits(signs[0], halves[i]) : shift_in_top_bits(signs[0], v[i]);
       signs[0] = ~signs[0];
     } else {
-      uint4 halves[kPixels];
-      apply_steps<Layer, Constants::kColumns>(
+      apply_steps<Layer, Constants::kColumns, Layer::half_sums>(
           v, halves, signs, &constants_.table[0][column(Group) + threadIdx.x % 4 * 8],
           [&](int pixel, EightChannels& added) BNNRT_INLINE { return shortcut(Group, pixel, added); });
 #pragma unroll

@@ -37,20 +37,29 @@ __forceinline__ void copy_table(float (&to)[Rows][Columns], const float* from) {
     to[i / Columns][i % Columns] = from[i / Columns * Layer::columns + i % Columns];
 }
 
-// Shifts eight comparisons into `bits`, the first channel lowest. The table holds the float just below each threshold,
-// so v >= threshold is the sign of a difference; NaN gives 0.
-__forceinline__ u32 shift_in_signs(u32 bits, const EightChannels& v, const EightChannels& just_below) {
+// Shifts eight signs into `bits`, the first channel lowest.
+__forceinline__ u32 shift_in_top_bits(u32 bits, const EightChannels& v) {
 #pragma unroll
-  for (int i = 7; i >= 0; --i) bits = __funnelshift_l(__float_as_uint(just_below[i] - v[i]), bits, 1);
+  for (int i = 7; i >= 0; --i) bits = __funnelshift_l(__float_as_uint(v[i]), bits, 1);
   return bits;
 }
 
 // The same for halves. Each top bit becomes a byte of -1 or 0, which a dot product weighs.
+__forceinline__ u32 shift_in_top_bits(u32 bits, uint4 v) {
+  const int low = __dp4a(int(top_bits_as_bytes(v.x, v.y)), int(0xF8FCFEFF), int(bits << 8));
+  return __dp4a(int(top_bits_as_bytes(v.z, v.w)), int(0x80C0E0F0), low);
+}
+
+// The table holds the float just below each threshold, so v >= threshold is the sign of a difference; NaN gives 0.
+__forceinline__ u32 shift_in_signs(u32 bits, const EightChannels& v, const EightChannels& just_below) {
+  EightChannels differences;
+  for (int i = 0; i < 8; ++i) differences[i] = just_below[i] - v[i];
+  return shift_in_top_bits(bits, differences);
+}
+
 __forceinline__ u32 shift_in_signs(u32 bits, uint4 v, uint4 just_below) {
-  u32 d[4];
-  for (int i = 0; i < 4; ++i) d[i] = subtract_halves((&just_below.x)[i], (&v.x)[i]);
-  const int low = __dp4a(int(top_bits_as_bytes(d[0], d[1])), int(0xF8FCFEFF), int(bits << 8));
-  return __dp4a(int(top_bits_as_bytes(d[2], d[3])), int(0x80C0E0F0), low);
+  for (int i = 0; i < 4; ++i) (&v.x)[i] = subtract_halves((&just_below.x)[i], (&v.x)[i]);
+  return shift_in_top_bits(bits, v);
 }
 
 template <Step kStep>
@@ -88,8 +97,8 @@ __forceinline__ u32 stepped(u32 x, u32 p) {
 // Takes the same eight channels of several pixels through the steps, and leaves them both in v and as `halves`.
 // `table` points at them in the first row. A row that follows kRound holds halves, in the first 16 bytes of each 32.
 // `shortcut(pixel, added)` fetches what to add, and returns it as halves too. Each plane of `signs` is shifted up by a
-// byte for each pixel, with the first pixel lowest.
-template <class Layer, int TableStride, int Pixels, class Shortcut>
+// byte for each pixel, with the first pixel lowest. If the sums are `Rounded` already, they come in `halves`.
+template <class Layer, int TableStride, bool Rounded = false, int Pixels, class Shortcut>
 __forceinline__ void apply_steps(EightChannels (&v)[Pixels], uint4 (&halves)[Pixels],
                                  u32 (&signs)[Layer::bits.planes()], const float* table, Shortcut shortcut) {
   unrolled<kStepCount<Layer>>([&](auto index) BNNRT_INLINE {
@@ -113,13 +122,22 @@ __forceinline__ void apply_steps(EightChannels (&v)[Pixels], uint4 (&halves)[Pix
           signs[plane] = kHalves ? shift_in_signs(signs[plane], halves[pixel], p_halves)
                                  : shift_in_signs(signs[plane], v[pixel], p);
       }
+    } else if constexpr (kStep == Step::kAffine && kHalves) {
+      read_row(kRow);
+      const uint4 shift = *reinterpret_cast<const uint4*>(table + (kRow + 1) * TableStride);
+#pragma unroll
+      for (int i = 0; i < 4 * Pixels; ++i) {
+        u32& own = (&halves[i / 4].x)[i % 4];
+        own = multiply_add_halves(own, (&p_halves.x)[i % 4], (&shift.x)[i % 4]);
+      }
     } else if constexpr (kStep == Step::kAffine) {
       EightChannels shift;
       read_row(kRow), read_eight(shift, table + (kRow + 1) * TableStride);
 #pragma unroll
       for (int i = 0; i < 8 * Pixels; ++i) v[i / 8][i % 8] = __fmaf_rn(v[i / 8][i % 8], p[i % 8], shift[i % 8]);
     } else if constexpr (kStep == Step::kRound) {
-      for (int pixel = 0; pixel < Pixels; ++pixel) halves[pixel] = as_halves(v[pixel]);
+      if constexpr (!Rounded || index > 0)
+        for (int pixel = 0; pixel < Pixels; ++pixel) halves[pixel] = as_halves(v[pixel]);
     } else {
       if constexpr (kStep != Step::kShortcut) read_row(kRow);
 #pragma unroll

@@ -69,9 +69,7 @@ class RollingBlock {
     await_previous_kernel();
     each_layer([&](auto layer, const auto& own, const auto&)
                    BNNRT_INLINE { stage<decltype(layer)>(own, turn, turn.band); });
-    if (Tile::in_order && Tile::in_order < 3 && crew == Tile::crews - 1) turn.pass_tensor_cores();
     barriers.copy.wait();
-    if (Tile::in_order == 3 && crew > 0) turn.await_tensor_cores();
 
 #pragma unroll 1
     for (; turn.number < segment.turns; ++turn.number, turn.band += Tile::band) {
@@ -95,7 +93,6 @@ class RollingBlock {
       stage_next(kCount - 1);
     }
     await_copies_soon();
-    if (Tile::in_order && Tile::in_order < 3 && crew == 0) turn.await_tensor_cores();
     if constexpr (Block::cluster > 1) sync_cluster();  // the other blocks may yet arrive at this one's barriers
   }
 

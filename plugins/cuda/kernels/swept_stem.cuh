@@ -90,24 +90,25 @@ class SweptStem {
 
   static __forceinline__ void sweep(Shared& shared, int crew, const Filters& filters, int first, int count) {
     u32 top = Ring::kLead * Ring::kPlanes;
-    const auto take_line = [&](auto with_window) BNNRT_INLINE {
+    const auto take_line = [&](bool overwrites, auto with_window) BNNRT_INLINE {
       u32 sums[4 * Tile::pairs];
       sync_threads<256>(crew);
       multiply(sums, filters, shared.rings[crew], top, shared.zeros);
       top = Ring::wrapped(top + 2 * Ring::kPlanes);
       Product::finish(sums);
+      if (overwrites) sync_threads<256>(kCrews + crew);  // the pooled line before has been read
       pool_line(sums, with_window);
       end_basic_block(top);  // or the pooling moves past the next products, and both lines' sums must be held
     };
     const auto both_larger = [](float2 a, float2 b) { return float2{larger(a.x, b.x), larger(a.y, b.y)}; };
     float2 best[Tile::pairs];
-    take_line([&](int pair, float2 own) BNNRT_INLINE { best[pair] = own; });
+    take_line(false, [&](int pair, float2 own) BNNRT_INLINE { best[pair] = own; });
     if (first == 0)
       for (float2& own : best) own.x = own.y = __uint_as_float(0xFF800000);
 #pragma unroll 1
     for (int line = 0; line < count; ++line) {
-      take_line([&](int pair, float2 own) BNNRT_INLINE { best[pair] = both_larger(best[pair], own); });
-      take_line([&](int pair, float2 own) BNNRT_INLINE {
+      take_line(false, [&](int pair, float2 own) BNNRT_INLINE { best[pair] = both_larger(best[pair], own); });
+      take_line(line > 0, [&](int pair, float2 own) BNNRT_INLINE {
         float4& four = shared.pooled[crew][pair][threadIdx.x % 128 / 16][four_of(threadIdx.x / 16, threadIdx.x / 8)]
                                     [threadIdx.x % 4];
         reinterpret_cast<float2*>(&four)[threadIdx.x / 4 % 2] = both_larger(best[pair], own);
@@ -117,7 +118,7 @@ class SweptStem {
     sync_threads<256>(crew);
   }
 
-  // A pooled line is finished while the next one's first line multiplies.
+  // A pooled line is finished in two halves, while the next one's two lines multiply.
   static __forceinline__ void serve(const FusedArguments<2>& arguments, Shared& shared, int crew, Site first,
                                     int count) {
     constexpr Window kWindow = Layer::window;
@@ -130,12 +131,12 @@ class SweptStem {
                                  kWindow.y.input(2 * first.y - 1, 0), 4 * first.x - 4, scale.of_pixels);
     lines.fetch();
 #pragma unroll 1
-    for (int line = -ceil_div(kWindow.y.size, 2); line <= 2 * count + 1; ++line) {
-      if (line >= 0) sync_threads<256>(crew);
+    for (int line = -ceil_div(kWindow.y.size, 2); line <= 2 * count + 2; ++line) {
+      if (line >= 0 && line <= 2 * count + 1) sync_threads<256>(crew);
       if (line < 2 * count) lines.store();
       if constexpr (kFetchesEarly) lines.fetch();
-      if (line > 1 && line % 2)
-        finish(pool, shared, crew, {first.image, first.y + line / 2 - 1, first.x}, scale.of_sums);
+      if (line > 2) finish(pool, shared, crew, {first.image, first.y + (line - 3) / 2, first.x}, line % 2 ? 0 : 8, scale.of_sums);
+      if (line > 2 && line <= 2 * count && line % 2 == 0) arrive_among<256>(kCrews + crew);
       if constexpr (!kFetchesEarly) lines.fetch();
     }
   }
@@ -170,13 +171,12 @@ class SweptStem {
   }
 
   // A thread takes the same eight channels of every fourth pair.
-  static __forceinline__ void finish(const Buffers<1>& buffers, const Shared& shared, int crew, Site first,
-                                     float unit) {
+  static __forceinline__ void finish(const Buffers<1>& buffers, const Shared& shared, int crew, Site first, int first_pair, float unit) {
     const int eight = threadIdx.x % 32 / 4, t = threadIdx.x % 4, warp = threadIdx.x / 32 % 4;
     if (8 * blockIdx.y + eight >= kEights<Pool>) return;
     constexpr int kPixels = kServingRegisters >= 80 ? 2 : 1;
 #pragma unroll 1
-    for (int turn = 0; turn + warp < Tile::pairs; turn += 4 * kPixels) {
+    for (int turn = first_pair; turn + warp < min(first_pair + 8, Tile::pairs); turn += 4 * kPixels) {
       EightChannels v[kPixels];
       Site sites[kPixels];
       bool live[kPixels];

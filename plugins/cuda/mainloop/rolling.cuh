@@ -8,7 +8,7 @@
 
 #include "mainloop/rows.cuh"
 
-BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::in_order, Its::unit, Its::band,
+BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::unit, Its::band,
               Its::edges_y, Its::edges_x, Its::lag, Its::lead, Its::crew_bytes);
 
 // A pixel's flags along one axis, from bit `shift`: whether it is within 1, 2... `before` pixels of the start, and then
@@ -72,14 +72,13 @@ struct Segment {
     const int length = whole <= even + kHalo ? whole : even;
     begin = min(i64(index) * length, i64(rows)), end = min(begin + length, rows);
     first = max(begin - kHalo, begin / kPerImage * kPerImage);
-    turns = ceil_div((Tile::crews > 1 ? length + (length == whole ? 0 : kHalo) : end - first) + Tile::lag, Tile::band);
+    turns = begin < end ? ceil_div(end - first + Tile::lag, Tile::band) : 0;
   }
 
   bool stores(int row) const { return u32(row - begin) < u32(end - begin); }
   int nearest(int row) const { return max(0, min(row, rows - 1)); }
 
-  int rows, begin, end, first;
-  int turns;  // the same for all the crews of a block
+  int rows, begin, end, first, turns;
 };
 
 // A warp's rows: sixteen of each of its team's tiles.
@@ -132,10 +131,6 @@ struct Turn {
   int number;
 
   void meet() const { sync_threads<128 * Tile::teams>(crew); }
-
-  // Crews that multiply together also finish together, and then leave the tensor cores idle. So they take turns.
-  void await_tensor_cores() const { sync_threads<256 * Tile::teams>(Tile::crews + crew); }
-  void pass_tensor_cores() const { arrive_among<256 * Tile::teams>(Tile::crews + (crew + 1) % Tile::crews); }
 
   // The word of a pixel that is this team's `group`. The owners take Tile::unit words each, round and round.
   int word(int group, int cluster) const {

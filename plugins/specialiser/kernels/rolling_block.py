@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.core.layers import Array, Step, ceil_div, round_up
+from bnnrt.core.layers import Array, Encoding, Step, ceil_div, round_up
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, ProductLayer, product_layer, specialised
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.block import Block, Edges, InRing
@@ -26,7 +26,6 @@ class Rolling(NamedTuple):
     across: int  # teams that share a row's channels
     tiles: int  # of a team
     cluster: int = 1  # blocks that share a row's channels
-    in_order: bool = False  # the teams take turns at the tensor cores
 
     @property
     def threads(self) -> int:
@@ -66,6 +65,7 @@ class RollingLayer(ProductLayer):
     counting_columns: int  # of ones, after those
     slices: int
     stage_slices: int
+    half_sums: bool
     prescaled: bool
     input_ring: Ring
     bits_ring: Ring
@@ -85,7 +85,6 @@ class RollingTile:
     teams: int
     across: int
     tiles: int
-    in_order: bool
     unit: int  # adjacent words that go to one team
     band: int
     edges_y: Edges
@@ -150,6 +149,20 @@ class RollingLayout:
         fitting = (own for own in (128, 64, 32) if self.rolling.tiles * own // 2 <= min(room, 128))
         return next((own for own in fitting if 32 * self.groups[index] % own == 0), 0)
 
+    def spare_registers(self, index: int) -> int:
+        """Beside a member's streams and sums, for its left operand."""
+        return self._free_registers(index) - self.rolling.tiles * self.task_columns(index) // 2 - 16
+
+    def table_loads(self, index: int) -> int:
+        """Of 16 bytes, for a lane's eight channels. Its pixels' offsets differ in one place or so."""
+        problem = self.block.members[index].problem
+        loads, each = 0, 2
+        for step, rows in () if problem.integer_sign else problem.layer.epilogue():
+            each = 1 if step is Step.ROUND else each
+            loads += each * (len(rows) - 2 * (step is Step.SIGN))
+        classes = self._classes(index)
+        return loads + min(classes, 2) * (1 if self._has_half_sums(index) else 2)
+
     def constants(self) -> Array:
         """Words that are copied to shared memory as they are, for each block of the cluster."""
         return np.hstack([self._constants(index) for index in self._indices])
@@ -157,7 +170,7 @@ class RollingLayout:
     def kernel(self) -> Kernel:
         block, rolling = self.block, self.rolling
         sizes = self.lags[-1], block.lead, self._places[-1].end
-        tile = RollingTile(*rolling[:4], int(rolling.in_order), self._unit, rolling.band, *block.edges, *sizes)
+        tile = RollingTile(*rolling[:4], self._unit, rolling.band, *block.edges, *sizes)
         layers = {f"Layer{index}": self._layer(index) for index in self._indices}
         shape = BlockShape(rolling.threads, self.target.unit, self.shared_bytes, cluster=rolling.cluster)
         grid = Grid(block.pixels, _LEAST_ROWS * rolling.crews, rolling.cluster, persistent=True)
@@ -199,10 +212,9 @@ class RollingLayout:
     def _stage_slices(self, index: int) -> int:
         """A binary layer has two stages in flight. A float one has one, and the next one's loads for every tile."""
         problem, tiles = self.product(index), self.rolling.tiles
-        room = self._free_registers(index) - tiles * self.task_columns(index) // 2 - 16
         loads = 2 * tiles * problem.input.encoding.dtype.itemsize
         each = 4 * problem.parts + (4 * problem.parts if problem.math is Math.BITS else loads)
-        return whole_loads(problem, even_stage(problem, max(1, min(5, room // each))))
+        return whole_loads(problem, even_stage(problem, max(1, min(5, self.spare_registers(index) // each))))
 
     def _layer(self, index: int) -> RollingLayer:
         problem, _, source, stores_values, stores_bits = self.block.members[index]
@@ -218,7 +230,8 @@ class RollingLayout:
             counting_columns=self._counting_columns(index),
             slices=self.product(index).slices,
             stage_slices=self._stage_slices(index),
-            prescaled=self._is_prescaled(index),
+            half_sums=self._has_half_sums(index),
+            prescaled=self._prescaling(index) > 0,
             input_ring=ring,
             bits_ring=Ring() if reader is None else self._places[reader].ring,
             shortcut_from=-1 if source is None else source,
@@ -260,19 +273,34 @@ class RollingLayout:
         doubled = self.product(index) is not problem
         return Ring(offset, rows, before, max(0, after), problem.input.depth, doubled, staged=writer is None)
 
-    def _is_prescaled(self, index: int) -> bool:
-        layer = self.block.layer(index)
-        scales = layer.steps[:1] in ((Step.SCALE,), (Step.AFFINE,)) and bool((np.abs(layer.table[0]) < 2.0**100).all())
-        return scales and self.product(index) is not self.block.members[index].problem
+    def _has_half_sums(self, index: int) -> bool:
+        """See plugins/cuda/epilogue/counts.cuh, for this and the next."""
+        problem = self.block.members[index].problem
+        layer, image = problem.layer, problem.input
+        even = image.encoding is Encoding.SIGNS and image.channels % 2 == 0 and layer.fan_in < 2048
+        plain = problem.plain_bits and self.target.unit is not Unit.TURING
+        return even and plain and (problem.integer_sign or layer.steps[:1] == (Step.ROUND,))
+
+    def _prescaling(self, index: int) -> int:
+        """The exponent of the power of two by which the first scale is multiplied."""
+        layer, halves = self.block.layer(index), self._has_half_sums(index)
+        small = halves or self.product(index) is not self.block.members[index].problem
+        if not small or layer.steps[halves : halves + 1] not in ((Step.SCALE,), (Step.AFFINE,)):
+            return 0
+        exponent, largest = (11, 31) if halves else (24, 2.0**100)
+        return exponent if (np.abs(layer.table[0]) <= largest).all() else 0
+
+    def _classes(self, index: int) -> int:
+        """Rows of offsets."""
+        problem = self.block.members[index].problem
+        if self.product(index) is not problem:
+            return int(problem.integer_sign)
+        return math.prod(own.classes for own in problem.interiors) if problem.layer.op.is_binary else 0
 
     def _table_rows(self, index: int) -> int:
         problem = self.block.members[index].problem
-        layer, (y, x) = problem.layer, problem.interiors
-        if self.product(index) is not problem:
-            classes = int(problem.integer_sign)
-        else:
-            classes = y.classes * x.classes if layer.op.is_binary else 0
-        return max(1, classes + (0 if problem.integer_sign else len(layer.table) - 2 * bool(layer.bits)))
+        steps = 0 if problem.integer_sign else len(problem.layer.table) - 2 * bool(problem.layer.bits)
+        return max(1, steps + self._classes(index))
 
     def _constant_bytes(self, index: int) -> int:
         columns = 32 * self.groups[index] * self.rolling.across
@@ -280,18 +308,21 @@ class RollingLayout:
         return round_up(filters + 4 * columns * self._table_rows(index) + columns // 8, 128)
 
     def _table(self, index: int) -> Array:
-        """The steps' rows, and then the offsets at 2⁻²⁴ of their size."""
+        """The steps' rows, and then the offsets."""
         problem = self.block.members[index].problem
-        layer = problem.layer
-        if self._is_prescaled(index):
-            layer = replace(layer, table=np.vstack([np.ldexp(layer.table[0], 24), layer.table[1:]]))
-        rows = [] if problem.integer_sign else list(operands.table(layer))
-        if self.product(index) is not problem:
+        layer, offsets = problem.layer, np.zeros((0, problem.columns), np.int32)
+        if self.product(index) is problem and layer.op.is_binary:
+            offsets = operands.offsets(problem, problem.math_on(self.target))
+        elif problem.integer_sign:
             offsets = operands.less_thresholds(problem, np.full((1, layer.channels), -layer.fan_in))
-            rows += list(np.ldexp(offsets.astype(np.float32), -24)) if problem.integer_sign else []
-        elif layer.op.is_binary:
-            rows += list(np.ldexp(operands.offsets(problem, problem.math_on(self.target)).astype(np.float32), -24))
-        return np.array(rows or np.zeros((1, problem.columns)), np.float32)
+        if self._has_half_sums(index):  # an even sum reaches an odd threshold just when it reaches the next even one
+            offsets = operands.as_rows(np.ldexp(offsets & ~1, -11).astype(np.float16))
+        else:
+            offsets = np.ldexp(offsets, -24).astype(np.float32)
+        if exponent := self._prescaling(index):
+            layer = replace(layer, table=np.vstack([np.ldexp(layer.table[0], exponent), layer.table[1:]]))
+        rows = offsets if problem.integer_sign else np.vstack([operands.table(layer), offsets])
+        return np.pad(rows, [(0, self._table_rows(index) - len(rows)), (0, 0)])
 
     def _constants(self, index: int) -> Array:
         layer, rolling, unit = self.block.layer(index), self.rolling, self._unit

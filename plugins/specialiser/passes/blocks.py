@@ -1,32 +1,47 @@
 """Layers of one size that pass on a residual stream share a launch, which keeps that stream and their bits on chip."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
+from itertools import takewhile
+from typing import NamedTuple
 
 from bnnrt.plugins.specialiser.kernels import MAX_LAYERS, rolling_plans, stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import widths
+from bnnrt.plugins.specialiser.kernels.rolling_block import Rolling
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.program import NULL
 from bnnrt.plugins.specialiser.schedule import Group, Schedule
+from bnnrt.plugins.specialiser.target import Target
 
 _LARGEST_SPARE = 1 << 20  # bytes of a sample
 
 
+class _Candidate(NamedTuple):
+    members: Sequence[Group]
+    rolling: Mapping[Target, Rolling]
+    saving: float  # cycles a sample, on the target where that is least
+
+
 def fuse_blocks(schedule: Schedule) -> Schedule:
-    groups, first = list(schedule.groups), 0
-    while first < len(groups):
-        candidates = (groups[first : first + count] for count in range(MAX_LAYERS, 1, -1))
-        members = next((own for own in candidates if len(own) > 1 and _fits(schedule, own)), None)
-        first += len(members) if members else 1
-        schedule = _fused(schedule, members) if members else schedule
-    return schedule
+    """Chooses the blocks that save the most time together, working back from the last layer."""
+    groups = schedule.groups
+    best: dict[int, tuple[float, tuple[_Candidate, ...]]] = {len(groups): (0, ())}  # from each group on
+    for first in reversed(range(len(groups))):
+        run = list(takewhile(partial(_may_join, schedule, groups[first]), groups[first : first + MAX_LAYERS]))
+        best[first] = best[first + 1]
+        for count in range(2, len(run) + 1):
+            candidate, (later, chosen) = _candidate(schedule, run[:count]), best[first + count]
+            if candidate and candidate.saving + later > best[first][0]:
+                best[first] = candidate.saving + later, (candidate, *chosen)
+    return reduce(_fused, best[0][1], schedule)
 
 
-def _fused(schedule: Schedule, members: Sequence[Group]) -> Schedule:
+def _fused(schedule: Schedule, candidate: _Candidate) -> Schedule:
     """Small batches keep the layers' own kernels, unless their tensors would swell the workspace at every batch."""
-    calls = tuple(group.calls[0] for group in members)
+    members, calls = candidate.members, tuple(group.calls[0] for group in candidate.members)
     inner = {key for call in calls for key in call.results} - schedule.boundary(calls)
-    group = Group(calls, "block", why="the residual stream is read only at its own pixel, and stays on chip")
+    group = Group(calls, "block", rolling=candidate.rolling, why="the residual stream is read only at its own pixel, and stays on chip")
     if all(schedule.tensors[key].layout.nbytes <= _LARGEST_SPARE for key in inner):
         return schedule.replacing(members, replace(group, fallback=tuple(members)))
     for key in inner:
@@ -34,16 +49,23 @@ def _fused(schedule: Schedule, members: Sequence[Group]) -> Schedule:
     return schedule.replacing(members, group)
 
 
-def _fits(schedule: Schedule, members: Sequence[Group]) -> bool:
-    if any(group.family != "product" or pools(group.calls[0].layer) for group in members):
+def _may_join(schedule: Schedule, first: Group, group: Group) -> bool:
+    """Single pixels are left for a chain."""
+    layer = group.calls[0].layer
+    if group.family != "product" or pools(layer) or layer.extent != first.calls[0].layer.extent:
         return False
+    problem = schedule.problem(group.calls[0])
+    resident = layer.op.is_binary or all(widths(problem, target) for target in schedule.targets)
+    return layer.extent != (1, 1) and resident and not problem.flat and not stem_conv.applies(problem)
+
+
+def _candidate(schedule: Schedule, members: Sequence[Group]) -> _Candidate | None:
     calls = [group.calls[0] for group in members]
-    if calls[0].layer.extent == (1, 1):  # single pixels are left for a chain
-        return False
-    problems = list(map(schedule.problem, calls))
-    if any(own.flat or own.layer.extent != calls[0].layer.extent or stem_conv.applies(own) for own in problems):
-        return False
-    if not all(widths(own, target) for own in problems for target in schedule.targets):
-        return False
-    block = schedule.block(calls)
-    return block.is_possible and all(rolling_plans.options(block, target) for target in schedule.targets)
+    if not (block := schedule.block(calls)).is_possible:
+        return None
+    layouts = [layout for target in schedule.targets if (layout := rolling_plans.best(block, target))]
+    if len(layouts) < len(schedule.targets):
+        return None
+    apart = sum(rolling_plans.cycles_apart(schedule.problem(call)) for call in calls)
+    saving = block.pixels * (apart - max(map(rolling_plans.cycles, layouts)))
+    return _Candidate(members, {own.target: own.rolling for own in layouts}, saving)

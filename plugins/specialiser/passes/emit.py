@@ -111,9 +111,8 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             ]
             return _in_turn([(start, tile.kernel(schedule.problem(call), target, layers[1])) for start, tile in stems])
         case "block":
-            block, rolling = schedule.block(group.calls), group.rolling[target]
-            start = rolling_plans.first_batch(block, rolling, target) if group.fallback else 1
-            return [replace(RollingLayout(block, rolling, target).kernel(), min_batch=start)]
+            layout = RollingLayout(schedule.block(group.calls), group.rolling[target], target)
+            return [replace(layout.kernel(), min_batch=rolling_plans.first_batch(layout) if group.fallback else 1)]
         case "range":
             return [stem_conv.sample_range(call.layer.inputs[0])]
         case "chain":

@@ -1,7 +1,8 @@
 """In `fp16`, a residual stream is computed in half precision as well as stored in it, two channels to an instruction.
 
-A layer's sum is scaled and shifted in float32, with one rounding, and then rounded to a half. All later steps work on
-halves. That depends on the layer alone, so it is the same however the layers are merged.
+A layer's sum becomes a half, which holds it exactly up to 2048, and is scaled and shifted with one rounding. Where a
+half would lose the scale, or the shift would cancel most of the sum, those two come first, in float32. That depends on
+the layer alone, so it is the same however the layers are merged.
 """
 
 from dataclasses import replace
@@ -13,6 +14,7 @@ from bnnrt.plugins.specialiser.schedule import Schedule
 from bnnrt.plugins.specialiser.target import Precision
 
 _HALF = np.finfo(np.float16)
+_LARGEST_SHIFT = 8  # deviations of a channel's scaled sum: the shift's rounding is then under 2⁻⁸ of one
 
 
 def compute_in_halves(schedule: Schedule) -> Schedule:
@@ -30,8 +32,18 @@ def in_halves(layer: Layer) -> Layer:
     if not halves or Step.ROUND in layer.steps or not _holds_its_rows(layer, first):
         return layer
     before = layer.steps[:first]
-    before = (Step.AFFINE,) if before == (Step.SCALE, Step.SHIFT) else before
+    if before == (Step.SCALE, Step.SHIFT):
+        before = (Step.AFFINE,)
+        if _holds_its_affine(layer):
+            return replace(layer, steps=(Step.ROUND, *before, *layer.steps[first:]))
     return replace(layer, steps=(*before, Step.ROUND, *layer.steps[first:]))
+
+
+def _holds_its_affine(layer: Layer) -> bool:
+    """A sum of random signs is about the root of their number, and each channel's shift is held to that."""
+    scales, shifts = np.abs(layer.table[:2])
+    modest = shifts <= _LARGEST_SHIFT * np.sqrt(layer.fan_in) * scales
+    return layer.fan_in <= int(_HALF.max) and bool(modest.all()) and _holds_its_rows(layer, 0)
 
 
 def _holds_its_rows(layer: Layer, first: int) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from bnnrt.core.layers import Layer, ceil_div
-from bnnrt.plugins.specialiser.kernels import rolling_plans, stem_conv, swept_stem
+from bnnrt.plugins.specialiser.kernels import stem_conv, swept_stem
 from bnnrt.plugins.specialiser.kernels.resident_conv import resident, waves, widths
 from bnnrt.plugins.specialiser.kernels.split_conv import SplitTile, split
 from bnnrt.plugins.specialiser.kernels.streamed_conv import streamed
@@ -20,9 +20,6 @@ Chooser = Callable[[Problem, Target], Choices]
 
 def choose_tiles(schedule: Schedule, choose: Chooser) -> Schedule:
     def tiled(group: Group) -> Group:
-        if group.family == "block":
-            block = schedule.block(group.calls)
-            group = replace(group, rolling={own: rolling_plans.options(block, own)[0] for own in schedule.targets})
         if group.family not in ("product", "pooled_stem"):
             return replace(group, fallback=tuple(map(tiled, group.fallback)))
         problem = schedule.problem(group.calls[0])

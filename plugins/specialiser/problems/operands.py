@@ -103,9 +103,14 @@ def table(layer: Layer) -> Array:
         dtype = np.float16 if step is Step.ROUND else dtype
         own = _just_below(own[:-2], dtype) if step is Step.SIGN else own.astype(dtype)
         own = np.pad(own, [(0, 0), (0, rows[0].shape[1] - layer.channels)], constant_values=np.nan)
-        eights = own.reshape(-1, 8).view(np.float32)
-        rows.append(np.pad(eights, [(0, 0), (0, 8 - eights.shape[1])]).reshape(own.shape))
+        rows.append(as_rows(own))
     return np.concatenate(rows)
+
+
+def as_rows(values: Array) -> Array:
+    """Of a float32 table. Halves take the first 16 bytes of each 32."""
+    eights = values.reshape(-1, 8).view(np.float32)
+    return np.pad(eights, [(0, 0), (0, 8 - eights.shape[1])]).reshape(values.shape)
 
 
 def _just_below(thresholds: Array, dtype: type[np.floating]) -> Array:
