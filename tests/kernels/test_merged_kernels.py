@@ -75,7 +75,7 @@ def test_a_stem_with_its_pool(shapes, stored, steps, unit):
         (planar(3, 24, 224), 64, square(7, 2, 3)),
         (planar(3, 12, 276), 70, square(7, 2, 3)),
         (planar(1, 36, 20), 40, square(8, 2, 3)._replace(x=Slide(8, 2, 1, 4, 2))),
-        (planar(4, 4, 156), 33, square(7, 2, 3)._replace(y=Slide(5, 2, 1, 2, 2))),
+        (planar(4, 4, 156), 34, square(7, 2, 3)._replace(y=Slide(5, 2, 1, 2, 2))),
         (planar(3, 20, 188, F16), 64, square(7, 2, 3)),
         (planar(3, 20, 44, U8), 64, square(7, 2, 3)),
         (Port(U8, 3, 16, 260), 130, square(7, 2, 3)),

@@ -10,8 +10,8 @@
 
 // `shortcut_from` is a layer's index, or -1 for global memory. `stores_*` are for readers outside the block.
 BNNRT_CONCEPT(RollingLayer, Its::index, Its::lag, Its::groups, Its::task_columns, Its::counting_columns, Its::slices,
-              Its::stage_slices, Its::half_sums, Its::prescaled, Its::input_ring, Its::bits_ring, Its::shortcut_from, Its::shortcut_lag,
-              Its::park_offset, Its::pool_offset, Its::pool_windows, Its::meets, Its::stores_values,
+              Its::stage_slices, Its::half_sums, Its::prescaled, Its::input_ring, Its::bits_ring, Its::shortcut_from,
+              Its::shortcut_lag, Its::park_offset, Its::pool_offset, Its::pool_windows, Its::meets, Its::stores_values,
               Its::stores_bits) and
     ProductLayer<Its>;
 
@@ -42,20 +42,27 @@ class RollingTask {
   using Values = Stream<Layer::values, Layer::groups, kPixels>;
 
   __forceinline__ RollingTask(const Arguments<1>& arguments, const Constants& constants, const Turn<Tile>& turn,
-                              const Strip<Tile>& strip)
-      : arguments_(arguments), constants_(constants), turn_(turn), strip_(strip) {}
+                              const Strip<Tile>& strip, Barrier& written)
+      : arguments_(arguments), constants_(constants), turn_(turn), strip_(strip), written_(written) {}
 
   // With a shortcut in global memory, or with none. `meanwhile()` is called while the products run.
   __forceinline__ void run(Values& values, auto meanwhile) const {
     constexpr Port kPort = Rows::addressed(kShortcut.port);
     Stream<kPort, Layer::groups, kPixels> fetched;
-    if constexpr (kPlainShortcut<Layer>)
-      unrolled<Layer::groups * kPixels>([&](auto i) BNNRT_INLINE {
-        load_shortcut<Layer, 32 * Layer::groups * kOwners>(fetched.at[i / kPixels][i % kPixels], arguments_.shortcut,
-                                                           {nearest_row(i % kPixels), 0, 0}, channel(i / kPixels));
-      });
-    if constexpr (kPlainShortcut<Layer>) end_basic_block(turn_.segment.rows);  // or each load moves down to its use
-    compute(values, meanwhile, [&](int group, int pixel, EightChannels& added) BNNRT_INLINE {
+    // Shared memory leaves the L1 cache little room for loads in flight, and those that wait for it hold up ldmatrix.
+    // So they are spread over the products, and held there: the assembler would move each down to its use.
+    const auto fetch = [&](int first, int end) BNNRT_INLINE {
+      if constexpr (kPlainShortcut<Layer>) {
+#pragma unroll
+        for (int i = first; i < end; ++i)
+          load_shortcut<Layer, 32 * Layer::groups * kOwners>(fetched.at[i / kPixels][i % kPixels], arguments_.shortcut,
+                                                             {nearest_row(i % kPixels), 0, 0}, channel(i / kPixels));
+        if (first < end)
+          first % (kAtOnce * kPixels) ? end_basic_block_in_flight(turn_.segment.rows)
+                                      : end_basic_block(turn_.segment.rows);
+      }
+    };
+    compute(values, meanwhile, fetch, [&](int group, int pixel, EightChannels& added) BNNRT_INLINE {
       if constexpr (kPlainShortcut<Layer>) {
         return fetched.at[group][pixel].read(added);
       } else {
@@ -78,11 +85,13 @@ class RollingTask {
         earlier.exchange(turn_.memory + Layer::park_offset, place / strip_.kRows * Tile::across + turn_.share);
       meanwhile();
     };
-    compute(values, exchange, [&](int group, int pixel, EightChannels& added) BNNRT_INLINE {
-      if (u32(group - kFirst) < kSpan) return earlier.at[(group - kFirst) % Groups][pixel].read(added);
-      for (float& value : added) value = 0;
-      return uint4{};
-    });
+    compute(
+        values, exchange, [](int, int) {},
+        [&](int group, int pixel, EightChannels& added) BNNRT_INLINE {
+          if (u32(group - kFirst) < kSpan) return earlier.at[(group - kFirst) % Groups][pixel].read(added);
+          for (float& value : added) value = 0;
+          return uint4{};
+        });
   }
 
  private:
@@ -91,7 +100,7 @@ class RollingTask {
   int row(int pixel) const { return strip_.row + strip_.pixel(pixel); }
   int nearest_row(int pixel) const { return turn_.segment.nearest(row(pixel)); }
 
-  __forceinline__ void compute(Values& values, auto meanwhile, auto shortcut) const {
+  __forceinline__ void compute(Values& values, auto meanwhile, auto fetch, auto shortcut) const {
     constexpr Edges kY = Tile::edges_y, kX = Tile::edges_x;
     const int own_class = kY.class_of(Layer::interior_y, strip_.edges) * Layer::interior_x.classes +
                           kX.class_of(Layer::interior_x, strip_.edges);
@@ -105,8 +114,19 @@ class RollingTask {
       const Product<Block::unit, Layer::math, kColumns, Constants::kChunks> product(constants_.filters +
                                                                                     first_column * Constants::kChunks);
       u32 sums[Tile::tiles][kColumns / 2];
+      constexpr int kLoads = kAtOnce * kPixels,
+                    kShares = Tile::spread < 2 || Layer::slices < 8 || !A::kBits ? 1 : Tile::spread;
+      const auto fetch_share = [&](int step, int steps) BNNRT_INLINE {
+        for (int share = 1; share < kShares; ++share)
+          if (step == steps * share / kShares - 1)
+            fetch(kFirst * kPixels + kLoads * share / kShares, kFirst * kPixels + kLoads * (share + 1) / kShares);
+      };
+      if (Tile::spread)
+        fetch(kFirst * kPixels, kFirst * kPixels + kLoads / kShares);
+      else if (pass == 0)
+        fetch(0, Layer::groups * kPixels);
       if constexpr (A::kBits)
-        multiply_ring<decltype(counts)::kNeedsOnes && pass == 0 && !kCounting>(product, sums, counts.ones);
+        multiply_ring<decltype(counts)::kNeedsOnes && pass == 0 && !kCounting>(product, sums, counts.ones, fetch_share);
       else
         multiply_image(product, sums);
       if constexpr (pass == 0) meanwhile();
@@ -137,11 +157,13 @@ class RollingTask {
   }
 
   template <bool CountsOnes>
-  __forceinline__ void multiply_ring(const auto& product, auto& sums, u32 (&ones)[Tile::tiles][4]) const {
+  __forceinline__ void multiply_ring(const auto& product, auto& sums, u32 (&ones)[Tile::tiles][4],
+                                     auto after_step) const {
     static_assert(RingGather<Tile, Layer>::kSlices == Layer::slices);
     RingGather<Tile, Layer> gathers[Tile::tiles];
     for (int tile = 0; tile < Tile::tiles; ++tile) gathers[tile] = {turn_, strip_, tile};
-    unrolled<ceil_div(Layer::slices, Layer::stage_slices) * Tile::tiles>([&](auto step) BNNRT_INLINE {
+    constexpr int kSteps = ceil_div(Layer::slices, Layer::stage_slices) * Tile::tiles;
+    unrolled<kSteps>([&](auto step) BNNRT_INLINE {
       constexpr int kTile = step % Tile::tiles, kFirst = step / Tile::tiles * Layer::stage_slices;
       constexpr int kCount = least(Layer::stage_slices, Layer::slices - kFirst);
       u32 a[kCount][A::kParts][4];
@@ -152,7 +174,8 @@ class RollingTask {
           for (int i = 0; i < 4; ++i) a[slice][1][i] = ~a[slice][0][i];
       });
       A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
-      if constexpr (kTile + 1 < Tile::tiles || kFirst + kCount < Layer::slices) product.template wait<1>();
+      after_step(step, kSteps);
+      if constexpr (step + 1 < kSteps) product.template wait<1>();
     });
   }
 
@@ -182,7 +205,8 @@ class RollingTask {
   }
 
   template <int Group>
-  __forceinline__ void finish(Values& values, u32 (&signs)[kPlanes], EightChannels (&v)[kPixels], uint4 (&halves)[kPixels], auto shortcut) const {
+  __forceinline__ void finish(Values& values, u32 (&signs)[kPlanes], EightChannels (&v)[kPixels],
+                              uint4 (&halves)[kPixels], auto shortcut) const {
     if constexpr (Layer::integer_sign) {  // the offsets have taken away the thresholds
 #pragma unroll
       for (int i = kPixels - 1; i >= 0; --i)
@@ -207,16 +231,14 @@ class RollingTask {
   __forceinline__ void store_bits(const u32 (&words)[kPlanes][Layer::groups]) const {
     constexpr Ring kRing = Layer::bits_ring;
     constexpr int kWords = Layer::bits.words(), kTogether = gcd(Tile::unit, kWords);
+    const RingWriter<Tile, kRing, kRing.present() ? Block::cluster : 1> ring(turn_, strip_, written_);
     if (threadIdx.x % 4 >= kPixels) return;
     const int pixel = strip_.pixel(threadIdx.x % 4), own = strip_.row + pixel;
 #pragma unroll
     for (int i = 0; i < kPlanes * Layer::groups; i += kTogether) {
       const int plane = i / Layer::groups, group = i % Layer::groups, word = turn_.word(group, Block::cluster);
       if (Layer::groups * kOwners > kWords && word >= kWords) continue;
-      if constexpr (kRing.present())
-        write_to_ring<kRing, Block::cluster, kTogether>(
-            turn_.memory, u32(strip_.row - turn_.segment.first + Tile::lag) % kRing.rows + pixel, plane * kWords + word,
-            words[plane] + group);
+      if constexpr (kRing.present()) ring.template write<kTogether>(pixel, plane * kWords + word, words[plane] + group);
       if constexpr (Layer::stores_bits)
         if (turn_.segment.stores(own))
           store_words<kTogether>(arguments_.bits + i64(own) * Layer::bits.depth() + plane * kWords + word,
@@ -233,4 +255,5 @@ class RollingTask {
   const Constants& constants_;
   const Turn<Tile>& turn_;
   const Strip<Tile>& strip_;
+  Barrier& written_;  // of its bits, in a cluster
 };

@@ -61,7 +61,9 @@ class RollingBlock {
                         kConstantBytes);  // of all the layers
     (fill_with_padding<Layers::input_ring>(turn.memory, turn.thread, kCrewThreads), ...);
     if constexpr (Block::cluster > 1) {
-      if (turn.thread < kCount) barriers.of_layers[crew][turn.thread].initialise(4 * Tile::teams * Block::cluster);
+      if (turn.thread < kCount)
+        barriers.of_layers[crew][turn.thread].initialise(4 * Tile::teams *
+                                                         (turn.thread + 1 < kCount ? 1 : Block::cluster));
       sync_cluster();
     } else {
       __syncthreads();
@@ -93,7 +95,9 @@ class RollingBlock {
       stage_next(kCount - 1);
     }
     await_copies_soon();
-    if constexpr (Block::cluster > 1) sync_cluster();  // the other blocks may yet arrive at this one's barriers
+    if constexpr (Block::cluster > 1)
+      if (turn.number > 0)
+        barriers.of_layers[crew][kCount - 1].wait(turn.number - 1);  // or the others might yet arrive here
   }
 
  private:
@@ -111,7 +115,7 @@ class RollingBlock {
         if (turn.number > 0) barriers[kCount - 1].wait(turn.number - 1);
     };
     strip.follow(Layer::lag);
-    const RollingTask<Block, Tile, Layer> task(arguments, constants, turn, strip);
+    const RollingTask<Block, Tile, Layer> task(arguments, constants, turn, strip, barriers[Layer::index]);
     auto& values = made_by<Layer::index>(streams);
     if constexpr (Layer::shortcut_from >= 0)
       task.run(values, during_products, made_by<Layer::shortcut_from>(streams));
@@ -119,8 +123,7 @@ class RollingBlock {
       task.run(values, during_products);
     __syncwarp();
     if constexpr (kPublishes) {
-      if (lane < Block::cluster) barriers[Layer::index].publish_in(lane);
-      barriers[Layer::index].await_published(turn.number);
+      barriers[Layer::index].wait(turn.number);
     } else if constexpr (Layer::meets) {
       turn.meet();
     }

@@ -18,16 +18,15 @@ class SweptStem {
   using Ring = StemRing<Layer, Tile>;
   using Product = Wgmma<Math::kHalf, 8 * Tile::pairs>;
   using Filters = u32[Ring::kSlices][Tile::filter_parts][4];
-  static constexpr int kCrews = 2, kServingRegisters = 256 - Tile::registers;
+  static constexpr int kCrews = 2, kFours = ceil_div(Tile::pairs, 4);
   static_assert(Block::unit == Unit::kWarpgroup && Block::threads == 256 * kCrews);
-  static_assert(!Layer::bits.present() && !Layer::shortcut.port.present());
+  static_assert(!Layer::bits.present() && !Layer::shortcut.port.present() && !Pool::shortcut.port.present());
 
+  // To the steps, a lane's two channels in four pixels are eight channels. So each pair of columns is repeated.
   struct Shared {
     Ring rings[kCrews];
     uint4 zeros[Ring::kRowChunks];
-    float4 pooled[kCrews][Tile::pairs][8][2][4];  // by pair, eight of channels, `four_of`, and lane of a quad
-    float table[most(1, kTableRows<Layer>)][64], pool_table[most(1, kTableRows<Pool>)][Pool::columns];
-    u32 pool_masks[Pool::columns / 32];
+    float table[most(1, kTableRows<Layer>)][256], pool_table[most(1, kTableRows<Pool>)][256];
   };
   static_assert(sizeof(Shared) <= Block::shared_bytes);
 
@@ -37,10 +36,8 @@ class SweptStem {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int team = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0), crew = team % kCrews;
     release_next_kernel();
-    copy_table<Layer>(shared.table, arguments.layers[0].table + 64 * blockIdx.y);
-    copy_table<Pool>(shared.pool_table, arguments.layers[1].table);
-    if (Pool::bits.present() && threadIdx.x < Pool::columns / 32)
-      shared.pool_masks[threadIdx.x] = arguments.layers[1].masks[threadIdx.x];
+    repeat_columns<Layer>(shared.table, arguments.layers[0].table);
+    repeat_columns<Pool>(shared.pool_table, arguments.layers[1].table);
     if (threadIdx.x < Ring::kRowChunks) shared.zeros[threadIdx.x] = {};
     publish_to_engines();
     __syncthreads();
@@ -48,17 +45,32 @@ class SweptStem {
       claim_registers<Tile::registers>();
       Filters filters;
       fetch(filters, arguments.layers[0].filters);
-      each_sweep(arguments, crew,
-                 [&](Site first, int count) BNNRT_INLINE { sweep(shared, crew, filters, first.y, count); });
-    } else {
-      shed_registers<kServingRegisters>();
       await_previous_kernel();
       each_sweep(arguments, crew,
-                 [&](Site first, int count) BNNRT_INLINE { serve(arguments, shared, crew, first, count); });
+                 [&](Site first, int count) BNNRT_INLINE { sweep(arguments, shared, crew, filters, first, count); });
+    } else {
+      shed_registers<256 - Tile::registers>();
+      await_previous_kernel();
+      each_sweep(arguments, crew, [&](Site first, int count) BNNRT_INLINE {
+        stage(arguments.layers[0], shared.rings[crew], crew, first, count);
+      });
     }
   }
 
  private:
+  template <class Own>
+  static __forceinline__ void repeat_columns(auto& to, const float* table) {
+    for (int i = threadIdx.x; i < 256 * kTableRows<Own>; i += Block::threads)
+      to[i / 256][i % 256] = table[i / 256 * Own::columns + 64 * blockIdx.y + i % 256 / 8 * 2 + i % 2];
+  }
+
+  static __forceinline__ SampleScale scale_of(const Buffers<1>& stem, int image) {
+    if constexpr (Tile::parts > 1)
+      return {stem.transformed, image};
+    else
+      return {};
+  }
+
   // The crews share the pooled lines of all strips evenly. A later strip's first window lacks its left pixel, so the
   // strip before has that one too.
   static __forceinline__ void each_sweep(const Batch& arguments, int crew, auto body) {
@@ -74,9 +86,6 @@ class SweptStem {
     }
   }
 
-  // Odd eights have their fours the other way round, and so in other banks.
-  static u32 four_of(u32 eight, u32 four) { return (eight ^ four) % 2; }
-
   // Rows g and g + 8 of a warp are neighbouring channels. They lie as `in_blocks` in problems/operands.py puts them.
   static __forceinline__ void fetch(Filters& filters, const char* arranged) {
     constexpr int kChunks = 2 * Ring::kSlices * Tile::filter_parts;
@@ -88,57 +97,45 @@ class SweptStem {
       filters[i / 4 / Tile::filter_parts][i / 4 % Tile::filter_parts][i % 4] = words[i / 2 * 32 + i % 2 * 4];
   }
 
-  static __forceinline__ void sweep(Shared& shared, int crew, const Filters& filters, int first, int count) {
+  static __forceinline__ void stage(const Buffers<1>& stem, Ring& ring, int crew, Site first, int count) {
+    constexpr Slide kDown = Layer::window.y;
+    StemLines<Layer, Tile> lines(ring, stem.inputs[0] + first.image * Layer::input.bytes(),
+                                 kDown.input(2 * first.y - 1, 0), 4 * first.x - 4,
+                                 scale_of(stem, first.image).of_pixels);
+    lines.fetch();
+#pragma unroll 1
+    for (int line = -ceil_div(kDown.size, 2); line < 2 * count; ++line) {
+      if (line >= 0) sync_threads<256>(crew);
+      lines.store(), lines.fetch();
+    }
+    sync_threads<256>(crew), sync_threads<256>(crew);  // the last line has begun, and then it has ended
+  }
+
+  static __forceinline__ void sweep(const FusedArguments<2>& arguments, const Shared& shared, int crew,
+                                    const Filters& filters, Site site, int count) {
+    const float unit = scale_of(arguments.layers[0], site.image).of_sums;
     u32 top = Ring::kLead * Ring::kPlanes;
-    const auto take_line = [&](bool overwrites, auto with_window) BNNRT_INLINE {
+    const auto take_line = [&](auto with_window) BNNRT_INLINE {
       u32 sums[4 * Tile::pairs];
       sync_threads<256>(crew);
       multiply(sums, filters, shared.rings[crew], top, shared.zeros);
       top = Ring::wrapped(top + 2 * Ring::kPlanes);
       Product::finish(sums);
-      if (overwrites) sync_threads<256>(kCrews + crew);  // the pooled line before has been read
       pool_line(sums, with_window);
       end_basic_block(top);  // or the pooling moves past the next products, and both lines' sums must be held
     };
-    const auto both_larger = [](float2 a, float2 b) { return float2{larger(a.x, b.x), larger(a.y, b.y)}; };
-    float2 best[Tile::pairs];
-    take_line(false, [&](int pair, float2 own) BNNRT_INLINE { best[pair] = own; });
-    if (first == 0)
-      for (float2& own : best) own.x = own.y = __uint_as_float(0xFF800000);
+    float best[2 * Tile::pairs];  // by pixel, and then by channel
+    take_line([&](int i, float own) BNNRT_INLINE { best[i] = own; });
+    if (site.y == 0)
+      for (float& own : best) own = __uint_as_float(0xFF800000);
 #pragma unroll 1
-    for (int line = 0; line < count; ++line) {
-      take_line(false, [&](int pair, float2 own) BNNRT_INLINE { best[pair] = both_larger(best[pair], own); });
-      take_line(line > 0, [&](int pair, float2 own) BNNRT_INLINE {
-        float4& four = shared.pooled[crew][pair][threadIdx.x % 128 / 16][four_of(threadIdx.x / 16, threadIdx.x / 8)]
-                                    [threadIdx.x % 4];
-        reinterpret_cast<float2*>(&four)[threadIdx.x / 4 % 2] = both_larger(best[pair], own);
-        best[pair] = own;
-      });
+    for (const int end = site.y + count; site.y < end; ++site.y) {
+      EightChannels v[kFours] = {};
+      take_line([&](int i, float own) BNNRT_INLINE { best[i] = larger(best[i], own); });
+      take_line([&](int i, float own) BNNRT_INLINE { v[i / 8][i % 8] = larger(best[i], own), best[i] = own; });
+      finish(arguments.layers[1], shared, v, site, unit);
     }
     sync_threads<256>(crew);
-  }
-
-  // A pooled line is finished in two halves, while the next one's two lines multiply.
-  static __forceinline__ void serve(const FusedArguments<2>& arguments, Shared& shared, int crew, Site first,
-                                    int count) {
-    constexpr Window kWindow = Layer::window;
-    constexpr bool kFetchesEarly = kServingRegisters >= 80;
-    const Buffers<1>& stem = arguments.layers[0];
-    Buffers<1> pool = arguments.layers[1];
-    pool.table = shared.pool_table[0], pool.masks = shared.pool_masks;
-    const SampleScale scale = Tile::parts > 1 ? SampleScale(stem.transformed, first.image) : SampleScale();
-    StemLines<Layer, Tile> lines(shared.rings[crew], stem.inputs[0] + first.image * Layer::input.bytes(),
-                                 kWindow.y.input(2 * first.y - 1, 0), 4 * first.x - 4, scale.of_pixels);
-    lines.fetch();
-#pragma unroll 1
-    for (int line = -ceil_div(kWindow.y.size, 2); line <= 2 * count + 2; ++line) {
-      if (line >= 0 && line <= 2 * count + 1) sync_threads<256>(crew);
-      if (line < 2 * count) lines.store();
-      if constexpr (kFetchesEarly) lines.fetch();
-      if (line > 2) finish(pool, shared, crew, {first.image, first.y + (line - 3) / 2, first.x}, line % 2 ? 0 : 8, scale.of_sums);
-      if (line > 2 && line <= 2 * count && line % 2 == 0) arrive_among<256>(kCrews + crew);
-      if constexpr (!kFetchesEarly) lines.fetch();
-    }
   }
 
   // In the order of `Fragments::multiply`.
@@ -162,39 +159,68 @@ class SweptStem {
       before[half] = threadIdx.x % 4 ? lent : sum(0, half, 0);
     }
 #pragma unroll
-    for (int pair = Tile::pairs - 1; pair >= 0; --pair) {
-      const auto largest = [&](int half) {
-        return larger(larger(sum(pair, half, 0), sum(pair, half, 1)), pair ? sum(pair - 1, half, 1) : before[half]);
-      };
-      with_window(pair, float2{largest(0), largest(1)});
+    for (int i = 2 * Tile::pairs - 1; i >= 0; --i) {
+      const int pair = i / 2, half = i % 2;
+      with_window(i,
+                  larger(larger(sum(pair, half, 0), sum(pair, half, 1)), pair ? sum(pair - 1, half, 1) : before[half]));
     }
   }
 
-  // A thread takes the same eight channels of every fourth pair.
-  static __forceinline__ void finish(const Buffers<1>& buffers, const Shared& shared, int crew, Site first, int first_pair, float unit) {
-    const int eight = threadIdx.x % 32 / 4, t = threadIdx.x % 4, warp = threadIdx.x / 32 % 4;
-    if (8 * blockIdx.y + eight >= kEights<Pool>) return;
-    constexpr int kPixels = kServingRegisters >= 80 ? 2 : 1;
-#pragma unroll 1
-    for (int turn = first_pair; turn + warp < min(first_pair + 8, Tile::pairs); turn += 4 * kPixels) {
-      EightChannels v[kPixels];
-      Site sites[kPixels];
-      bool live[kPixels];
-      for (int i = 0; i < kPixels; ++i) {
-        const int pair = min(turn + 4 * i + warp, Tile::pairs - 1), x = first.x + t * Tile::pairs + pair;
-        for (int c = 0; c < 8; c += 4)
-          reinterpret_cast<float4&>(v[i][c]) = shared.pooled[crew][pair][eight][four_of(eight, c / 4)][t];
-        for (float& value : v[i]) value = Tile::parts > 1 ? value * unit : value;
-        live[i] = turn + 4 * i + warp < Tile::pairs && x < Pool::width && (Tile::strips == 1 || x > first.x || x == 0);
-        sites[i] = {first.image, first.y, min(x, Pool::width - 1)};
+  static __forceinline__ void finish(const Buffers<1>& pool, const Shared& shared, EightChannels (&v)[kFours],
+                                     Site first, float unit) {
+    const int quad = threadIdx.x % 128 / 4, channel = 64 * blockIdx.y + 2 * quad;
+    const int x = first.x + threadIdx.x % 4 * Tile::pairs;
+    const auto live = [&](int pixel) {
+      constexpr bool kFull = Tile::strips == 1 && Pool::width == 4 * Tile::pairs;
+      return pixel < Tile::pairs && (kFull || (x + pixel < Pool::width && (x + pixel > first.x || first.x == 0)));
+    };
+    const auto no_shortcut = [](int, EightChannels&) { return uint4{}; };
+    u32 no_signs[1], signs[Pool::bits.planes()] = {};
+    uint4 halves[kFours];
+    if constexpr (Tile::parts > 1)
+      for (int i = 0; i < 8 * kFours; ++i) v[i / 8][i % 8] *= unit;
+    apply_steps<Layer, 256>(v, halves, no_signs, shared.table[0] + 8 * quad, no_shortcut);
+    if constexpr (Layer::values.half())
+      for (int i = 0; i < kFours; ++i) widen(v[i], halves[i]);
+    const uint4(&rounded)[kFours] = halves;
+    uint4 stepped[kFours];
+    apply_steps<Pool, 256>(v, stepped, signs, shared.pool_table[0] + 8 * quad, no_shortcut);
+    if constexpr (Pool::values.present()) {
+      constexpr bool kUnchanged = Layer::values.half() && kStepCount<Pool> == Pool::bits.present();
+      char* to = pool.values + offset_of<Pool::values>({first.image, first.y, x}, channel);
+#pragma unroll
+      for (int pixel = 0; pixel < Tile::pairs; ++pixel, to += Pool::values.offset(0, 1, 0)) {
+        if (!live(pixel) || (Pool::channels % 64 && channel >= Pool::channels)) continue;
+        if constexpr (Pool::values.half())
+          *reinterpret_cast<u32*>(to) = (&(kUnchanged ? rounded : stepped)[pixel / 4].x)[pixel % 4];
+        else
+          *reinterpret_cast<float2*>(to) = {v[pixel / 4][pixel % 4 * 2], v[pixel / 4][pixel % 4 * 2 + 1]};
       }
-      u32 no_signs[1];
-      uint4 halves[kPixels];
-      apply_steps<Layer, 64>(v, halves, no_signs, shared.table[0] + 8 * eight,
-                             [](int, EightChannels&) { return uint4{}; });
-      if constexpr (Layer::values.half())
-        for (int i = 0; i < kPixels; ++i) widen(v[i], halves[i]);
-      finish_eight<Pool>(buffers, v, sites, live, 8 * blockIdx.y + eight);
     }
+    if constexpr (Pool::bits.present()) {
+      const int sixteen = channel / 16, pixel = quad % 8;
+      const u32 below = reinterpret_cast<const u16*>(pool.masks)[sixteen];
+      u16* to =
+          reinterpret_cast<u16*>(pool.bits) + offset_of<Pool::bits>({first.image, first.y, x + pixel}, 0) / 2 + sixteen;
+#pragma unroll
+      for (int plane = 0; plane < Pool::bits.planes(); ++plane) {
+        const u32 both = transposed_pairs(signs[plane]);
+        for (int i = 0; i < 2; ++i)
+          if (live(pixel + 8 * i) && sixteen < 2 * Pool::bits.words())
+            to[2 * (8 * i * Pool::bits.depth() + plane * Pool::bits.words())] = both >> 16 * i ^ below;
+      }
+    }
+  }
+
+  // A quad's place in its warp trades with a pair of bits' place in each half of the word.
+  static __forceinline__ u32 transposed_pairs(u32 word) {
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) {
+      const u32 lower = distance == 1 ? 0x33333333 : distance == 2 ? 0x0F0F0F0F : 0x00FF00FF;
+      const u32 other = __shfl_xor_sync(kWholeWarp, word, 4 * distance);
+      word = threadIdx.x & 4 * distance ? select_bits(lower, other >> 2 * distance, word)
+                                        : select_bits(lower, word, other << 2 * distance);
+    }
+    return word;
   }
 };

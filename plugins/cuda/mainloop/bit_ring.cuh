@@ -35,20 +35,50 @@ __forceinline__ void fill_with_padding(char* crew, int thread, int threads) {
     reinterpret_cast<uint4*>(crew + kCopy.offset)[i] = {kWord, kWord, kWord, kWord};
 }
 
-// Writes some adjacent words of one row, in every block of the cluster.
-template <Ring kRing, int Cluster, int Words>
-__forceinline__ void write_to_ring(char* crew, int place, u32 word, const u32* bits) {
-  constexpr Ring kCopy = kRing;
-  const int repeat = place < kCopy.after ? kCopy.rows : place >= kCopy.rows - kCopy.before ? -kCopy.rows : 0;
-#pragma unroll
-  for (int part = 0; part <= kCopy.doubled; ++part) {
-    u32 own[Words];
-    for (int i = 0; i < Words; ++i) own[i] = part ? ~bits[i] : bits[i];
-    const u32 to = shared_address(crew) + kCopy.place(kCopy.before + place, part * kCopy.depth + word);
-    store_in_cluster<Cluster>(to, own);
-    if (kCopy.before + kCopy.after > 0 && repeat) store_in_cluster<Cluster>(to + 16 * repeat, own);
+// Writes a strip's rows to a ring, in every block of the cluster. There, the barrier counts their bytes.
+template <RollingTile Tile, Ring kRing, int Cluster>
+class RingWriter {
+  static constexpr int kRows = kRing.rows, kBefore = kRing.before, kAfter = kRing.after;
+
+ public:
+  __forceinline__ RingWriter(const Turn<Tile>& turn, const Strip<Tile>& strip, Barrier& written)
+      : crew_(turn.memory), written_(written), first_(turn.place_in(most(1, kRows), strip.row)) {
+    if constexpr (Cluster > 1) {
+      const auto within_strip = [&](int rows) { return max(0, min(rows, strip.kRows)); };
+      const int rows =
+          strip.kRows + within_strip(kAfter - first_) + within_strip(first_ + strip.kRows - kRows + kBefore);
+      if (threadIdx.x % 32 == 0) written.arrive_expecting(turn.share ? 0 : rows * (4 * kRing.depth << kRing.doubled));
+    }
   }
-}
+
+  // Some adjacent words of one row.
+  template <int Words>
+  __forceinline__ void write(int pixel, u32 word, const u32* bits) const {
+    constexpr Ring kCopy = kRing;
+    const int place = first_ + pixel, repeat = place < kAfter ? kRows : place >= kRows - kBefore ? -kRows : 0;
+#pragma unroll
+    for (int part = 0; part <= kCopy.doubled; ++part) {
+      u32 own[Words];
+      for (int i = 0; i < Words; ++i) own[i] = part ? ~bits[i] : bits[i];
+      char* to = crew_ + kCopy.place(kBefore + place, part * kCopy.depth + word);
+      store<Words>(to, own);
+      if (kBefore + kAfter > 0 && repeat) store<Words>(to + 16 * repeat, own);
+    }
+  }
+
+ private:
+  template <int Words>
+  __forceinline__ void store(char* to, const u32* words) const {
+    if constexpr (Cluster == 1)
+      store_words<Words>(reinterpret_cast<u32*>(to), words);
+    else
+      for (int block = 0; block < Cluster; ++block) written_.send<Words>(block, to, words);
+  }
+
+  char* crew_;
+  Barrier& written_;
+  int first_;
+};
 
 // A layer's input rows, for a band of its own.
 template <RollingTile Tile, class Layer>
@@ -82,7 +112,7 @@ class StagedRows {
         u32 bits[kWords];
         load<4 * kWords>(bits, shared_address(from));
         for (u32& own : bits) own = ~own;
-        store_in_cluster<1>(shared_address(turn.memory) + kCopy.place(index, kCopy.depth + word), bits);
+        store_words<kWords>(reinterpret_cast<u32*>(turn.memory + kCopy.place(index, kCopy.depth + word)), bits);
       });
   }
 
@@ -130,7 +160,7 @@ class RingGather {
     using Staged = StagedRows<Tile, Layer>;
     const int pixel = strip.pixel(2 * tile + threadIdx.x / 8 % 2, threadIdx.x % 8);
     const u32 index = kRing.staged ? Staged::under(strip.row + pixel) - Staged::under(turn.band - Layer::lag)
-                                   : u32(strip.row - turn.segment.first + Tile::lag) % kRing.rows + pixel;
+                                   : turn.place_in(kRing.rows, strip.row) + pixel;
     corner_ = padding_ + Ring::kPaddingBytes + 16 * index;
     edges_ = (kWindow.padded() ? pure_shuffle(strip.edges, pixel) : kEveryPixel) << 16 * second();
   }

@@ -8,7 +8,7 @@
 
 #include "mainloop/rows.cuh"
 
-BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::unit, Its::band,
+BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::spread, Its::unit, Its::band,
               Its::edges_y, Its::edges_x, Its::lag, Its::lead, Its::crew_bytes);
 
 // A pixel's flags along one axis, from bit `shift`: whether it is within 1, 2... `before` pixels of the start, and then
@@ -131,6 +131,8 @@ struct Turn {
   int number;
 
   void meet() const { sync_threads<128 * Tile::teams>(crew); }
+
+  u32 place_in(u32 ring_rows, int row) const { return (row - segment.first + Tile::lag) % ring_rows; }
 
   // The word of a pixel that is this team's `group`. The owners take Tile::unit words each, round and round.
   int word(int group, int cluster) const {

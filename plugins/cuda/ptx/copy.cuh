@@ -36,31 +36,6 @@ inline void prefetch_range(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// To the same address in the shared memory of each block of a cluster.
-template <int Blocks, int Words>
-__forceinline__ void store_in_cluster(u32 address, const u32 (&words)[Words]) {
-#define BNNRT_STORE(space, to)                                                                                         \
-  if constexpr (Words == 4)                                                                                            \
-    asm volatile("st." space ".v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), \
-                 "r"(words[3])                                                                                         \
-                 : "memory");                                                                                          \
-  else if constexpr (Words == 2)                                                                                       \
-    asm volatile("st." space ".v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(words[0]), "r"(words[1]) : "memory");            \
-  else                                                                                                                 \
-    asm volatile("st." space ".b32 [%0], %1;" ::"r"(to), "r"(words[0]) : "memory")
-  if constexpr (Blocks == 1) {
-    BNNRT_STORE("shared", address);
-  } else {
-#pragma unroll
-    for (int block = 0; block < Blocks; ++block) {
-      u32 mapped;
-      asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(block));
-      BNNRT_STORE("shared::cluster", mapped);
-    }
-  }
-#undef BNNRT_STORE
-}
-
 // sm_90: what this thread has written to shared memory may then be read by wgmma or the copy engine.
 inline void publish_to_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -86,26 +61,6 @@ class Barrier {
                  : "memory");
   }
 
-  // The same, after all that this thread has stored, or has seen stored, anywhere in the cluster.
-  void publish_in(u32 block) {
-    asm volatile(
-        "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.release.cluster.shared::cluster.b64 _, "
-        "[a]; }"
-        :
-        : "r"(address()), "r"(block)
-        : "memory");
-  }
-
-  // For such arrivals, as wait() does for the others.
-  void await_published(u32 round) const {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1; @!done bra "
-        "again; }"
-        :
-        : "r"(address()), "r"(round % 2)
-        : "memory");
-  }
-
   // Until the barrier has completed for the time numbered `round`, from 0.
   void wait(u32 round) const {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
@@ -129,6 +84,26 @@ class Barrier {
         :
         : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(address()), "h"(u16(3))
         : "memory");
+  }
+
+  // To the same place in a block of the cluster, where the bytes count towards this barrier's namesake. Plain stores
+  // would need a fence, which waits for every store to global memory too.
+  template <int Words>
+  __forceinline__ void send(u32 block, const void* to, const u32* words) const {
+#define BNNRT_SEND(type, values, ...)                                                                           \
+  asm volatile(                                                                                                 \
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;" \
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" type " [to], " values ", [barrier]; }"       \
+      :                                                                                                         \
+      : "r"(block), "r"(shared_address(to)), "r"(address()), __VA_ARGS__                                        \
+      : "memory")
+    if constexpr (Words == 4)
+      BNNRT_SEND(".v4.b32", "{%3, %4, %5, %6}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    else if constexpr (Words == 2)
+      BNNRT_SEND(".v2.b32", "{%3, %4}", "r"(words[0]), "r"(words[1]));
+    else
+      BNNRT_SEND(".b32", "%3", "r"(words[0]));
+#undef BNNRT_SEND
   }
 
  private:

@@ -26,6 +26,7 @@ class Rolling(NamedTuple):
     across: int  # teams that share a row's channels
     tiles: int  # of a team
     cluster: int = 1  # blocks that share a row's channels
+    spread: int = 1
 
     @property
     def threads(self) -> int:
@@ -85,6 +86,7 @@ class RollingTile:
     teams: int
     across: int
     tiles: int
+    spread: int
     unit: int  # adjacent words that go to one team
     band: int
     edges_y: Edges
@@ -170,7 +172,7 @@ class RollingLayout:
     def kernel(self) -> Kernel:
         block, rolling = self.block, self.rolling
         sizes = self.lags[-1], block.lead, self._places[-1].end
-        tile = RollingTile(*rolling[:4], self._unit, rolling.band, *block.edges, *sizes)
+        tile = RollingTile(*rolling[:4], rolling.spread, self._unit, rolling.band, *block.edges, *sizes)
         layers = {f"Layer{index}": self._layer(index) for index in self._indices}
         shape = BlockShape(rolling.threads, self.target.unit, self.shared_bytes, cluster=rolling.cluster)
         grid = Grid(block.pixels, _LEAST_ROWS * rolling.crews, rolling.cluster, persistent=True)
@@ -185,9 +187,9 @@ class RollingLayout:
         return math.gcd(4, *self.groups)
 
     def _counting_columns(self, index: int) -> int:
-        """`mma.sync` takes its ones from a register."""
+        """`mma.sync` takes its ones from a register. It also counts for a shallow layer, in fewer registers."""
         problem = self.block.members[index].problem
-        return 8 * (self.target.wgmma and problem.plain_bits and self.product(index) is problem)
+        return 8 * (self.target.wgmma and problem.slices > 2 and problem.plain_bits and self.product(index) is problem)
 
     def _stream_registers(self, index: int) -> int:
         values = self.block.layer(index).values

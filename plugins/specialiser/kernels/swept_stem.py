@@ -11,7 +11,7 @@ from bnnrt.plugins.specialiser.target import Target
 
 _CREWS = 2
 _LEAST_LINES = 8  # of a crew: with fewer, filling its ring takes too much of its time
-_MOST_REGISTERS = 192  # of a team that multiplies, which leaves 64 for the one that serves it
+_MOST_REGISTERS = 200  # of a team that multiplies, which leaves 56 for the one that stages
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class SweptTile:
 
     def shared_bytes(self, problem: Problem, pool: Layer) -> int:
         rows = _CREWS * self.parts * ((problem.window.y.size + 2) * problem.input.channels + 1) + 1
-        tables = 256 * max(1, len(problem.layer.table)) + problem.columns * (4 * max(1, len(operands.table(pool))) + 1)
-        return self.pairs * (16 * self.pitch * rows + 1024 * _CREWS) + tables
+        tables = sum(max(1, len(operands.table(layer))) for layer in (problem.layer, pool))
+        return 16 * self.pitch * self.pairs * rows + 1024 * tables
 
     def first_batch(self, problem: Problem, target: Target) -> int:
         lines = self.strips * problem.layer.extent[0] // 2 * ceil_div(problem.layer.channels, 64)
@@ -45,11 +45,20 @@ def options(problem: Problem, pool: Layer, target: Target) -> list[SweptTile]:
     band, (y, x), (height, width) = stem_conv.paired(problem), problem.window, pool.extent
     windows = y.stride == x.stride == 2 and x.before in (3, 4) and band.window.x.size == 4
     pooled = all(slide.before == 1 for slide in pool.window) and problem.layer.extent == (2 * height, 2 * width)
-    if not (target.wgmma and windows and pooled and problem.columns >= 64 and stem_conv.rises(problem.layer)):
+    stored = not pool.values or (pool.values.channels_last and pool.channels % 2 == 0)
+    if not (
+        target.wgmma
+        and windows
+        and pooled
+        and stored
+        and not pool.shortcut
+        and problem.columns >= 64
+        and stem_conv.rises(problem.layer)
+    ):
         return []
 
     def tile(pairs: int, pitch: int) -> SweptTile:
-        registers = max(128, round_up(4 * band.slices * band.filter_parts + 6 * pairs + 20, 8))
+        registers = max(128, round_up(4 * band.slices * band.filter_parts + 6 * pairs + 28, 8))
         return SweptTile(
             pairs, max(1, ceil_div(width - 1, 4 * pairs - 1)), pitch, band.parts, band.filter_parts, registers
         )

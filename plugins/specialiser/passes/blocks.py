@@ -41,7 +41,12 @@ def _fused(schedule: Schedule, candidate: _Candidate) -> Schedule:
     """Small batches keep the layers' own kernels, unless their tensors would swell the workspace at every batch."""
     members, calls = candidate.members, tuple(group.calls[0] for group in candidate.members)
     inner = {key for call in calls for key in call.results} - schedule.boundary(calls)
-    group = Group(calls, "block", rolling=candidate.rolling, why="the residual stream is read only at its own pixel, and stays on chip")
+    group = Group(
+        calls,
+        "block",
+        rolling=candidate.rolling,
+        why="the residual stream is read only at its own pixel, and stays on chip",
+    )
     if all(schedule.tensors[key].layout.nbytes <= _LARGEST_SPARE for key in inner):
         return schedule.replacing(members, replace(group, fallback=tuple(members)))
     for key in inner:
