@@ -7,6 +7,10 @@
 inline void copy_16(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
+inline void copy_16_or_clear(void* to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(16 * present)
+               : "memory");
+}
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // All but this thread's last `Pending` commits.
@@ -28,6 +32,11 @@ class Barrier {
   }
 
   void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  // Once this thread's own copies have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
 
   // At this barrier's namesake in a block of the cluster.
   void arrive_in(u32 block) {

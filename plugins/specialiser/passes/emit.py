@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bnnrt.core.layers import Array
-from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel, pointwise, split_conv, stem_conv, winograd
+from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel, halo_conv, pointwise, split_conv, stem_conv, winograd
 from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.product import Problem
@@ -45,13 +45,16 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
     unpooled = schedule.tensors.get(scratch(call, "unpooled"))
     masks = constants.add(operands.masks(layer)) if layer.bits else NULL
     filters, table, offsets = NULL, NULL, dict.fromkeys(schedule.targets, NULL)
+    halos: dict[Target, Pointer] = {}  # the filters of the targets that run `halo_conv`, which has an order of its own
     if layer.form:
         transformed = Winograd(layer, schedule.precision)
         filters, table = map(constants.add, (transformed.arranged_filters(), operands.table(transformed.rescaled)))
     elif layer.op.has_weights:
         problem = schedule.problem(call)
         as_read = stem_conv.paired(problem) if stem_conv.applies(problem) else problem
-        filters = constants.add(operands.arranged_filters(as_read))
+        takers = [target for target in schedule.targets if halo_conv.applies(problem, target)]
+        halos = {target: constants.add(halo_conv.arranged_filters(problem)) for target in takers}
+        filters = constants.add(operands.arranged_filters(as_read)) if len(takers) < len(schedule.targets) else NULL
         table = NULL if problem.integer_sign else constants.add(operands.table(layer))
         if layer.op.is_binary:
             offsets = {target: constants.add(operands.offsets(problem, problem.math_on(target))) for target in offsets}
@@ -66,7 +69,7 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
         shortcut=reads[-1] if layer.shortcut else NULL,
         inputs=tuple(reads[: len(layer.inputs)]),
     )
-    return {target: shared._replace(offsets=pointer) for target, pointer in offsets.items()}
+    return {own: shared._replace(filters=halos.get(own, filters), offsets=offsets[own]) for own in schedule.targets}
 
 
 def _pointers(schedule: Schedule, group: Group, layers: list[Buffers]) -> tuple[Pointer, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bnnrt.core.layers import ceil_div
-from bnnrt.plugins.specialiser.kernels import rolling_block, stem_conv
+from bnnrt.plugins.specialiser.kernels import halo_conv, rolling_block, stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import resident, waves, widths
 from bnnrt.plugins.specialiser.kernels.split_conv import SplitTile, split
 from bnnrt.plugins.specialiser.kernels.streamed_conv import streamed
@@ -38,6 +38,8 @@ def choose(problem: Problem, target: Target) -> Choices:
     """Each tile takes over at the batch that has enough of its blocks to fill the GPU."""
     if stem_conv.applies(problem):
         return [(1, stem_conv.options(problem, target.shared_bytes)[0])]
+    if halo_conv.applies(problem, target):
+        return [*halo_conv.defaults(problem, target)]
     fitting = _good_widths(problem, target)
     if problem.math is not Math.BITS:  # float sums depend on their order, so one kernel serves every batch
         stays_resident = fitting and not problem.flat
@@ -99,6 +101,8 @@ def candidates(problem: Problem, target: Target, batch: int) -> list[Tile]:
     """What `--tune` times beside the default. All resident tiles sum in one order, so a float layer keeps to those."""
     if stem_conv.applies(problem):
         return [*stem_conv.options(problem, target.shared_bytes)[:4]]
+    if halo_conv.applies(problem, target):
+        return [*halo_conv.options(problem, target)]
     binary = problem.math is Math.BITS
     if not binary and isinstance(at(choose(problem, target), batch), SplitTile):
         return []
