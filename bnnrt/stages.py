@@ -244,7 +244,7 @@ def verified(
         manifest = subject.manifest
         options = Options.of(manifest.options) if manifest.options else options
         codegen = replace(codegen, precision=Precision(manifest.precision))
-        verifier = _replica(source, options, manifest.forms, subject.backend, codegen)
+        verifier = _replica(source, options, manifest, subject.backend, codegen)
         if manifest.host_ops:  # TensorRT's own layers need not round alike in two builds
             verifier.whole = subject
         return verifier.run(inputs, labels, subject)
@@ -259,7 +259,7 @@ def verified(
         if is_compiled(subject):
             deployed = loaded(subject, backend, options, codegen)
             codegen = replace(codegen, precision=compiler.precision_of(subject), wgmma=compiler.allows_wgmma(subject))
-            return _replica(source, options, record.forms, deployed.backend, codegen).run(inputs, labels, deployed)
+            return _replica(source, options, record, deployed.backend, codegen).run(inputs, labels, deployed)
     fresh = converter.convert(source, options, winograd.Chooser(options.winograd))
     layered = fresh if subject is None else subject
     if backend is not Backend.CPU and cuda.has_gpu():
@@ -271,11 +271,12 @@ def verified(
 
 
 def _replica(
-    source: ir.Model, options: Options, forms: Mapping[str, str], backend: Backend, codegen: Codegen
+    source: ir.Model, options: Options, chosen: Record | Manifest, backend: Backend, codegen: Codegen
 ) -> Verifier:
     """What is compiled cannot be cut into layers. So its source is converted anew, and must then give the same bits."""
     model = converter.convert(source, options, winograd.Chooser(options.winograd))
-    return _verifier(source, choose_forms(model, winograd.as_recorded(forms)), options, backend, codegen)
+    model = choose_forms(model, winograd.as_recorded(chosen.forms, chosen.direct))
+    return _verifier(source, model, options, backend, codegen)
 
 
 def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Backend, codegen: Codegen) -> Verifier:

@@ -1,24 +1,28 @@
-"""Chooses, for each float 3×3 layer, between Winograd's forms and the host's cuDNN."""
+"""Chooses, for each float 3×3 layer, among Winograd's forms, DirectConv and the host's cuDNN."""
 
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bnnrt.converters.recognise.winograd import Candidate, Decision, Picker, Rule
-from bnnrt.core.layers import Encoding, Form, Layer, Op, Port
+from bnnrt.converters.recognise.winograd import Candidate, Decision, Direct, Picker, Rule
+from bnnrt.core.layers import Encoding, Form, Layer, Op, Port, Slide, Window
 from bnnrt.plugins.specialiser.kernels import winograd
+from bnnrt.plugins.specialiser.passes import tiles
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 TABLE = Path(__file__).with_name("winograd_times.json")  # scripts/benchmark_float.py writes it
 TOWER = "tower"  # F(4×4) between two others, where it has one transform of its own rather than two
 CUDNN, DIRECT = "cudnn", "direct"
 _NAMES = {CUDNN: "cuDNN", DIRECT: Op.DIRECT_CONV}
+SAME = Window(*[Slide(3, 1, 1, 1, 1)] * 2)  # of the table's layers
+_SHALLOW = 32  # input channels, at which any kernel of DirectConv keeps its filters in shared memory
 
 Times = Mapping[str, float]  # microseconds for each form, TOWER, CUDNN and DIRECT
 Stopwatch = Callable[[Candidate, Precision], Times]
@@ -29,7 +33,7 @@ def layer_of(candidate: Candidate, form: Form) -> Layer:
     image, channels = candidate.image, candidate.channels
     values = Port(image.encoding, channels, *candidate.window.outputs(image.height, image.width))
     normal = np.random.default_rng(0).standard_normal((channels, 3, 3, image.channels), np.float32)
-    weights = normal / math.sqrt(9 * image.channels)
+    weights = (normal / math.sqrt(9 * image.channels)).astype(image.encoding.dtype).astype(np.float32)
     table = np.zeros((0, channels), np.float32)
     return Layer(
         Op.WINOGRAD_CONV, (image,), channels, candidate.window, values=values, form=form, weights=weights, table=table
@@ -70,27 +74,56 @@ class Chooser:
         )
         own = {form: times[TOWER if form is Form.F4X4 and candidate.in_tower else form] for form in forms}
         best = min(forms, key=own.__getitem__)
-        rival = DIRECT if candidate.op is Op.DIRECT_CONV and times[DIRECT] < times[CUDNN] else CUDNN
-        figures = f"{own[best]:.0f} µs against {_NAMES[rival]}'s {times[rival]:.0f} {where}"
-        if rule is Rule.AUTO:
-            return Decision(best if own[best] < times[rival] else None, figures)
-        return Decision(best, figures if rule is Rule.ALWAYS else f"the filters of {rule} do not fit in shared memory")
+        rival = DIRECT if rule is Rule.AUTO and candidate.op else CUDNN  # a layer of ours never goes back to the host
+        direct, theirs = times.get(DIRECT, math.inf), times.get(rival, math.inf)
+        against = f" against {_NAMES[rival]}'s {theirs:.0f}" if rival in times else ""
+        figures = f"{own[best]:.0f} µs{against} {where}"
+        if rule is not Rule.AUTO:
+            unfit = f"the filters of {rule} do not fit in shared memory"
+            return Decision(best, figures if rule is Rule.ALWAYS else unfit)
+        if direct < min(own[best], theirs):
+            return Direct(None, f"{_NAMES[DIRECT]}'s {direct:.0f} µs{against} and {best}'s {own[best]:.0f} {where}")
+        return Decision(best if own[best] < theirs else None, figures)
 
     def _nearest(self, candidate: Candidate) -> tuple[Times, str]:
         """The narrower side sets how much of the time is transforms, so channels count for more than pixels."""
-        channels, side = min(candidate.channels, candidate.image.channels), math.sqrt(candidate.image.pixels)
+        image = candidate.image
+        channels, side = min(candidate.channels, image.channels), math.sqrt(image.pixels)
 
         def distance(row: Mapping[str, Any]) -> float:
             return 3 * abs(math.log(row["channels"] / channels)) + abs(math.log(row["side"] / side))
 
         row = min(_table()["layers"], key=distance)
-        times = {**row[self.precision], CUDNN: row[CUDNN][host_arithmetic(candidate.image, self.precision)]}
+        times = {**row[self.precision], CUDNN: row[CUDNN][host_arithmetic(image, self.precision)]}
+        # DirectConv multiplies a half-precision model as it is, in either precision.
+        precision = Precision.FP16 if image.encoding is Encoding.FLOAT16 else self.precision
+        if times.pop(DIRECT, None) and self._runs_as_measured(candidate, row, precision):
+            times[DIRECT] = row[precision][DIRECT]
         return times, f"at {row['batch']} × {row['side']}×{row['side']} × {row['channels']}"
 
+    def _runs_as_measured(self, candidate: Candidate, row: Mapping[str, Any], precision: Precision) -> bool:
+        """DirectConv's kernels are far apart on a deep layer, so one's time says nothing of another's."""
+        measured = Port(Encoding.FLOAT32, row["channels"], row["side"], row["side"]), row["channels"], SAME
+        usual = _direct_kernel(*measured, precision, Target.parse(_table()["arch"]))
+        own = (_direct_kernel(*candidate[1:4], precision, target) for target in self.targets)
+        return candidate.image.channels <= _SHALLOW or all(kernel is usual for kernel in own)
 
-def as_recorded(forms: Mapping[str, str]) -> Picker:
+
+def as_recorded(forms: Mapping[str, str], direct: Container[str] = ()) -> Picker:
     """Repeats the choices of an earlier `compile`."""
-    return lambda candidate: Decision(Form(forms[candidate.name]) if candidate.name in forms else None, "as compiled")
+
+    def pick(candidate: Candidate) -> Decision:
+        form = Form(forms[candidate.name]) if candidate.name in forms else None
+        return (Direct if candidate.name in direct else Decision)(form, "as compiled")
+
+    return pick
+
+
+@functools.cache
+def _direct_kernel(image: Port, channels: int, window: Window, precision: Precision, target: Target) -> type:
+    weights = np.broadcast_to(np.float32(1), (channels, 3, 3, image.channels))
+    layer = Layer(Op.DIRECT_CONV, (image,), channels, window, weights=weights)
+    return type(tiles.choose(Problem(layer, precision), target)[0][1])
 
 
 @functools.cache

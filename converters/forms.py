@@ -1,9 +1,9 @@
-"""Gives a converted model's float 3×3 layers their Winograd forms, once the GPU and the precision are known.
+"""Makes a converted model's float 3×3 layers WinogradConv or DirectConv, once the GPU and the precision are known.
 
 Nothing is folded or classified again: the model's record tells which layers are float.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -15,7 +15,7 @@ from bnnrt.converters.graph.write import stamp_versions
 from bnnrt.converters.recognise import FLOAT_INPUT, weights
 from bnnrt.converters.recognise.products import Product, Regions, direct, suits_direct
 from bnnrt.converters.recognise.signs import Recogniser
-from bnnrt.converters.recognise.winograd import Candidate, Picker, obstacle
+from bnnrt.converters.recognise.winograd import Candidate, Decision, Picker, obstacle
 from bnnrt.converters.record import Record
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.trace.tensors import Linear, Tensor
@@ -41,7 +41,7 @@ def choose_forms(model: ir.Model, pick: Picker) -> ir.Model:
 
 
 def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
-    """A copy in which those of the host's layers that get a form are ours, with the small layers beside them."""
+    """A copy in which those of the host's layers that `pick` takes are ours, with the small layers beside them."""
     record = Record.of(model)
     if record is None or not any(report.winograd and report.op == "Conv" for report in record.layers):
         return model
@@ -59,14 +59,24 @@ def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
     products = {own: direct(own, signs.get(own)) for own in floats if own in small or own in able}
 
     def planned(forms: Mapping[Linear, Form | None]) -> Plan:
-        taken = [replace(p, form=forms.get(own)) for own, p in products.items() if forms.get(own) or own in small]
-        apart = regions.apart(taken)
+        taken = [replace(p, form=forms.get(own)) for own, p in products.items() if own in forms or own in small]
+        apart = regions.apart(taken, forms)
         cores: dict[Tensor, Product] = {p.linear: p for p in taken if p.linear not in apart}
         return Plan(trace, Findings(cores, Recogniser(trace, cores, lambda _: True)))  # the host's Sign kept its zero
 
     candidates, towers = planned(dict.fromkeys(able, Form.F2X2)).layers, regions.towers(able)
-    decisions = {own: pick(Candidate.of(own.name, candidates[own], own in towers)) for own in able}
-    plan = planned({own: decision.form for own, decision in decisions.items()})
+
+    def decided(linears: Iterable[Linear], op: Op | None = None) -> dict[Linear, Decision]:
+        return {own: pick(Candidate.of(own.name, candidates[own], own in towers, op)) for own in linears}
+
+    def forms() -> dict[Linear, Form | None]:
+        return {own: decision.form for own, decision in decisions.items() if decision.takes}
+
+    decisions = decided(able)
+    plan = planned(forms())
+    if drawn_in := [own for own in able if own in plan.layers and not decisions[own].takes]:  # by their neighbours
+        decisions |= decided(drawn_in, Op.DIRECT_CONV)
+        plan = planned(forms())
     for own, (form, why) in decisions.items():
         reports[own.name] = replace(reports[own.name], form=form and form.value, winograd=why)
     for own in filter(plan.layers.__contains__, products):
@@ -77,6 +87,7 @@ def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
     nodes.add_squeezes(model.graph, squeezed)
     model.graph.opset_imports[nodes.DOMAIN] = nodes.VERSION
     layers = [reports[report.name] for report in record.layers]
-    replace(record, origins=record.origins | plan.origins, layers=layers).store(model)
+    formless = [own.name for own, form in forms().items() if not form]
+    replace(record, origins=record.origins | plan.origins, layers=layers, direct=record.direct + formless).store(model)
     stamp_versions(model)
     return model

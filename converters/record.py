@@ -36,13 +36,15 @@ class Record:
     layers: list[LayerReport]
     notes: list[str]
     source_bytes: int
+    direct: list[str] = field(default_factory=list)  # the 3×3 layers that `compile` took from the host as DirectConv
 
     @property
     def forms(self) -> dict[str, str]:
         return {layer.name: layer.form for layer in self.layers if layer.form}
 
     def store(self, model: ir.Model) -> None:
-        model.metadata_props[KEY] = json.dumps(asdict(self), separators=(",", ":"))
+        fields = {key: value for key, value in asdict(self).items() if value or key != "direct"}  # as 0.1 reads it
+        model.metadata_props[KEY] = json.dumps(fields, separators=(",", ":"))
 
     @classmethod
     def of(cls, model: ir.Model) -> "Record | None":

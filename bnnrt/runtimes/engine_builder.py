@@ -104,6 +104,7 @@ class EngineBuilder:
             plugin_library=self._options.plugin_library.value,
             options=record.options if record else None,
             forms=record.forms if record else {},
+            direct=record.direct if record else [],
             engine_bytes=len(engine),
             engine_sha256=hashlib.sha256(engine).hexdigest(),
         )

@@ -68,6 +68,7 @@ class Manifest:
     min_driver: int = 580
     manifest_version: int = VERSION
     trial: Trial | None = field(default=None, compare=False)  # only from `build`: the file does not hold it
+    direct: list[str] = field(default_factory=list)  # the 3×3 layers that were taken from the host as DirectConv
 
     @property
     def signature(self) -> Signature:
@@ -95,7 +96,7 @@ class Manifest:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "trial"}
+        return {key: value for key, value in asdict(self).items() if key != "trial" and (value or key != "direct")}
 
     def encode(self) -> bytes:
         return f"{json.dumps(self.to_dict(), indent=2)}\n".encode()

@@ -42,6 +42,7 @@ def inspect(file: ModelLike) -> dict[str, Any]:
     }
     if record:
         facts |= {"layers": dict(Counter(layer.op for layer in record.layers)), "forms": record.forms}
+        facts |= {"direct": record.direct} if record.direct else {}
     if not archs:
         return facts | {"needs": ["ONNX Runtime", "libbnnrt.so"] if facts["plugins"] else ["ONNX Runtime"]}
     programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]

@@ -70,14 +70,13 @@ class Tuner:
         return choices
 
     def stopwatch(self, candidate: Candidate, precision: Precision) -> winograd.Times:
-        """At the largest batch, since a layer has one form."""
+        """At the largest batch, since a layer has one form. The host is timed only for a layer of its own."""
         batch = self._batches[-1]
-
-        def measure() -> winograd.Times:
-            ours = time_forms(candidate, precision, self._target, batch)
-            return ours | {winograd.CUDNN: _time_host(candidate, precision, batch)}
-
-        return self._remembered(f"{batch} {precision} {candidate[1:4]}", measure)
+        key = f"{batch} {precision} {candidate[1:4]}"
+        times = self._remembered(key, lambda: time_forms(candidate, precision, self._target, batch))
+        if candidate.op is None:
+            times[winograd.CUDNN] = self._remembered(f"host {key}", lambda: _time_host(candidate, precision, batch))
+        return times
 
     def _best(self, problem: Problem, batch: int, default: Tile) -> Tile:
         layer = problem.layer

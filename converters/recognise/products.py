@@ -1,6 +1,6 @@
 """The linear nodes that become layers of ours, and which of the float ones are worth it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,9 +60,11 @@ class Regions:
         fed, feeding = {self._leader(own) for own in linears}, {self._leader(own.inputs[0]) for own in linears}
         return {own for own in linears if self._leader(own.inputs[0]) in fed or self._leader(own) in feeding}
 
-    def apart(self, products: Collection[Product]) -> set[Linear]:
-        """A float layer is worth having only beside a binary or a Winograd one. These lie beside neither."""
-        binary, towers = self._around(p for p in products if p.activation), self._around(p for p in products if p.form)
+    def apart(self, products: Collection[Product], direct: Container[Linear] = ()) -> set[Linear]:
+        """A float layer is worth having only beside a binary one, or a 3×3 one that beats the host in a form or
+        `direct`. These lie beside neither."""
+        binary = self._around(p for p in products if p.activation)
+        towers = self._around(p for p in products if p.form or p.linear in direct)
         return {
             p.linear
             for p in products

@@ -42,6 +42,16 @@ class Decision(NamedTuple):
     form: Form | None  # None leaves the layer as it is
     reason: str
 
+    @property
+    def takes(self) -> bool:
+        return self.form is not None
+
+
+class Direct(Decision):
+    """Takes a layer from the host as a DirectConv, so with no form."""
+
+    takes = True
+
 
 Picker = Callable[[Candidate], Decision]
 

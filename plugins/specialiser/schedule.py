@@ -7,7 +7,14 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from bnnrt.core.layers import Layer, Port, Reduce
-from bnnrt.plugins.specialiser.kernels import halo_conv, resident_conv, rolling_block, split_conv, stem_conv, streamed_conv
+from bnnrt.plugins.specialiser.kernels import (
+    halo_conv,
+    resident_conv,
+    rolling_block,
+    split_conv,
+    stem_conv,
+    streamed_conv,
+)
 from bnnrt.plugins.specialiser.problems.block import Block, InRing, Member
 from bnnrt.plugins.specialiser.problems.product import Pooled, Problem
 from bnnrt.plugins.specialiser.program import Pointer, Space

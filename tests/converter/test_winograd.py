@@ -1,18 +1,22 @@
 """Which float layers become WinogradConv, when, and what the report says."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import bnnrt
 from bnnrt import winograd
 from bnnrt.converters.forms import choose_forms
+from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.prepare.fold import Folder
 from bnnrt.converters.prepare.read import read
 from bnnrt.converters.recognise import Classifier
-from bnnrt.converters.recognise.winograd import Rule
+from bnnrt.converters.recognise.winograd import Decision, Rule
 from bnnrt.converters.record import Record
 from bnnrt.core.layers import Form
-from bnnrt.plugins.specialiser.target import Target
+from bnnrt.plugins.specialiser.target import Precision, Target
+from support.gpu_harness import here
 from support.networks import Net, assert_matches, convert_and_compare, float_3x3, ops, tower
 
 
@@ -88,6 +92,69 @@ def test_a_layer_beside_another_is_priced_as_in_a_tower(monkeypatch):
         converted = read(bnnrt.convert(net.model(y), verify=False).model)
         chosen = choose_forms(converted, winograd.Chooser(Rule.AUTO, targets=[Target.parse("sm_89")]))
         assert decisions(chosen)["first"].form == form
+
+
+def measured(monkeypatch, form, direct, cudnn, channels=24):
+    times = dict.fromkeys([*Form, winograd.TOWER], 90) | {"f2": form, winograd.DIRECT: direct}
+    row = {"batch": 8, "side": 7, "channels": channels, "exact": times, "fp16": times}
+    row["cudnn"] = dict.fromkeys(("fp32", "tf32", "fp16"), cudnn)
+    monkeypatch.setattr(winograd, "_table", lambda: {"arch": "sm_90", "layers": [row]})
+
+
+def settled(source, precision=Precision.EXACT, wgmma=True):
+    pick = winograd.Chooser(Rule.AUTO, precision, [Target.parse("sm_90", wgmma)])
+    return choose_forms(read(bnnrt.convert(source, verify=False).model), pick)
+
+
+@pytest.mark.parametrize("times", list(itertools.permutations((10, 20, 30))))
+def test_auto_takes_the_fastest_and_gives_nothing_back(monkeypatch, times):
+    measured(monkeypatch, *times)
+    names = ("WinogradConv", "DirectConv", "Conv")
+    net, y = tower()
+    assert {layer.op for layer in decisions(settled(net.model(y))).values()} == {names[np.argmin(times)]}
+    net, y = before_a_binary_layer(24)
+    assert decisions(settled(net.model(y)))["first"].op == names[np.argmin(times[:2])]
+
+
+def test_a_direct_layer_is_reported_verified_and_replayed(monkeypatch):
+    measured(monkeypatch, 20, 10, 30)
+    net, y = tower()
+    source = net.model(net.Conv(y, net.rng.normal(size=(5, 24, 1, 1))))
+    chosen = settled(source)
+    assert [node.op_type for node in chosen.graph] == ["DirectConv"] * 4
+    assert decisions(chosen)["first"].winograd == "DirectConv's 10 µs against cuDNN's 30 and f2's 20 at 8 × 7×7 × 24"
+    assert_matches(source, serialise(chosen), net.inputs(3))
+    facts = bnnrt.inspect(serialise(chosen))
+    assert facts["forms"] == {} and facts["direct"] == list(decisions(chosen))[:3]
+    converted = read(bnnrt.convert(source, verify=False).model)
+    replayed = choose_forms(converted, winograd.as_recorded(facts["forms"], facts["direct"]))
+    assert serialise(replayed).graph == serialise(chosen).graph
+
+
+def test_a_layer_that_its_neighbour_draws_in_is_not_priced_against_the_host():
+    def pick(candidate):
+        wins = candidate.name != "first" or candidate.op
+        return Decision(Form.F2 if wins else None, "")
+
+    net, y = tower()
+    chosen = choose_forms(read(bnnrt.convert(net.model(y), verify=False).model), pick)
+    assert decisions(chosen)["first"].form == "f2"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "precision", "wgmma", "op"),
+    [
+        (64, Precision.EXACT, True, "DirectConv"),
+        (256, Precision.EXACT, True, "WinogradConv"),
+        (256, Precision.FP16, True, "DirectConv"),
+        (256, Precision.FP16, False, "WinogradConv"),
+    ],
+)
+def test_one_direct_kernels_time_does_not_stand_for_another(monkeypatch, inputs, precision, wgmma, op):
+    measured(monkeypatch, 20, 10, 30, channels=64)
+    net = Net(inputs, 7, 7)
+    source = net.model(float_3x3(net, net.x, inputs, 64, name="only"))
+    assert decisions(settled(source, precision, wgmma))["only"].op == op
 
 
 def test_auto_leaves_a_gpu_that_was_not_measured(cli, tmp_path):
@@ -175,6 +242,20 @@ def test_auto_beside_a_binary_layer(tune):
     compiled = bnnrt.compile(source, tune=tune)
     assert ("here" in decisions(compiled)["first"].winograd) == bool(tune)
     assert bnnrt.verify(source, compiled, inputs=net.inputs(4)).failures == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["exact", "fp16"])
+def test_direct_layers_are_verified_and_merging_changes_no_bit(monkeypatch, precision):
+    if here().sm != 90:
+        pytest.skip("the table is for sm_90")
+    measured(monkeypatch, 20, 10, 30)
+    net, y = tower(side=10)
+    source, x = net.model(net.MaxPool(y, kernel_shape=[2, 2], strides=[2, 2])), net.inputs(5)
+    compiled, apart = (bnnrt.compile(source, precision=precision, merge=merge) for merge in (True, False))
+    assert len(bnnrt.inspect(compiled)["direct"]) == 3
+    assert bnnrt.verify(source, compiled, backend="native").failures == []
+    np.testing.assert_array_equal(bnnrt.load(compiled, "native")(x), bnnrt.load(apart, "native")(x))
 
 
 @pytest.mark.gpu

@@ -11,7 +11,19 @@ from bnnrt.plugins.specialiser.kernels import halo_conv
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
 from support.gpu_harness import here, launcher
-from support.layer_cases import AFFINE, EVERY_STEP, F16, F32, SAME, TERNARY, assert_same, direct, operands_of, planar, square
+from support.layer_cases import (
+    AFFINE,
+    EVERY_STEP,
+    F16,
+    F32,
+    SAME,
+    TERNARY,
+    assert_same,
+    direct,
+    operands_of,
+    planar,
+    square,
+)
 
 
 def floats(image, channels, window=SAME, steps=AFFINE, values=F16, **options):

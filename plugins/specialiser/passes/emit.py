@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bnnrt.core.layers import Array
-from bnnrt.plugins.specialiser.kernels import MAX_INDEX, Buffers, Kernel, halo_conv, pointwise, split_conv, stem_conv, winograd
+from bnnrt.plugins.specialiser.kernels import (
+    MAX_INDEX,
+    Buffers,
+    Kernel,
+    halo_conv,
+    pointwise,
+    split_conv,
+    stem_conv,
+    winograd,
+)
 from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.product import Problem
