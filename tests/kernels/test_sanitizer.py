@@ -12,13 +12,14 @@ import pytest
 from bnnrt.core.layers import Form, Port, Step
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.kernels.rolling_block import Rolling
+from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
 from support import ROOT
 from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row
-from support.layer_cases import CASES, F16, F32, operands_of, planar, square
+from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, direct, operands_of, planar, square
 from support.runs import SPLIT_STEM, perceptron, pooled_stem, residual_block, winograd
 
 
@@ -53,6 +54,14 @@ def blocks():
             yield calls[0].layer, assembled(calls, here(), precision).compiled()
 
 
+def halos():
+    for image, channels in ((Port(F16, 328, 5, 3), 136), (Port(F32, 24, 4, 9), 20), (planar(21, 6, 5, F16), 40)):
+        layer = direct(image, channels, SAME, steps=EVERY_STEP, values=F16)
+        for _, tile in tiles.choose(Problem(layer, Precision.FP16), here()):
+            yield layer, assemble_alone(layer, here(), Precision.FP16, tile)
+        yield merged([winograd(Form.F2, image, channels)], Precision.FP16)
+
+
 def winograd_forms(precision):
     image = Port(F16, 21, 6, 9)
     for form in Form:
@@ -68,6 +77,7 @@ FAMILIES = {
     "direct": lambda: products("direct-7x7", "direct-1x1"),
     "stems": stems,
     "blocks": blocks,
+    "halos": halos,
     "small": small_kernels,
     "many-samples": lambda: [merged(perceptron((70, 130, 9)), Precision.EXACT)],
     "winograd-exact": lambda: winograd_forms(Precision.EXACT),

@@ -21,7 +21,7 @@ from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support.gpu_harness import assembled, in_a_row
-from support.layer_cases import CASES, F16, F32, model_of, planar, square
+from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, direct, model_of, planar, square
 from support.runs import SPLIT_STEM, perceptron, pooled_stem, shortcut_tower, winograd
 
 INSTRUCTIONS = {
@@ -132,7 +132,7 @@ def early_overwrites(listing):
         elif op.startswith("WARPGROUP.DEPBAR"):
             groups = groups[-1 - int(operands.split()[-1], 16) :]
         elif re.match(r"(P\w, )?R\d", operands) and not op.startswith(("R2", "ISETP", "FSETP")):
-            width = 4 if ".128" in op else 2 if re.search(r"\.64|WIDE|CS2R", op) else 1
+            width = 4 if re.search(r"\.128|M88\.4", op) else 2 if re.search(r"\.64|WIDE|CS2R", op) else 1
             if set(range(registers[0], registers[0] + width)) & set().union(*groups):
                 yield f"{op} {operands}"
 
@@ -157,3 +157,16 @@ def test_so_do_the_stages_of_a_rolling_block(stored, channels, tmp_path):
     assert "RollingBlock" in source
     assert list(early_overwrites(listing)) == []
     assert list(early_overwrites(listing.replace("WARPGROUP.DEPBAR", "NOP"))) != []
+
+
+@pytest.mark.parametrize("channels", [16, 40, 256])
+def test_so_do_the_kernels_that_read_a_halo(channels, tmp_path):
+    target, image = Target.parse("sm_90"), Port(F16, channels, 14, 14)
+    problem = Problem(direct(image, channels, SAME, steps=EVERY_STEP, values=F16), Precision.FP16)
+    sources = [tile.kernel(problem, target).source for _, tile in tiles.choose(problem, target)]
+    sources += assembled(in_a_row([winograd(Form.F2, image, channels)]), target, Precision.FP16).sources(target)
+    for source, cubin in nvrtc.cubins(sources, target).items():
+        listing = disassemble(cubin, tmp_path)
+        assert "Halo" in source
+        assert list(early_overwrites(listing)) == []
+        assert list(early_overwrites(listing.replace("WARPGROUP.DEPBAR", "NOP"))) != []

@@ -11,9 +11,6 @@
 
 #include "mainloop/winograd.cuh"
 
-BNNRT_CONCEPT(WinogradLayer, Its::input, Its::window, Its::y, Its::x, Its::math, Its::filter_columns) and
-    EpilogueLayer<Its>;
-
 template <BlockShape Block, WinogradLayer Layer>
 class WinogradFused {
   using Stored = Domain<Layer::math>;

@@ -57,14 +57,11 @@ class Halo {
           corner_((corner(site_) - halo.origin_) * kPitch + threadIdx.x % 32 / 16 * 16),
           zeros_(shared_address(&zeros)) {}
 
-    // The zeros are read in the banks that the pixel would have had.
-    __forceinline__ void fetch(u32 (*a)[4], const Slot& slot, int tap) const {
-      const int line = tap / kWindow.x.size, column = tap % kWindow.x.size;
+    // Of a tap's first slice; the others follow 32 bytes apart. Zeros are read in the banks that the pixel has.
+    __forceinline__ u32 address(const Slot& slot, int line, int column) const {
       const u32 at = shared_address(slot) + corner_ + (line * Shape::line + column * kWindow.x.dilation) * kPitch;
       const bool inside = kPort.contains(kWindow.y.input(site_.y, line), kWindow.x.input(site_.x, column));
-      const u32 from = inside || !kWindow.padded() ? at : zeros_ | at % 128;
-#pragma unroll
-      for (int slice = 0; slice < Shape::slices; ++slice) load_matrices(a[slice], from + 32 * slice);
+      return inside || !kWindow.padded() ? at : zeros_ | at % 128;
     }
 
    private:

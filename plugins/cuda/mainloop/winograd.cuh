@@ -19,6 +19,9 @@ struct Axis {
   Matrix forward, backward;  // Bᵀ and Aᵀ
 };
 
+BNNRT_CONCEPT(WinogradLayer, Its::input, Its::window, Its::y, Its::x, Its::math, Its::filter_columns) and
+    EpilogueLayer<Its>;
+
 // to = y from xᵀ. The operations are explicit, so that every kernel rounds alike.
 template <int Height, int Width, int Rows, int Columns>
 __forceinline__ void transform(float (&to)[Rows][Columns], const float (&from)[Height][Width], const Matrix& y,

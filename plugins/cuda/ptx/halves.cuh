@@ -15,4 +15,9 @@ BNNRT_ON_HALVES(multiply_halves, "mul.rn.f16x2")
 BNNRT_ON_HALVES(where_less, "set.lt.u32.f16x2")  // all ones in each half of a that is less than b's
 #undef BNNRT_ON_HALVES
 
+inline u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 inline u32 select_bits(u32 mask, u32 where_set, u32 where_clear) { return (where_set & mask) | (where_clear & ~mask); }

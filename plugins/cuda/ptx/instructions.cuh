@@ -79,6 +79,17 @@ inline void store_if(u32* to, u32 word, bool condition) {
 }
 
 inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+inline void prefetch_to_l1(const void* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }
+
+// sm_90a: a team gives up registers, or waits for those that another gave up, until each of its threads has `Count`.
+template <int Count>
+void shed_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
 
 // Makes the compiler keep a value, rather than work it out again in a loop or fold it into later arithmetic.
 inline void pin(u32& value) { asm volatile("" : "+r"(value)); }

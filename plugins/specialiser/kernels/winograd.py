@@ -89,12 +89,18 @@ def transforms_in_place(ending: Winograd, beginning: Winograd, target: Target) -
 
 
 def fused(problem: Winograd, target: Target) -> Kernel:
-    layer, (y, x) = problem.layer, problem.axes
+    layer, (_, x) = problem.layer, problem.axes
     groups = 1 if problem.points == 16 else 4 if problem.points == 4 and layer.channels > 64 else 2
     threads = 32 * problem.points * groups
     rows = threads // 8
     shared = problem.points * max((rows + x.taps - 1) * problem.slab_bytes, 16 * 4 * (32 * groups + 4))
-    constants = WinogradLayer(
+    grid = Grid(math.prod(problem.tiles), rows - (x.taps - 1), ceil_div(layer.channels, 32 * groups))
+    return specialised("WinogradFused", BlockShape(threads, target.unit, shared), grid, Layer=winograd_layer(problem))
+
+
+def winograd_layer(problem: Winograd) -> WinogradLayer:
+    layer, (y, x) = problem.layer, problem.axes
+    return WinogradLayer(
         **_epilogue(layer),
         input=layer.inputs[0],
         window=layer.window,
@@ -103,8 +109,6 @@ def fused(problem: Winograd, target: Target) -> Kernel:
         math=problem.math,
         filter_columns=problem.columns,
     )
-    grid = Grid(math.prod(problem.tiles), rows - (x.taps - 1), ceil_div(layer.channels, 32 * groups))
-    return specialised("WinogradFused", BlockShape(threads, target.unit, shared), grid, Layer=constants)
 
 
 def choose_products(problem: Winograd, target: Target) -> DomainTile:

@@ -13,6 +13,7 @@ from bnnrt.plugins.specialiser.kernels import (
     split_conv,
     stem_conv,
     winograd,
+    winograd_halo,
 )
 from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.problems import operands
@@ -54,10 +55,13 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
     unpooled = schedule.tensors.get(scratch(call, "unpooled"))
     masks = constants.add(operands.masks(layer)) if layer.bits else NULL
     filters, table, offsets = NULL, NULL, dict.fromkeys(schedule.targets, NULL)
-    halos: dict[Target, Pointer] = {}  # the filters of the targets that run `halo_conv`, which has an order of its own
+    halos: dict[Target, Pointer] = {}  # the filters of the targets that stage halos, in the order of those kernels
     if layer.form:
         transformed = Winograd(layer, schedule.precision)
-        filters, table = map(constants.add, (transformed.arranged_filters(), operands.table(transformed.rescaled)))
+        takers = [target for target in schedule.targets if winograd_halo.applies(transformed, target)]
+        halos = {target: constants.add(winograd_halo.arranged_filters(transformed)) for target in takers}
+        filters = constants.add(transformed.arranged_filters()) if len(takers) < len(schedule.targets) else NULL
+        table = constants.add(operands.table(transformed.rescaled))
     elif layer.op.has_weights:
         problem = schedule.problem(call)
         as_read = stem_conv.paired(problem) if stem_conv.applies(problem) else problem
@@ -124,6 +128,8 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             return [pointwise.weightless(call.layer, sole)]
         case "pool_bits":
             return [pointwise.pool_bits(call.layer, tensors[scratch(call, "unpooled")].layout)]
+        case "winograd" if winograd_halo.applies(first, target):
+            return [winograd_halo.kernel(first, target)]
         case "winograd":
             return [winograd.fused(first, target)]
         case "multiply":

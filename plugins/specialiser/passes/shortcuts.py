@@ -7,14 +7,15 @@ have been stored, and a mean stays float32 unless its reader would round it.
 from dataclasses import replace
 
 from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Op, Reduce, Step
+from bnnrt.plugins.specialiser.kernels import halo_conv
 from bnnrt.plugins.specialiser.problems.operands import pools
-from bnnrt.plugins.specialiser.problems.product import POOL_2X2
-from bnnrt.plugins.specialiser.schedule import Group, Schedule, Tensor
+from bnnrt.plugins.specialiser.problems.product import POOL_2X2, Pooled
+from bnnrt.plugins.specialiser.schedule import Call, Group, Schedule, Tensor
 
 
 def store_shortcuts_pooled(schedule: Schedule) -> Schedule:
     """It takes a group for each layer, so it comes before the other passes."""
-    for key in [call.results[0] for call in schedule.calls if _can_pool(call.layer)]:
+    for key in [call.results[0] for call in schedule.calls if _can_pool(call.layer) and _keeps_order(schedule, call)]:
         if schedule.is_private(key):
             writer, reader = (own for own in schedule.groups if key in (*own.calls[0].operands, *own.calls[0].results))
             (layer, operands, _), values = reader.calls[0], schedule.tensors[key].layout
@@ -48,6 +49,13 @@ def _take_pool_layer(schedule: Schedule, writer: Group, reader: Group) -> Schedu
 def _can_pool(layer: Layer) -> bool:
     even = all(size % 2 == 0 for size in layer.extent)
     return layer.op.has_weights and not layer.form and layer.values is not None and even and not pools(layer)
+
+
+def _keeps_order(schedule: Schedule, call: Call) -> bool:
+    """Rows that run over a pool's windows have a larger halo, and any other kernel would sum in another order."""
+    whole = schedule.problem(call)
+    pooled = replace(whole, pooled=Pooled(call.layer.results[0], Reduce.MAX))
+    return all(halo_conv.applies(whole, target) == halo_conv.applies(pooled, target) for target in schedule.targets)
 
 
 def _is_bare_pool(layer: Layer) -> bool:

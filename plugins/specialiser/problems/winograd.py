@@ -75,9 +75,14 @@ class Winograd:
         table = np.vstack([self._transformed[1], layer.table.reshape(-1, layer.channels)]).astype(np.float32)
         return replace(layer, steps=(Step.SCALE, *layer.steps), table=table)
 
+    @property
+    def filters(self) -> Array:
+        """In the domain: [point, channel, tap, input channel]."""
+        return self._transformed[0]
+
     def arranged_filters(self) -> Array:
         """For each point, a matrix as `operands.arranged_filters` lays it out, with a slice for each tap and slab."""
-        u = np.pad(self._transformed[0], [(0, 0)] * 3 + [(0, -self.layer.inputs[0].channels % _SLAB)])
+        u = np.pad(self.filters, [(0, 0)] * 3 + [(0, -self.layer.inputs[0].channels % _SLAB)])
         lanes = u.reshape(self.points, self.layer.channels, -1, 4, 4).swapaxes(2, 3)
         parts = np.stack(operands.float_parts(lanes.reshape(*lanes.shape[:3], -1), self.math, self.parts), axis=1)
         by_point = np.ascontiguousarray(parts).view(np.int32)
@@ -85,7 +90,7 @@ class Winograd:
 
     @cached_property
     def _transformed(self) -> tuple[Array, Array]:
-        """[point, channel, tap, input channel], and the power of two that each channel has been divided by."""
+        """The filters, and the power of two that each channel has been divided by."""
         y, x = map(cook_toom.filter_transform, self.axes)
         u = np.einsum("pi,qtj,nijc->pqntc", y[:, 0], x, filters(self.layer).astype(np.float64), optimize=True)
         u = u.reshape(-1, *u.shape[2:])
