@@ -6,9 +6,11 @@ python scripts/benchmark_float.py    # needs a GPU, and the `benchmark` extra
 import itertools
 import json
 import multiprocessing
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import figures
 import numpy as np
@@ -21,7 +23,7 @@ import bnnrt
 from bnnrt import winograd
 from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.prepare.read import read
-from bnnrt.converters.recognise.winograd import Candidate
+from bnnrt.converters.recognise.winograd import Candidate, Rule
 from bnnrt.core.layers import Encoding, Form, Layer, Op, Port, Slide, Window
 from bnnrt.models import zoo
 from bnnrt.plugins import reference
@@ -138,23 +140,45 @@ def time_tower(source: onnx.ModelProto, compiled: onnx.ModelProto) -> Row:
     return times | {"winograd_layers": len(bnnrt.inspect(compiled)["forms"])}
 
 
-def run() -> Row:
+def picked(row: Row, precision: Precision) -> str:
+    """What `auto` makes of the layer alone, in a model whose images are those that cuDNN was timed on."""
+    shape = candidate(row["side"], row["channels"])
+    (image,) = timed_layer(shape, precision).inputs
+    decision = winograd.Chooser(Rule.AUTO, precision, [here()])(shape._replace(image=image))
+    return decision.form or (winograd.DIRECT if decision.takes else winograd.CUDNN)
+
+
+def in_parallel(function: Callable[..., Any], cases: Iterable[tuple[Any, ...]]) -> list[Any]:
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        checks = [pool.submit(check_3x3, *case) for case in itertools.product(LAYERS, Precision)]
-        checks += [pool.submit(check_direct, *case) for case in itertools.product(DIRECT_LAYERS, Precision)]
-        for check in checks:
-            check.result()
-        table = {"arch": here().arch, "device": cuda.gpu().name, "layers": list(itertools.starmap(time_3x3, LAYERS))}
-        rounded = json.loads(json.dumps(table), parse_float=lambda x: round(float(x), 1))
-        winograd.TABLE.write_text(json.dumps(rounded, indent=1) + "\n")
-        direct = list(map(time_direct, DIRECT_LAYERS))
-        print(table, direct, flush=True)
-        cases = [(Precision.FP16, "always"), (Precision.FP16, "auto"), (Precision.EXACT, "auto")]
-        compiling = pool.map(compile_tower, *zip(*cases, strict=True))
-        errors = {form: {precision: error(form, precision) for precision in Precision} for form in Form}
-        models = dict(zip(cases, compiling, strict=True))
-    towers = [{"precision": precision, "rule": rule} | time_tower(*own) for (precision, rule), own in models.items()]
-    return table | {"software": peers.versions(), "direct": direct, "errors": errors, "towers": towers}
+        return list(pool.map(function, *zip(*cases, strict=True)))
+
+
+def measure_layers() -> Row:
+    """It also writes the table that `auto` reads."""
+    in_parallel(check_3x3, itertools.product(LAYERS, Precision))
+    layers = list(itertools.starmap(time_3x3, LAYERS))
+    table = {"arch": here().arch, "device": cuda.gpu().name, "layers": layers}
+    rounded = json.loads(json.dumps(table), parse_float=lambda x: round(float(x), 1))
+    winograd.TABLE.write_text(json.dumps(rounded, indent=1) + "\n")
+    layers = [row | {"auto": {precision: picked(row, precision) for precision in Precision}} for row in layers]
+    errors = {form: {precision: error(form, precision) for precision in Precision} for form in Form}
+    return table | {"layers": layers, "software": peers.versions(), "errors": errors}
+
+
+def measure_direct() -> Row:
+    in_parallel(check_direct, itertools.product(DIRECT_LAYERS, Precision))
+    return {"direct": list(map(time_direct, DIRECT_LAYERS))}
+
+
+def measure_towers() -> Row:
+    cases = [(Precision.FP16, "always"), (Precision.FP16, "auto"), (Precision.EXACT, "auto")]
+    models = zip(cases, in_parallel(compile_tower, cases), strict=True)
+    return {"towers": [{"precision": precision, "rule": rule} | time_tower(*own) for (precision, rule), own in models]}
+
+
+def run() -> Row:
+    """`figures.publish_float` takes any of these by itself too."""
+    return measure_layers() | measure_direct() | measure_towers()
 
 
 if __name__ == "__main__":

@@ -60,24 +60,27 @@ def publish(results: Row) -> None:
 
 
 def publish_float(results: Row) -> None:
+    """The tables that `results` holds."""
+    plain = {"towers": _tower, "direct": _direct}
+    blocks = {name: _table(cells, results[name]) for name, cells in plain.items() if name in results}
+    _fill("docs/winograd.md", **blocks, **_layer_tables(results) if "layers" in results else {})
+
+
+def _layer_tables(results: Row) -> dict[str, str]:
     layers = results["layers"]
 
     def forms(precision: str, *rivals: str) -> str:
-        return _table(lambda row: _forms(row, precision, rivals), layers)
+        table = _table(lambda row: _forms(row, precision, rivals), layers)
+        leads = (_mean(r["cudnn"][own] / _auto(r, precision, rivals[0]) for r in layers[:SIX]) for own in rivals)
+        against = " and ".join(f"{lead} against {rival}" for lead, rival in zip(leads, rivals, strict=True))
+        return f"{table}\n\nOver the first six, the geometric mean of what `auto` picks is {against}."
 
-    def lead(rival: str) -> str:
-        return _mean(r["cudnn"][rival] / min(r["exact"][form] for form in Form) for r in layers[:SIX])
-
-    _fill(
-        "docs/winograd.md",
-        machine=f"Measured on one {results['device']}, with {results['software']}.",
-        exact=f"{forms('exact', 'fp32', 'tf32')}\n\nOver the first six, the geometric mean is {lead('fp32')} against "
-        f"float32 and {lead('tf32')} against TF32.",
-        half=forms("fp16", "fp16"),
-        errors=_table(_errors, ({"form": form} | own for form, own in results["errors"].items())),
-        towers=_table(_tower, results["towers"]),
-        direct=_table(_direct, results["direct"]),
-    )
+    return {
+        "machine": f"Measured on one {results['device']}, with {results['software']}.",
+        "exact": forms("exact", "fp32", "tf32"),
+        "half": forms("fp16", "fp16"),
+        "errors": _table(_errors, ({"form": form} | own for form, own in results["errors"].items())),
+    }
 
 
 def _headline(row: Row) -> Cells:
@@ -130,7 +133,12 @@ def _forms(row: Row, precision: str, rivals: Sequence[str]) -> Cells:
     yield "In a tower", ours["tower"]
     yield "`DirectConv`", ours["direct"]
     yield from ((f"cuDNN {rival}", cudnn[rival]) for rival in rivals)
-    yield f"Best form against {rivals[0]}", _ratio(cudnn[rivals[0]], min(ours[form] for form in Form))
+    yield "`auto`", {"cudnn": "cuDNN", "direct": "`DirectConv`"}.get(pick := row["auto"][precision], f"`{pick}`")
+    yield f"Against {rivals[0]}", _ratio(cudnn[rivals[0]], _auto(row, precision, rivals[0]))
+
+
+def _auto(row: Row, precision: str, rival: str) -> float:
+    return (row[precision] | {"cudnn": row["cudnn"][rival]})[row["auto"][precision]]
 
 
 def _errors(row: Row) -> Cells:
@@ -177,7 +185,7 @@ def _chart(rows: Sequence[Row], device: str) -> None:
 
 def _fill(page: str, **blocks: str) -> None:
     def block(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n{blocks[match[1]]}\n<!-- end -->"
+        return f"<!-- {match[1]} -->\n{blocks[match[1]]}\n<!-- end -->" if match[1] in blocks else match[0]
 
     path = ROOT / page
     path.write_text(re.sub(r"<!-- (\w+) -->.*?<!-- end -->", block, path.read_text("utf-8"), flags=re.DOTALL), "utf-8")

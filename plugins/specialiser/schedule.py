@@ -7,20 +7,20 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from bnnrt.core.layers import Layer, Port, Reduce
-from bnnrt.plugins.specialiser.kernels import (
-    halo_conv,
-    resident_conv,
-    rolling_block,
-    split_conv,
-    stem_conv,
-    streamed_conv,
-)
+from bnnrt.plugins.specialiser.kernels import resident_conv, rolling_block, split_conv, stem_conv, streamed_conv
+from bnnrt.plugins.specialiser.kernels.halo_conv import HaloTile
 from bnnrt.plugins.specialiser.problems.block import Block, InRing, Member
 from bnnrt.plugins.specialiser.problems.product import Pooled, Problem
 from bnnrt.plugins.specialiser.program import Pointer, Space
 from bnnrt.plugins.specialiser.target import Precision, Target
 
-Tile = resident_conv.ResidentTile | streamed_conv.StreamedTile | split_conv.SplitTile | stem_conv.StemTile | halo_conv.HaloTile
+Tile = (
+    resident_conv.ResidentTile
+    | streamed_conv.StreamedTile
+    | split_conv.SplitTile
+    | stem_conv.StemTile
+    | HaloTile
+)
 Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in rising order
 # A product's tile says which of the *_conv kernels it is.
 Family = Literal[

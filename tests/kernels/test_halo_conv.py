@@ -1,7 +1,5 @@
 """`halo_conv` against the reference, bit for bit and in dirty memory, and which layers it takes."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -49,15 +47,19 @@ LAYERS = {
 }
 
 
+def tiles_of(problem, target):
+    return halo_conv.options(problem, target)[::-3]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_tile(name):
     layer, target = LAYERS[name], here(Unit.WARPGROUP)
     problem, operands = Problem(layer, Precision.FP16), operands_of(layer, 7)
-    expected, tiles = reference.run(layer, operands), halo_conv.options(problem, target)
+    expected, tiles = reference.run(layer, operands), tiles_of(problem, target)
     assert halo_conv.applies(problem, target)
     many = 2 * 256 * target.multiprocessors // problem.rows + 3  # so that blocks go round their rings
-    for tile in [tiles[0], replace(tiles[-1], paired=True, stagger=1)]:
+    for tile in tiles:
         launch = launcher(layer, target, Precision.FP16, tile)
         for batch in (1, many):
             rows = np.arange(batch) % 7

@@ -147,15 +147,15 @@ constexpr int kEights = Layer::bits.present() ? 4 * Layer::bits.words() : ceil_d
 
 // The whole epilogue, for a thread that holds eight channels of up to four pixels. It reads at all of them, and stores
 // the ones that are `live`.
-template <class Layer, int Pixels, int Inputs>
-__forceinline__ void finish_eight(const Buffers<Inputs>& buffers, EightChannels (&v)[Pixels],
+template <class Layer, int TableStride, int Pixels, int Inputs>
+__forceinline__ void finish_eight(const Buffers<Inputs>& buffers, const float* table, EightChannels (&v)[Pixels],
                                   const Site (&sites)[Pixels], const bool (&live)[Pixels], int eight) {
   EightChannels shortcuts[Pixels] = {};
   if constexpr (Layer::shortcut.port.present())
     read_pooled<Layer::shortcut>(shortcuts, buffers.shortcut, sites, 8 * eight);
   u32 signs[Layer::bits.planes()] = {};
   uint4 halves[Pixels];
-  apply_steps<Layer, Layer::columns>(v, halves, signs, buffers.table + 8 * eight, [&](int pixel, EightChannels& added) {
+  apply_steps<Layer, TableStride>(v, halves, signs, table, [&](int pixel, EightChannels& added) {
     for (int i = 0; i < 8; ++i) added[i] = shortcuts[pixel][i];
     return as_halves(added);
   });
@@ -170,4 +170,11 @@ __forceinline__ void finish_eight(const Buffers<Inputs>& buffers, EightChannels 
         to[plane * kEights<Layer>] = signs[plane] >> 8 * pixel ^ reinterpret_cast<const u8*>(buffers.masks)[eight];
     }
   }
+}
+
+// With the table in global memory.
+template <class Layer, int Pixels, int Inputs>
+__forceinline__ void finish_eight(const Buffers<Inputs>& buffers, EightChannels (&v)[Pixels],
+                                  const Site (&sites)[Pixels], const bool (&live)[Pixels], int eight) {
+  finish_eight<Layer, Layer::columns>(buffers, buffers.table + 8 * eight, v, sites, live, eight);
 }

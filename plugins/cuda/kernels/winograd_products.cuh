@@ -38,8 +38,10 @@ class WinogradProducts {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     const int tiles = ceil_div(arguments.batch * Layer::tiles, 64);
-    const int begin = i64(kPoints * tiles) * blockIdx.x / gridDim.x,
-              end = i64(kPoints * tiles) * (blockIdx.x + 1) / gridDim.x;
+    const int blocks = working_blocks(tiles);
+    if (blockIdx.x >= blocks) return;
+    const int begin = i64(kPoints * tiles) * blockIdx.x / blocks,
+              end = i64(kPoints * tiles) * (blockIdx.x + 1) / blocks;
     release_next_kernel();
     for (int point = begin / tiles, round = 0; max(begin, point * tiles) < end; ++point, ++round) {
       const char* filters = arguments.filters + point * kPointBytes + blockIdx.y * sizeof shared.filters;
@@ -56,6 +58,12 @@ class WinogradProducts {
   }
 
  private:
+  // Where rows are few, it pays to leave up to a fifth of the blocks idle, so that none changes its large filters.
+  static int working_blocks(int tiles) {
+    const int even = gridDim.x / kPoints * kPoints;
+    return Stored::kHalf && sizeof(Shared) > 64 << 10 && tiles <= 32 && 5 * even >= 4 * gridDim.x ? even : gridDim.x;
+  }
+
   static __forceinline__ void walk(const Arguments<1>& arguments, const Shared& shared, int round, int point, int row,
                                    int end) {
     const int rows = arguments.batch * Layer::tiles, quad = threadIdx.x % 32 / 4;

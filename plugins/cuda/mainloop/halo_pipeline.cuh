@@ -1,8 +1,8 @@
-// Feeds Tile::teams teams with pixels and filters, on sm_90.
+// Feeds a block's teams with pixels and filters, on sm_90.
 //
-// A block owns Tile::columns channels, and takes 64 rows for each team at a time. One more team only loads: three of
-// its warps keep a ring of halos full, and the fourth a ring of filters, which stay if they all fit. K runs over parts
-// of the channels, each of which is a halo, and within a part over stages of Shape::stage_taps taps.
+// A block owns Tile::columns channels, and takes 64 rows for each of Tile::teams at a time. One more team only loads:
+// three of its warps keep a ring of halos full, and the fourth a ring of filters, which stay if they all fit. K runs
+// over parts of the channels, each of which is a halo, and within a part over stages of Tile::stage_taps taps.
 #pragma once
 
 #include "epilogue/steps.cuh"
@@ -10,149 +10,171 @@
 #include "mainloop/ring.cuh"
 #include "ptx/mma.cuh"
 
-BNNRT_CONCEPT(HaloTile, Its::columns, Its::teams, Its::halo_slots, Its::filter_slots, Its::paired, Its::stagger,
-              Its::blocks_per_sm, Its::probe);
+BNNRT_CONCEPT(HaloTile, Its::columns, Its::teams, Its::stage_taps, Its::filter_slots, Its::halo_slots, Its::stagger,
+              Its::late);
 
-template <class Block, class Layer, class Shape, class Tile>
+// Slices take turns at adding to a row's `Points` sums.
+template <class Block, class Layer, class Shape, class Tile, int Points = 1>
 class HaloPipeline {
   using Pixels = Halo<Layer, Shape>;
+  using Product = WarpgroupProduct<Math::kHalf, Tile::columns, 2 * Shape::slices>;
   static constexpr int kParts = ceil_div(Layer::input.channels, 16 * Shape::slices);
+  static constexpr int kStages = Layer::window.area() / Tile::stage_taps, kSlices = Tile::stage_taps * Shape::slices;
   static constexpr int kRows = 64 * Tile::teams, kWarps = 4 * Tile::teams, kFillers = 96;
-  static constexpr int kBlocks = Tile::paired ? 2 : 1;
-  static constexpr bool kLends = Tile::teams == 2 && Block::blocks_per_sm == 1;
-
- public:
-  static constexpr int kStages = Layer::window.area() / Shape::stage_taps, kSlices = Shape::stage_taps * Shape::slices;
-  using Product = WarpgroupProduct<Math::kHalf, Tile::columns, 2 * kSlices>;
-
- private:
   static constexpr bool kResident = Tile::filter_slots == kParts * kStages;
-  static_assert(Block::unit == Unit::kWarpgroup && Layer::math == Math::kHalf && (kResident || Tile::filter_slots > 1));
+  static constexpr bool kLends = Tile::teams == 2;  // the loading team's spare registers
+  static_assert(Block::unit == Unit::kWarpgroup && Layer::math == Math::kHalf && (kResident || Tile::filter_slots > 2));
 
   struct Shared {
-    typename Pixels::Zeros zeros;
-    uint4 filters[Tile::filter_slots][Tile::columns * 2 * kSlices];
+    typename Pixels::Row zeros;
     typename Pixels::Slot halos[Tile::halo_slots];
+    uint4 filters[Tile::filter_slots][Tile::stage_taps][Tile::columns * 2 * Shape::slices];
+    float table[most(1, kTableRows<Layer>)][Tile::columns];
     Ring<Tile::filter_slots> filter_ring;
     Ring<Tile::halo_slots> halo_ring;
   };
   static_assert(sizeof(Shared) <= Block::shared_bytes);
 
  public:
-  // What a warp has of one part. It releases each stage once that stage's products are done.
-  struct Part {
-    u32 pixels(int line, int column) const { return reader.address(halo, line, column); }
-    Product filters(int stage) const { return Product(shared.filters[shared.filter_ring.await_data(turn + stage)]); }
+  using Sums = u32[Points][Tile::columns / 2];
 
-    __forceinline__ void release(int stage) const {
-      if (stage + 1 == Tile::stagger && passes) pass_baton(threadIdx.x / 128);
-      if (kResident || threadIdx.x % 32 >= kBlocks) return;
-      if constexpr (Tile::paired)
-        shared.filter_ring.emptied(turn + stage).arrive_in(threadIdx.x % 32);
-      else
-        shared.filter_ring.emptied(turn + stage).arrive();
+  // What a warp has of one part. It issues the part's slices in groups, and at most two groups are under way.
+  struct Part {
+    u32 pixels(int line, int column, int slice) const { return reader.address(halo, line, column, slice); }
+
+    // `meanwhile` runs once the group has begun. Afterwards, the registers of the group before are free.
+    template <int First, int Count, int Group, class Body>
+    __forceinline__ void multiply(const u32 (&a)[Group][4], Body meanwhile) const {
+      if (!Tile::late) meanwhile();
+#pragma unroll
+      for (int stage = ceil_div(First, kSlices); stage < ceil_div(First + Count, kSlices); ++stage)
+        if (!kResident || turn < kParts) shared.filter_ring.filled(slot(stage)).wait(round(stage));
+      filters(0).begin();
+      unrolled<Count, First>([&](auto slice) BNNRT_INLINE {
+        constexpr int kTap = slice % kSlices / Shape::slices, kPitch = Shape::slices * Tile::columns / 8;
+        filters(slice / kSlices)
+            .template multiply<true>(sums[slice % Points], a[slice - First], kTap * kPitch + slice % Shape::slices);
+      });
+      filters(0).commit();
+      if (Tile::late) meanwhile();
+      filters(0).template wait<1>();
+      if constexpr (First > 0) release<First - Group, First>();
+      if constexpr (First + Count == kStages * kSlices) {
+        for (auto& own : sums) filters(0).finish(own);
+        release<First, First + Count>();
+      }
     }
 
+    Sums& sums;
     Shared& shared;
     const typename Pixels::Reader& reader;
     const typename Pixels::Slot& halo;
-    u32 turn;  // of its first stage
-    bool passes;
+    u32 turn;
+    int warp;
+
+   private:
+    // A ring of whole parts needs no division for each stage.
+    static constexpr bool kWhole = Tile::filter_slots % kStages == 0;
+    static constexpr u32 kHeld = ceil_div(Tile::filter_slots, kStages);
+    u32 slot(int stage) const {
+      return kWhole ? turn % kHeld * kStages + stage : (turn * kStages + stage) % Tile::filter_slots;
+    }
+    u32 round(int stage) const { return kWhole ? turn / kHeld : (turn * kStages + stage) / Tile::filter_slots; }
+    Product filters(int stage) const { return Product(shared.filters[slot(stage)]); }
+
+    template <int First, int End>
+    __forceinline__ void release() const {
+      if (First < Tile::stagger && Tile::stagger <= End && turn == 0 && warp < kWarps - 4) pass_baton(warp / 4);
+#pragma unroll
+      for (int stage = First / kSlices; stage < End / kSlices; ++stage)
+        if (!kResident && threadIdx.x % 32 == 0) shared.filter_ring.emptied(slot(stage)).arrive();
+    }
   };
 
-  static int first_column() { return blockIdx.y / kBlocks * Tile::columns; }
+  static int first_column() { return blockIdx.y * Tile::columns; }
 
-  // For every sixteen rows, a warp makes a Task, has it `multiply` each part, and then `finish`.
+  // For every sixteen rows, a warp has the Task `multiply` each part, and then `finish`.
   template <class Task>
   static __forceinline__ void run(const Arguments<1>& arguments) {
     extern __shared__ __align__(128) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
-    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const bool has_filters = warp == kWarps + 3;
 
+    // Nothing can hide the first halo. So all other warps fetch it, and only one stage of filters competes.
     release_next_kernel();
-    shared.filter_ring.initialise(1, kWarps * kBlocks);
-    shared.halo_ring.initialise(kFillers, kWarps);
-    if (threadIdx.x < sizeof shared.zeros / 16) shared.zeros.chunks[threadIdx.x] = {};
-    if constexpr (Tile::paired)
-      sync_cluster();
-    else
-      __syncthreads();
+    if (has_filters) {
+      shared.filter_ring.initialise(1, kWarps);
+      if (lane == 0) load_filters(arguments, shared, 0, 1);
+      shared.halo_ring.initialise(kFillers, kWarps);
+      if (lane < 8) shared.zeros.chunks[lane] = {};
+    } else {
+      await_previous_kernel();
+      Pixels(blockIdx.x * kRows).template fill<Block::threads - 32>(shared.halos[0], arguments, 0, threadIdx.x);
+    }
+    copy_table<Layer>(shared.table, arguments.table + first_column());
+    commit_copies(), await_copies<0>();
+    __syncthreads();
 
+    const u32 tiles = ceil_div(arguments.batch * Rows<Layer>::kPerImage, kRows);
     if (warp < kWarps) {
       if constexpr (kLends) claim_registers<208>();
-      work<Task>(arguments, shared, warp);
+      work<Task>(arguments, shared, tiles, warp);
     } else {
       if constexpr (kLends) shed_registers<88>();
-      if (warp > kWarps)
-        load_halos(arguments, shared);
-      else if (threadIdx.x % 32 == 0)
-        load_filters(arguments, shared);
+      const int rounds = kResident ? 1 : ceil_div(tiles - blockIdx.x, gridDim.x);
+      if (!has_filters)
+        load_halos(arguments, shared, tiles);
+      else if (lane == 0)
+        load_filters(arguments, shared, 1, rounds * kParts * kStages);
     }
-    if constexpr (Tile::paired) __syncwarp(), sync_cluster();  // the other block may yet arrive at this one's barriers
   }
 
  private:
-  // The blocks of a pair take equally many tiles, even if the last is past the batch.
-  template <class Body>
-  static __forceinline__ void for_each_tile(const Arguments<1>& arguments, Body body) {
-    const u32 rows = arguments.batch * Rows<Layer>::kPerImage;
+  static __forceinline__ void load_filters(const Arguments<1>& arguments, Shared& shared, u32 turn, u32 end) {
+    constexpr int kColumnBytes = 32 * Shape::slices, kPieces = Tile::columns == Layer::columns ? 1 : Tile::stage_taps;
 #pragma unroll 1
-    for (u32 row = blockIdx.x * kBlocks * kRows; row < rows; row += gridDim.x * kBlocks * kRows)
-      body(row + blockIdx.y % kBlocks * kRows);
+    for (; turn < end; ++turn) {
+      auto& slot = shared.filters[shared.filter_ring.await_room(turn)];
+      const i64 column = turn % (kParts * kStages) * Tile::stage_taps * Layer::columns + first_column();
+      Barrier& filled = shared.filter_ring.filled(turn);
+      filled.arrive_expecting(sizeof slot);
+      for (int i = 0; i < kPieces; ++i)
+        filled.copy(slot[i], arguments.filters + (column + i * Layer::columns) * kColumnBytes, sizeof slot / kPieces);
+    }
   }
 
-  static __forceinline__ void load_filters(const Arguments<1>& arguments, Shared& shared) {
-    constexpr int kBytes = sizeof shared.filters[0], kColumnBytes = 32 * kSlices;
-    u32 turn = 0;
-    for_each_tile(arguments, [&](u32) BNNRT_INLINE {
-      if (kResident && turn > 0) return;
-      const char* from = arguments.filters + first_column() * kColumnBytes;
+  static __forceinline__ void load_halos(const Arguments<1>& arguments, Shared& shared, u32 tiles) {
+    shared.halo_ring.filled(0).arrive();
 #pragma unroll 1
-      for (int stage = 0; stage < kParts * kStages; ++stage, ++turn, from += Layer::columns * kColumnBytes) {
-        uint4* slot = shared.filters[shared.filter_ring.await_room(turn)];
-        Barrier& filled = shared.filter_ring.filled(turn);
-        if (Tile::probe & 1) { filled.arrive(); continue; }
-        filled.arrive_expecting(kBytes);
-        if constexpr (Tile::paired)
-          filled.copy_to_pair(slot + blockIdx.y % 2 * kBytes / 32, from + blockIdx.y % 2 * kBytes / 2, kBytes / 2);
-        else
-          filled.copy(slot, from, kBytes);
-      }
-    });
+    for (u32 turn = 1, tile; (tile = blockIdx.x + turn / kParts * gridDim.x) < tiles; ++turn) {
+      auto& slot = shared.halos[shared.halo_ring.await_room(turn)];
+      Pixels(tile * kRows).template fill<kFillers>(slot, arguments, turn % kParts, threadIdx.x % 128);
+      if constexpr (Pixels::kCopied)
+        shared.halo_ring.filled(turn).arrive_after_copies();
+      else
+        shared.halo_ring.filled(turn).arrive();
+    }
+    commit_copies(), await_copies<0>();
   }
 
-  static __forceinline__ void load_halos(const Arguments<1>& arguments, Shared& shared) {
-    u32 turn = 0;
-    await_previous_kernel();
-    for_each_tile(arguments, [&](u32 first_row) BNNRT_INLINE {
-      const Pixels halo(first_row);
-#pragma unroll 1
-      for (int part = 0; part < kParts; ++part, ++turn) {
-        auto& slot = shared.halos[shared.halo_ring.await_room(turn)];
-        if (Tile::probe & 2) { shared.halo_ring.filled(turn).arrive(); continue; }
-        halo.template fill<kFillers>(slot, shared.halo_ring.filled(turn), arguments, part, threadIdx.x % 128 - 32);
-      }
-    });
-  }
-
+  // Each team starts Tile::stagger slices after the one before it, so that their epilogues overlap others' products.
   template <class Task>
-  static __forceinline__ void work(const Arguments<1>& arguments, Shared& shared, int warp) {
-    if (warp < kTableRows<Layer>)
-      prefetch_to_l1(arguments.table + warp * Layer::columns + first_column() + threadIdx.x * 8 % Tile::columns);
-    u32 turn = 0;
-    await_previous_kernel();
+  static __forceinline__ void work(const Arguments<1>& arguments, Shared& shared, u32 tiles, int warp) {
     if (Tile::stagger && warp >= 4) await_baton(warp / 4);
-    for_each_tile(arguments, [&](u32 first_row) BNNRT_INLINE {
-      const typename Pixels::Reader reader(Pixels(first_row), first_row + 16 * warp, shared.zeros);
-      Task task{};
+#pragma unroll 1
+    for (u32 tile = blockIdx.x, turn = 0; tile < tiles; tile += gridDim.x) {
+      const u32 first_row = tile * kRows + 16 * warp;
+      const typename Pixels::Reader reader(Pixels(tile * kRows), first_row, shared.zeros);
+      Sums sums = {};
+      if constexpr (Points > 1)  // cleared any later, they would interrupt the first products
+        for (int i = 0; i < Points * Tile::columns / 2; ++i) pin(sums[i % Points][i / Points]);
 #pragma unroll 1
       for (int part = 0; part < kParts; ++part, ++turn) {
-        const auto& halo = shared.halos[shared.halo_ring.await_data(turn)];
-        task.multiply(Part{shared, reader, halo, (kResident ? part : turn) * kStages, turn == 0 && warp < kWarps - 4});
+        Task::multiply(Part{sums, shared, reader, shared.halos[shared.halo_ring.await_data(turn)], turn, warp});
         if (threadIdx.x % 32 == 0) shared.halo_ring.emptied(turn).arrive();
       }
-      if (Tile::probe & 4 && arguments.batch < 100000) return;
-      task.finish(arguments, first_row + 16 * warp);
-    });
+      Task::finish(arguments, shared.table[0], sums, first_row);
+    }
   }
 };

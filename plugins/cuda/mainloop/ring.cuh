@@ -7,14 +7,14 @@
 template <int Slots>
 class Ring {
  public:
-  // By every thread. A __syncthreads(), or a cluster's barrier, must follow.
+  // By one warp. A __syncthreads() must follow before any other uses it.
   void initialise(int writers, int readers) {
-    for (int slot = threadIdx.x; slot < Slots; slot += blockDim.x)
-      filled_[slot].initialise(writers), emptied_[slot].initialise(readers);
+    for (int i = threadIdx.x % 32; i < 2 * Slots; i += 32) barriers_[i].initialise(i < Slots ? writers : readers);
+    __syncwarp();
   }
 
-  Barrier& filled(u32 turn) { return filled_[turn % Slots]; }
-  Barrier& emptied(u32 turn) { return emptied_[turn % Slots]; }
+  Barrier& filled(u32 turn) { return barriers_[turn % Slots]; }
+  Barrier& emptied(u32 turn) { return barriers_[Slots + turn % Slots]; }
 
   // Both return the turn's slot.
   u32 await_room(u32 turn) {
@@ -27,5 +27,5 @@ class Ring {
   }
 
  private:
-  Barrier filled_[Slots], emptied_[Slots];
+  Barrier barriers_[2 * Slots];
 };

@@ -7,8 +7,11 @@
 inline void copy_16(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
-inline void copy_16_or_clear(void* to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(16 * present)
+// Zeros, and no read, unless it is `present`.
+inline void copy_16_or_clear(u32 to, const void* from, bool present) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+               :
+               : "r"(to), "l"(from), "r"(+present)
                : "memory");
 }
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

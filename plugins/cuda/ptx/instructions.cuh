@@ -78,8 +78,9 @@ inline void store_if(u32* to, u32 word, bool condition) {
                "r"(+condition));
 }
 
+inline void store_shared(u32 to, uint4 words) { *static_cast<uint4*>(__cvta_shared_to_generic(to)) = words; }
+
 inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-inline void prefetch_to_l1(const void* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }
 
 // sm_90a: a team gives up registers, or waits for those that another gave up, until each of its threads has `Count`.
 template <int Count>

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,11 +15,24 @@ from bnnrt.plugins.specialiser.problems.operands import in_blocks
 from bnnrt.plugins.specialiser.problems.product import Math, Problem, padded_columns
 from bnnrt.plugins.specialiser.target import Target
 
+# What a slice takes all the teams of a block, by its columns and teams. The tensor cores need columns × teams / 2.
+_CYCLES = {(32, 1): 45, (32, 2): 66, (32, 3): 96, (32, 4): 128}
+_CYCLES |= {(64, 1): 55, (64, 2): 86, (64, 3): 123, (64, 4): 162, (128, 1): 75, (128, 2): 132, (128, 3): 196}
+_TILE_CYCLES, _STORE_CYCLES = 500, 3  # beside the products: for a tile, and for each of its teams' columns
+# Those that a layer of each width is compiled with.
+_USUAL = {
+    32: [(32, 1), (32, 3), (32, 4)],
+    64: [(32, 1), (64, 2), (64, 3), (64, 4)],
+    128: [(32, 1), (128, 1), (64, 3), (128, 2), (128, 3)],
+}
+_WAVES = 4  # of the largest tiles, past which an idle part of the last matters little
+_SMALL_STAGE = 24 << 10
+_MOST_TAPS = 49  # a part is unrolled
+
 
 @dataclass(frozen=True)
 class HaloShape:
     slices: int  # of a pixel, in one part of its channels
-    stage_taps: int
     behind: int  # pixels held before the first row's window
     line: int  # pixels held for each line of the filter
     pixels: int
@@ -28,15 +42,14 @@ class HaloShape:
 class HaloTile:
     columns: int
     teams: int
-    halo_slots: int
+    stage_taps: int
     filter_slots: int
-    paired: bool = False
-    stagger: int = 0
-    blocks_per_sm: int = 1
-    probe: int = 0
+    halo_slots: int
+    stagger: int  # slices between the starts of two teams
+    late: bool = False
 
     def kernel(self, problem: Problem, target: Target) -> Kernel:
-        return pipeline(problem).kernel("HaloConv", product_layer(problem, target), self, target)
+        return _pipeline(problem).kernel("HaloConv", product_layer(problem, target), self, target)
 
 
 class Pipeline(NamedTuple):
@@ -45,8 +58,8 @@ class Pipeline(NamedTuple):
     image: Port
     window: Window
     channels: int
+    table_rows: int
     slices: int
-    stage_taps: int
     window_rows: bool = False
 
     @property
@@ -54,67 +67,83 @@ class Pipeline(NamedTuple):
         return ceil_div(self.image.channels, 16 * self.slices)
 
     @property
-    def stages(self) -> int:
-        return self.parts * self.window.taps // self.stage_taps
-
-    @property
     def rows(self) -> int:
         return _corners(self).size
 
     def shared_bytes(self, tile: HaloTile) -> int:
-        stage = 32 * tile.columns * self.slices * self.stage_taps
-        halo = _shape(self, tile.teams).pixels * (32 * self.slices + 16)
-        return round_up(256 + tile.filter_slots * (stage + 16) + tile.halo_slots * (halo + 16), 128)
+        stage = 32 * tile.columns * self.slices * tile.stage_taps
+        halo = round_up(_shape(self, tile.teams).pixels * (128 if self.slices > 2 else 32 * self.slices), 128)
+        rings = tile.filter_slots * (stage + 16) + tile.halo_slots * (halo + 16)
+        return round_up(128 + rings + 4 * tile.columns * max(1, self.table_rows), 128)
 
-    def fitted(self, target: Target, columns: int, teams: int, halos: int = 2, blocks: int = 1) -> HaloTile | None:
-        """With as many filters as there is room for."""
-        room = (target.shared_bytes + 1024) // blocks - 1024
-        counts = self.stages, *range(min(self.stages, 24), 2, -1)
-        tiles = (HaloTile(columns, teams, halos, slots, blocks_per_sm=blocks) for slots in counts)
-        return next((tile for tile in tiles if self.shared_bytes(tile) <= room), None)
+    def fitted(self, target: Target, columns: int, teams: int) -> HaloTile | None:
+        """Each stage costs a wait, so it is a line of the filter, or a small filter whole. Filters stay if they can,
+        and only then do teams have the slack to start far apart."""
+        taps, small = self.window.taps, self.window.taps * self.slices * columns <= _SMALL_STAGE // 32
+        tiles = []
+        for length in (taps,) if small else (max(own.size for own in self.window), 1):
+            stages = self.parts * taps // length
+            tiles += [HaloTile(columns, teams, length, stages, halos, taps * self.slices // 3) for halos in (4, 3, 2)]
+            slots = [own for own in (12, 9, 6, 4, 3) if own < stages]
+            tiles += [HaloTile(columns, teams, length, own, 2, self.slices) for own in slots]
+        return next((tile for tile in tiles if self.shared_bytes(tile) <= target.shared_bytes), None)
 
     def kernel(self, template: str, layer: object, tile: HaloTile, target: Target) -> Kernel:
-        shared = self.shared_bytes(tile)
-        block = BlockShape(128 * (tile.teams + 1), target.unit, shared, tile.blocks_per_sm, 1 + tile.paired)
-        across = ceil_div(self.channels, tile.columns)
-        grid = Grid(self.rows, 64 * tile.teams * block.cluster, across * block.cluster, persistent=True)
+        block = BlockShape(128 * (tile.teams + 1), target.unit, self.shared_bytes(tile))
+        grid = Grid(self.rows, 64 * tile.teams, ceil_div(self.channels, tile.columns), persistent=True)
         return specialised(template, block, grid, Layer=layer, Shape=_shape(self, tile.teams), Tile=tile)
 
     def arranged(self, weights: Array) -> Array:
-        """From [channel, tap, ..., input channel] to a matrix for each stage, as `operands.in_blocks` lays one out."""
-        halves = weights.astype(np.float16).reshape(self.channels, -1, self.stage_taps, self.image.channels)
-        halves = np.pad(halves, [(0, 0)] * 3 + [(0, -self.image.channels % (16 * self.slices))])
-        words = np.ascontiguousarray(halves).view(np.int32).reshape(*halves.shape[:3], self.parts, -1, 4)
-        stages = words.transpose(3, 1, 0, 5, 2, 4).reshape(self.stages, 1, self.channels, 4, -1)  # lane, tap and chunk
-        return np.stack([in_blocks(stage, padded_columns(self.channels)) for stage in stages])
+        """From [channel, ..., input channel], a matrix for each part and tap, as `operands.in_blocks` lays one out."""
+        halves = weights.astype(np.float16).reshape(self.channels, self.window.taps, -1)
+        halves = np.pad(halves, [(0, 0), (0, 0), (0, -halves.shape[2] % (16 * self.slices))])
+        words = np.ascontiguousarray(halves).view(np.int32).reshape(*halves.shape[:2], self.parts, -1, 4)
+        taps = words.transpose(2, 1, 0, 4, 3).reshape(-1, 1, self.channels, 4, 2 * self.slices)  # by lane and chunk
+        return np.stack([in_blocks(tap, padded_columns(self.channels)) for tap in taps])
 
 
 def applies(problem: Problem, target: Target) -> bool:
+    """The filters' order and the sums' depend on this kernel, so it takes a layer at every batch or at none."""
     window = problem.window
-    suits = problem.math is Math.HALF and problem.input.channels >= 16 and 1 < window.taps <= 49
-    return target.wgmma and suits and window.y.stride == window.x.stride == 1 and bool(options(problem, target))
+    suits = problem.math is Math.HALF and problem.input.channels >= 16 and 1 < window.taps <= _MOST_TAPS
+    return target.wgmma and suits and window.y.stride == window.x.stride == 1 and bool(_usual(problem, target))
 
 
 def options(problem: Problem, target: Target) -> list[HaloTile]:
-    sizes = [(32, 2), (32, 4), (64, 2), (64, 3), (64, 4), (128, 2), (128, 3)]
-    tiles = (pipeline(problem).fitted(target, *size) for size in sizes if size[0] <= problem.columns)
-    return [tile for tile in tiles if tile]
+    return _fitting(problem, target, (size for size in _CYCLES if size[0] <= problem.columns))
 
 
 def defaults(problem: Problem, target: Target) -> list[tuple[int, HaloTile]]:
-    return [(1, options(problem, target)[-1])]
+    """The cheapest at each batch, by whole waves of blocks. After a few waves, the one that is cheapest at large."""
+    tiles, across = _usual(problem, target), ceil_div(problem.layer.channels, 128)
+    last = ceil_div(_WAVES * 256 * target.multiprocessors, problem.rows * across)
+    batches = np.append(np.arange(1, last), 1000 * last)
+    best = np.argmin([_cycles(problem, target, tile, batches) for tile in tiles], axis=0)
+    return [(int(index) + 1, tiles[best[index]]) for index in np.flatnonzero(np.diff(best, prepend=-1))]
+
+
+def _usual(problem: Problem, target: Target) -> list[HaloTile]:
+    return _fitting(problem, target, _USUAL[min(128, problem.columns)])
+
+
+def _fitting(problem: Problem, target: Target, sizes: Iterable[tuple[int, int]]) -> list[HaloTile]:
+    return [tile for size in sizes if (tile := _pipeline(problem).fitted(target, *size))]
+
+
+def _cycles(problem: Problem, target: Target, tile: HaloTile, batches: Array) -> Array:
+    own, across = _pipeline(problem), ceil_div(problem.layer.channels, tile.columns)
+    waves = np.ceil(batches * problem.rows / (64 * tile.teams * max(1, target.multiprocessors // across)))
+    products = own.parts * own.slices * own.window.taps * _CYCLES[tile.columns, tile.teams]
+    return waves * (products + _TILE_CYCLES + _STORE_CYCLES * tile.teams * tile.columns)
 
 
 def arranged_filters(problem: Problem) -> Array:
-    return pipeline(problem).arranged(filters(problem.layer))
+    return _pipeline(problem).arranged(filters(problem.layer))
 
 
-def pipeline(problem: Problem) -> Pipeline:
-    """A shallow stage is a whole line of the filter."""
-    image, wide = problem.input, problem.window.x.size
-    slices = even_slices(image, 4)
-    stage_taps = wide if slices * wide <= 6 else 1
-    return Pipeline(image, problem.window, problem.layer.channels, slices, stage_taps, problem.window_rows)
+def _pipeline(problem: Problem) -> Pipeline:
+    layer, image = problem.layer, problem.input
+    return Pipeline(image, problem.window, layer.channels, len(layer.table), even_slices(image, 4), problem.window_rows)
 
 
 def even_slices(image: Port, most: int) -> int:
@@ -143,4 +172,4 @@ def _shape(pipeline: Pipeline, teams: int) -> HaloShape:
     behind, ahead = int((corners - lowest)[firsts].max()), int((highest[firsts + rows - 1] - corners[firsts]).max())
     span = behind + ahead + (x.size - 1) * x.dilation + 1
     line = min(span, y.dilation * image.width)
-    return HaloShape(pipeline.slices, pipeline.stage_taps, behind, line, (y.size - 1) * line + span)
+    return HaloShape(pipeline.slices, behind, line, (y.size - 1) * line + span)

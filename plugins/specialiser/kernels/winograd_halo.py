@@ -1,5 +1,7 @@
 """plugins/cuda/kernels/winograd_halo.cuh, which is the form `f2` in half precision on sm_90."""
 
+import numpy as np
+
 from bnnrt.core.layers import Array, Form, Slide, Window
 from bnnrt.plugins.specialiser.kernels import Kernel
 from bnnrt.plugins.specialiser.kernels.halo_conv import HaloTile, Pipeline, even_slices
@@ -20,15 +22,21 @@ def kernel(problem: Winograd, target: Target) -> Kernel:
 
 
 def arranged_filters(problem: Winograd) -> Array:
-    return _pipeline(problem).arranged(problem.filters.transpose(1, 2, 0, 3))
+    """Within a part, K runs over the filter's columns, then slices, then points."""
+    pipeline, depth = _pipeline(problem), problem.layer.inputs[0].channels
+    padded = np.pad(problem.filters, [(0, 0)] * 3 + [(0, -depth % (16 * pipeline.slices))])
+    by_slice = padded.reshape(*padded.shape[:3], pipeline.parts, pipeline.slices, 16).transpose(1, 3, 2, 4, 0, 5)
+    taps = by_slice.reshape(pipeline.channels, pipeline.parts, 12, -1).swapaxes(1, 2)
+    return pipeline.arranged(taps.reshape(pipeline.channels, 12, -1))
 
 
 def _tile(problem: Winograd, target: Target) -> HaloTile | None:
-    columns = 32 if problem.layer.channels <= 32 else 64
-    return next(filter(None, (_pipeline(problem).fitted(target, columns, 2, halos) for halos in (3, 2))), None)
+    """As many teams as have registers for four points' sums."""
+    return _pipeline(problem).fitted(target, *(32, 3) if problem.layer.channels <= 32 else (64, 2))
 
 
 def _pipeline(problem: Winograd) -> Pipeline:
-    (image,), (y, x), height = problem.layer.inputs, problem.layer.window, problem.layer.extent[0]
+    layer = problem.layer
+    (image,), (y, x), height = layer.inputs, layer.window, layer.extent[0]
     window = Window(Slide(4, 2, 1, y.before, y.after + height % 2), x)
-    return Pipeline(image, window, problem.layer.channels, even_slices(image, 2), stage_taps=4)
+    return Pipeline(image, window, layer.channels, 1 + len(layer.table), even_slices(image, 2))
