@@ -32,7 +32,9 @@ inline void await_previous_kernel() {
 #define BNNRT_DEFINE_LOAD(Address, space, constraint)                                                          \
   template <int Bytes>                                                                                         \
   __forceinline__ void load_over(u32* to, Address from, u32 flags, u32 bit) {                                  \
-    if constexpr (Bytes == 2)                                                                                  \
+    if constexpr (Bytes == 1)                                                                                  \
+      BNNRT_LOAD(space ".u8", "%0", "%1", "%2", "%3", "+r"(to[0]) : constraint(from), "r"(flags), "r"(bit));   \
+    else if constexpr (Bytes == 2)                                                                             \
       BNNRT_LOAD(space ".u16", "%0", "%1", "%2", "%3", "+r"(to[0]) : constraint(from), "r"(flags), "r"(bit));  \
     else if constexpr (Bytes == 4)                                                                             \
       BNNRT_LOAD(space ".b32", "%0", "%1", "%2", "%3", "+r"(to[0]) : constraint(from), "r"(flags), "r"(bit));  \
@@ -80,6 +82,23 @@ inline void store_if(u32* to, u32 word, bool condition) {
 
 inline void store_shared(u32 to, uint4 words) { *static_cast<uint4*>(__cvta_shared_to_generic(to)) = words; }
 
+template <int Words>
+__forceinline__ void store_words(u32* to, const u32* words) {
+  if constexpr (Words == 4)
+    *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+  else if constexpr (Words == 2)
+    *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+  else
+    *to = words[0];
+}
+
+// A load and a store would need two more registers.
+inline void exchange_in_shared(u32 address, u32& low, u32& high) {
+  asm volatile("{ .reg .b64 both; mov.b64 both, {%0, %1}; atom.shared.exch.b64 both, [%2], both; mov.b64 {%0, %1}, both; }"
+               : "+r"(low), "+r"(high)
+               : "r"(address));
+}
+
 inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // sm_90a: a team gives up registers, or waits for those that another gave up, until each of its threads has `Count`.
@@ -116,9 +135,9 @@ inline void end_basic_block(int count) {
   asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, 0; @p trap; }" ::"r"(count));
 }
 
-// Lane t's value, in each quad. Unlike __shfl_sync, it goes if nothing uses its result.
-inline u32 pure_shuffle(u32 value, int t) {
-  asm("shfl.sync.idx.b32 %0, %0, %1, 0x1C1F, 0xFFFFFFFF;" : "+r"(value) : "r"(t));
+// Unlike __shfl_sync, it goes if nothing uses its result.
+inline u32 pure_shuffle(u32 value, int lane) {
+  asm("shfl.sync.idx.b32 %0, %0, %1, 0x1F, 0xFFFFFFFF;" : "+r"(value) : "r"(lane));
   return value;
 }
 
@@ -132,6 +151,12 @@ inline void load_matrices(u32 (&to)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row));
+}
+
+// All ones if the bit is set, and else zero.
+inline u32 spread_bit(u32 word, int bit) {
+  asm("bfe.s32 %0, %0, %1, 1;" : "+r"(word) : "r"(bit));
+  return word;
 }
 
 // The top bit of each 16-bit half of a and of b, spread over one byte each.

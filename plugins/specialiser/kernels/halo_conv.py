@@ -105,8 +105,9 @@ class Pipeline(NamedTuple):
 def applies(problem: Problem, target: Target) -> bool:
     """The filters' order and the sums' depend on this kernel, so it takes a layer at every batch or at none."""
     window = problem.window
-    suits = problem.math is Math.HALF and problem.input.channels >= 16 and 1 < window.taps <= _MOST_TAPS
-    return target.wgmma and suits and window.y.stride == window.x.stride == 1 and bool(_usual(problem, target))
+    halves = problem.math is Math.HALF and not problem.layer.reads_uint8 and problem.input.channels >= 16
+    overlapping = 1 < window.taps <= _MOST_TAPS and window.y.stride == window.x.stride == 1
+    return target.wgmma and halves and overlapping and bool(_usual(problem, target))
 
 
 def options(problem: Problem, target: Target) -> list[HaloTile]:

@@ -10,11 +10,13 @@ from bnnrt.plugins.specialiser.kernels import (
     Kernel,
     halo_conv,
     pointwise,
+    rolling_plans,
     split_conv,
     stem_conv,
     winograd,
     winograd_halo,
 )
+from bnnrt.plugins.specialiser.kernels.rolling_block import RollingLayout
 from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.product import Problem
@@ -36,7 +38,7 @@ def emit(schedule: Schedule, only: Group | None = None) -> tuple[Array, dict[Tar
         kernels = _kernels(schedule, group, target)
         layers = [buffers[call.results[0]][target] for call in group.calls]
         if group.family == "block":
-            words = group.rolling[target].constants(schedule.block(group.calls), target)
+            words = RollingLayout(schedule.block(group.calls), group.rolling[target], target).constants()
             layers[0] = layers[0]._replace(filters=constants.add(words))
         pointers = _pointers(schedule, group, layers)
         planned = [(kernel, pointers) for kernel in kernels]
@@ -65,7 +67,8 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
     elif layer.op.has_weights:
         problem = schedule.problem(call)
         as_read = stem_conv.paired(problem) if stem_conv.applies(problem) else problem
-        takers = [target for target in schedule.targets if halo_conv.applies(problem, target)]
+        tiles = (item for group in schedule.groups if group.calls[0] is call for item in group.tiles.items())
+        takers = [target for target, choices in tiles if isinstance(choices[0][1], halo_conv.HaloTile)]
         halos = {target: constants.add(halo_conv.arranged_filters(problem)) for target in takers}
         filters = constants.add(operands.arranged_filters(as_read)) if len(takers) < len(schedule.targets) else NULL
         table = NULL if problem.integer_sign else constants.add(operands.table(layer))
@@ -115,8 +118,8 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             return _in_turn([(start, tile.kernel(schedule.problem(call), target, layers[1])) for start, tile in stems])
         case "block":
             block, rolling = schedule.block(group.calls), group.rolling[target]
-            start = rolling.first_batch(block, target) if group.fallback else 1
-            return [replace(rolling.kernel(block, target), min_batch=start)]
+            start = rolling_plans.first_batch(block, rolling, target) if group.fallback else 1
+            return [replace(RollingLayout(block, rolling, target).kernel(), min_batch=start)]
         case "range":
             return [stem_conv.sample_range(call.layer.inputs[0])]
         case "chain":
