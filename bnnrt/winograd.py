@@ -12,16 +12,18 @@ import numpy as np
 
 from bnnrt.converters.recognise.winograd import Candidate, Decision, Direct, Picker, Rule
 from bnnrt.core.layers import Encoding, Form, Layer, Op, Port, Slide, Window
-from bnnrt.plugins.specialiser.kernels import winograd
+from bnnrt.plugins.specialiser.kernels import halo_conv, winograd, winograd_halo
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.problems.product import Problem
+from bnnrt.plugins.specialiser.problems.winograd import Winograd
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 TABLE = Path(__file__).with_name("winograd_times.json")  # scripts/benchmark_float.py writes it
 TOWER = "tower"  # F(4×4) between two others, where it has one transform of its own rather than two
 CUDNN, DIRECT = "cudnn", "direct"
 _NAMES = {CUDNN: "cuDNN", DIRECT: Op.DIRECT_CONV}
-SAME = Window(*[Slide(3, 1, 1, 1, 1)] * 2)  # of the table's layers
+_SAME = Window(*[Slide(3, 1, 1, 1, 1)] * 2)  # of the table's layers
+_MARGIN = 0.98  # of DirectConv's time, which a form must beat: it rounds more, and has one tile for every batch
 _SHALLOW = 32  # input channels, at which any kernel of DirectConv keeps its filters in shared memory
 
 Times = Mapping[str, float]  # microseconds for each form, TOWER, CUDNN and DIRECT
@@ -81,9 +83,10 @@ class Chooser:
         if rule is not Rule.AUTO:
             unfit = f"the filters of {rule} do not fit in shared memory"
             return Decision(best, figures if rule is Rule.ALWAYS else unfit)
-        if direct < min(own[best], theirs):
+        beats_direct = own[best] < _MARGIN * direct
+        if rival == CUDNN and direct < theirs and not beats_direct:
             return Direct(None, f"{_NAMES[DIRECT]}'s {direct:.0f} µs{against} and {best}'s {own[best]:.0f} {where}")
-        return Decision(best if own[best] < theirs else None, figures)
+        return Decision(best if beats_direct and own[best] < theirs else None, figures)
 
     def _nearest(self, candidate: Candidate) -> tuple[Times, str]:
         """The narrower side sets how much of the time is transforms, so channels count for more than pixels."""
@@ -97,16 +100,22 @@ class Chooser:
         times = {**row[self.precision], CUDNN: row[CUDNN][host_arithmetic(image, self.precision)]}
         # DirectConv multiplies a half-precision model as it is, in either precision.
         precision = Precision.FP16 if image.encoding is Encoding.FLOAT16 else self.precision
-        if times.pop(DIRECT, None) and self._runs_as_measured(candidate, row, precision):
+        # Two kernels for one op are far apart, so the time of one says nothing of the other.
+        if times.pop(DIRECT, None) and (
+            image.channels <= _SHALLOW or self._alike(_direct_kernel, candidate, row, precision)
+        ):
             times[DIRECT] = row[precision][DIRECT]
+        if not self._alike(_stages_f2, candidate, row, self.precision):
+            times[Form.F2] = math.inf
         return times, f"at {row['batch']} × {row['side']}×{row['side']} × {row['channels']}"
 
-    def _runs_as_measured(self, candidate: Candidate, row: Mapping[str, Any], precision: Precision) -> bool:
-        """DirectConv's kernels are far apart on a deep layer, so one's time says nothing of another's."""
-        measured = Port(Encoding.FLOAT32, row["channels"], row["side"], row["side"]), row["channels"], SAME
-        usual = _direct_kernel(*measured, precision, Target.parse(_table()["arch"]))
-        own = (_direct_kernel(*candidate[1:4], precision, target) for target in self.targets)
-        return candidate.image.channels <= _SHALLOW or all(kernel is usual for kernel in own)
+    def _alike(
+        self, kernel: Callable[..., object], candidate: Candidate, row: Mapping[str, Any], precision: Precision
+    ) -> bool:
+        """Whether every target runs the kernel that the row was measured on."""
+        image = Port(Encoding.FLOAT32, row["channels"], row["side"], row["side"])
+        measured = kernel(image, image.channels, _SAME, precision, Target.parse(_table()["arch"]))
+        return all(kernel(*candidate[1:4], precision, target) == measured for target in self.targets)
 
 
 def as_recorded(forms: Mapping[str, str], direct: Container[str] = ()) -> Picker:
@@ -124,6 +133,11 @@ def _direct_kernel(image: Port, channels: int, window: Window, precision: Precis
     weights = np.broadcast_to(np.float32(1), (channels, 3, 3, image.channels))
     layer = Layer(Op.DIRECT_CONV, (image,), channels, window, weights=weights)
     return type(tiles.choose(Problem(layer, precision), target)[0][1])
+
+
+def _stages_f2(image: Port, channels: int, window: Window, precision: Precision, target: Target) -> bool:
+    problem = Winograd(Layer(Op.WINOGRAD_CONV, (image,), channels, window, form=Form.F2), precision)
+    return image.channels >= halo_conv.SHALLOWEST and winograd_halo.applies(problem, target)
 
 
 @functools.cache

@@ -14,13 +14,7 @@ from bnnrt.plugins.specialiser.problems.product import Pooled, Problem
 from bnnrt.plugins.specialiser.program import Pointer, Space
 from bnnrt.plugins.specialiser.target import Precision, Target
 
-Tile = (
-    resident_conv.ResidentTile
-    | streamed_conv.StreamedTile
-    | split_conv.SplitTile
-    | stem_conv.StemTile
-    | HaloTile
-)
+Tile = resident_conv.ResidentTile | streamed_conv.StreamedTile | split_conv.SplitTile | stem_conv.StemTile | HaloTile
 Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in rising order
 # A product's tile says which of the *_conv kernels it is.
 Family = Literal[

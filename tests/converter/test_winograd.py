@@ -157,6 +157,14 @@ def test_one_direct_kernels_time_does_not_stand_for_another(monkeypatch, inputs,
     assert decisions(settled(source, precision, wgmma))["only"].op == op
 
 
+@pytest.mark.parametrize(("shape", "form"), [((24, 7, 7), "f2"), ((3, 7, 7), None), ((24, 4, 2000), None)])
+def test_nor_does_the_time_of_f2_on_a_halo(monkeypatch, shape, form):
+    measured(monkeypatch, 10, 20, 30)
+    net = Net(*shape)
+    source = net.model(float_3x3(net, net.x, shape[0], 24, name="only"))
+    assert decisions(settled(source, Precision.FP16))["only"].form == form
+
+
 def test_auto_leaves_a_gpu_that_was_not_measured(cli, tmp_path):
     net, y = before_a_binary_layer()
     bnnrt.convert(net.model(y), verify=False).save(tmp_path / "tower.onnx")

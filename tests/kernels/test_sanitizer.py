@@ -58,7 +58,7 @@ def blocks():
 def halos():
     for image, channels in ((Port(F16, 328, 5, 3), 136), (Port(F32, 24, 4, 9), 20), (planar(21, 6, 5, F16), 40)):
         layer = direct(image, channels, SAME, steps=EVERY_STEP, values=F16)
-        for _, tile in tiles.choose(Problem(layer, Precision.FP16), here()):
+        for tile in {tile for _, tile in tiles.choose(Problem(layer, Precision.FP16), here())}:
             yield layer, assemble_alone(layer, here(), Precision.FP16, tile)
         yield merged([winograd(Form.F2, image, channels)], Precision.FP16)
 

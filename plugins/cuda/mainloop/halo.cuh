@@ -28,7 +28,7 @@ class Halo {
 
   explicit Halo(u32 first_row) : origin_(corner(Rows<Layer>::site_of(first_row)) - Shape::behind) {}
 
-  // Whether fill() only starts copies, which await_copies() or Barrier::arrive_after_copies() must follow.
+  // Whether fill() only starts copies, which await_copies() or Barrier::expect_own_copies() must follow.
   static constexpr bool kCopied = kWholeEights<kPort> && kPort.half();
 
   template <int Threads>

@@ -10,8 +10,7 @@
 #include "mainloop/ring.cuh"
 #include "ptx/mma.cuh"
 
-BNNRT_CONCEPT(HaloTile, Its::columns, Its::teams, Its::stage_taps, Its::filter_slots, Its::halo_slots, Its::stagger,
-              Its::late);
+BNNRT_CONCEPT(HaloTile, Its::columns, Its::teams, Its::stage_taps, Its::filter_slots, Its::halo_slots, Its::stagger);
 
 // Slices take turns at adding to a row's `Points` sums.
 template <class Block, class Layer, class Shape, class Tile, int Points = 1>
@@ -42,10 +41,9 @@ class HaloPipeline {
   struct Part {
     u32 pixels(int line, int column, int slice) const { return reader.address(halo, line, column, slice); }
 
-    // `meanwhile` runs once the group has begun. Afterwards, the registers of the group before are free.
+    // `meanwhile` runs once the group is issued. Afterwards, the registers of the group before are free.
     template <int First, int Count, int Group, class Body>
     __forceinline__ void multiply(const u32 (&a)[Group][4], Body meanwhile) const {
-      if (!Tile::late) meanwhile();
 #pragma unroll
       for (int stage = ceil_div(First, kSlices); stage < ceil_div(First + Count, kSlices); ++stage)
         if (!kResident || turn < kParts) shared.filter_ring.filled(slot(stage)).wait(round(stage));
@@ -56,7 +54,7 @@ class HaloPipeline {
             .template multiply<true>(sums[slice % Points], a[slice - First], kTap * kPitch + slice % Shape::slices);
       });
       filters(0).commit();
-      if (Tile::late) meanwhile();
+      meanwhile();
       filters(0).template wait<1>();
       if constexpr (First > 0) release<First - Group, First>();
       if constexpr (First + Count == kStages * kSlices) {
@@ -150,10 +148,8 @@ class HaloPipeline {
     for (u32 turn = 1, tile; (tile = blockIdx.x + turn / kParts * gridDim.x) < tiles; ++turn) {
       auto& slot = shared.halos[shared.halo_ring.await_room(turn)];
       Pixels(tile * kRows).template fill<kFillers>(slot, arguments, turn % kParts, threadIdx.x % 128);
-      if constexpr (Pixels::kCopied)
-        shared.halo_ring.filled(turn).arrive_after_copies();
-      else
-        shared.halo_ring.filled(turn).arrive();
+      if constexpr (Pixels::kCopied) shared.halo_ring.filled(turn).expect_own_copies();
+      shared.halo_ring.filled(turn).arrive();
     }
     commit_copies(), await_copies<0>();
   }
@@ -172,6 +168,7 @@ class HaloPipeline {
 #pragma unroll 1
       for (int part = 0; part < kParts; ++part, ++turn) {
         Task::multiply(Part{sums, shared, reader, shared.halos[shared.halo_ring.await_data(turn)], turn, warp});
+        __syncwarp();
         if (threadIdx.x % 32 == 0) shared.halo_ring.emptied(turn).arrive();
       }
       Task::finish(arguments, shared.table[0], sums, first_row);

@@ -26,7 +26,8 @@ void await_copies() {
 template <int Bytes>
 __forceinline__ void copy_soon(void* to, const void* from) {
   if constexpr (__CUDA_ARCH__ >= 800) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes)
+                 : "memory");
   } else {
     u32 words[Bytes / 4];
     load<Bytes>(words, from), store_words<Bytes / 4>(static_cast<u32*>(to), words);
@@ -40,12 +41,14 @@ inline void await_copies_soon() {
 // To the same address in the shared memory of each block of a cluster.
 template <int Blocks, int Words>
 __forceinline__ void store_in_cluster(u32 address, const u32 (&words)[Words]) {
-#define BNNRT_STORE(space, to) \
-  if constexpr (Words == 4) \
-    asm volatile("st." space ".v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory"); \
-  else if constexpr (Words == 2) \
-    asm volatile("st." space ".v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(words[0]), "r"(words[1]) : "memory"); \
-  else \
+#define BNNRT_STORE(space, to)                                                                                         \
+  if constexpr (Words == 4)                                                                                            \
+    asm volatile("st." space ".v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), \
+                 "r"(words[3])                                                                                         \
+                 : "memory");                                                                                          \
+  else if constexpr (Words == 2)                                                                                       \
+    asm volatile("st." space ".v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(words[0]), "r"(words[1]) : "memory");            \
+  else                                                                                                                 \
     asm volatile("st." space ".b32 [%0], %1;" ::"r"(to), "r"(words[0]) : "memory")
   if constexpr (Blocks == 1) {
     BNNRT_STORE("shared", address);
@@ -74,10 +77,8 @@ class Barrier {
 
   void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
-  // Once this thread's own copies have landed.
-  void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
-  }
+  // The barrier will not complete before those that this thread has started have landed.
+  void expect_own_copies() { asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory"); }
 
   // At this barrier's namesake in a block of the cluster.
   void arrive_in(u32 block) {

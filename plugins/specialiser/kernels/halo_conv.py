@@ -22,11 +22,12 @@ _TILE_CYCLES, _STORE_CYCLES = 500, 3  # beside the products: for a tile, and for
 # Those that a layer of each width is compiled with.
 _USUAL = {
     32: [(32, 1), (32, 3), (32, 4)],
-    64: [(32, 1), (64, 2), (64, 3), (64, 4)],
-    128: [(32, 1), (128, 1), (64, 3), (128, 2), (128, 3)],
+    64: [(64, 1), (64, 2), (64, 3), (64, 4)],
+    128: [(64, 1), (128, 1), (64, 3), (128, 2), (128, 3)],
 }
 _WAVES = 4  # of the largest tiles, past which an idle part of the last matters little
 _SMALL_STAGE = 24 << 10
+SHALLOWEST = 16  # input channels: fewer leave most of each slice empty
 _MOST_TAPS = 49  # a part is unrolled
 
 
@@ -46,7 +47,6 @@ class HaloTile:
     filter_slots: int
     halo_slots: int
     stagger: int  # slices between the starts of two teams
-    late: bool = False
 
     def kernel(self, problem: Problem, target: Target) -> Kernel:
         return _pipeline(problem).kernel("HaloConv", product_layer(problem, target), self, target)
@@ -105,7 +105,7 @@ class Pipeline(NamedTuple):
 def applies(problem: Problem, target: Target) -> bool:
     """The filters' order and the sums' depend on this kernel, so it takes a layer at every batch or at none."""
     window = problem.window
-    halves = problem.math is Math.HALF and not problem.layer.reads_uint8 and problem.input.channels >= 16
+    halves = problem.math is Math.HALF and not problem.layer.reads_uint8 and problem.input.channels >= SHALLOWEST
     overlapping = 1 < window.taps <= _MOST_TAPS and window.y.stride == window.x.stride == 1
     return target.wgmma and halves and overlapping and bool(_usual(problem, target))
 
