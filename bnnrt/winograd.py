@@ -98,24 +98,20 @@ class Chooser:
 
         row = min(_table()["layers"], key=distance)
         times = {**row[self.precision], CUDNN: row[CUDNN][host_arithmetic(image, self.precision)]}
+
+        def as_measured(kernel: Callable[..., object], precision: Precision) -> bool:
+            """An op's kernels are far apart, so the time of one says nothing of another."""
+            square = Port(Encoding.FLOAT32, row["channels"], row["side"], row["side"])
+            measured = kernel(square, square.channels, _SAME, precision, Target.parse(_table()["arch"]))
+            return all(kernel(*candidate[1:4], precision, target) == measured for target in self.targets)
+
         # DirectConv multiplies a half-precision model as it is, in either precision.
-        precision = Precision.FP16 if image.encoding is Encoding.FLOAT16 else self.precision
-        # Two kernels for one op are far apart, so the time of one says nothing of the other.
-        if times.pop(DIRECT, None) and (
-            image.channels <= _SHALLOW or self._alike(_direct_kernel, candidate, row, precision)
-        ):
-            times[DIRECT] = row[precision][DIRECT]
-        if not self._alike(_stages_f2, candidate, row, self.precision):
+        direct = Precision.FP16 if image.encoding is Encoding.FLOAT16 else self.precision
+        if times.pop(DIRECT, None) and (image.channels <= _SHALLOW or as_measured(_direct_kernel, direct)):
+            times[DIRECT] = row[direct][DIRECT]
+        if not as_measured(_stages_f2, self.precision):
             times[Form.F2] = math.inf
         return times, f"at {row['batch']} × {row['side']}×{row['side']} × {row['channels']}"
-
-    def _alike(
-        self, kernel: Callable[..., object], candidate: Candidate, row: Mapping[str, Any], precision: Precision
-    ) -> bool:
-        """Whether every target runs the kernel that the row was measured on."""
-        image = Port(Encoding.FLOAT32, row["channels"], row["side"], row["side"])
-        measured = kernel(image, image.channels, _SAME, precision, Target.parse(_table()["arch"]))
-        return all(kernel(*candidate[1:4], precision, target) == measured for target in self.targets)
 
 
 def as_recorded(forms: Mapping[str, str], direct: Container[str] = ()) -> Picker:

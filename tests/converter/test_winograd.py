@@ -94,8 +94,8 @@ def test_a_layer_beside_another_is_priced_as_in_a_tower(monkeypatch):
         assert decisions(chosen)["first"].form == form
 
 
-def measured(monkeypatch, form, direct, cudnn, channels=24):
-    times = dict.fromkeys([*Form, winograd.TOWER], 90) | {"f2": form, winograd.DIRECT: direct}
+def measured(monkeypatch, form, direct, cudnn, channels=24, best="f2"):
+    times = dict.fromkeys([*Form, winograd.TOWER], 90) | {best: form, winograd.DIRECT: direct}
     row = {"batch": 8, "side": 7, "channels": channels, "exact": times, "fp16": times}
     row["cudnn"] = dict.fromkeys(("fp32", "tf32", "fp16"), cudnn)
     monkeypatch.setattr(winograd, "_table", lambda: {"arch": "sm_90", "layers": [row]})
@@ -151,7 +151,7 @@ def test_a_layer_that_its_neighbour_draws_in_is_not_priced_against_the_host():
     ],
 )
 def test_one_direct_kernels_time_does_not_stand_for_another(monkeypatch, inputs, precision, wgmma, op):
-    measured(monkeypatch, 20, 10, 30, channels=64)
+    measured(monkeypatch, 20, 10, 30, channels=64, best="f4")
     net = Net(inputs, 7, 7)
     source = net.model(float_3x3(net, net.x, inputs, 64, name="only"))
     assert decisions(settled(source, precision, wgmma))["only"].op == op
