@@ -1,8 +1,9 @@
 // A float convolution in half precision on sm_90, which reads each pixel once for all its taps.
 //
 // Mapping: see halo_pipeline.cuh. A row is an output pixel. `ldmatrix` gathers a few slices' rows from the halo while
-// those before them multiply, so none of a product's rows is padding. Bound: the tensor cores at 128 columns. At 64 or
-// fewer, shared memory, where a slice's rows then take as long to read as its filters.
+// those before them multiply, so none of a product's rows is padding.
+// Bound: the tensor cores at 128 columns. At 64 or fewer, shared memory, where a slice's rows then take as long to read
+// as its filters.
 #pragma once
 
 #include "epilogue/epilogue.cuh"

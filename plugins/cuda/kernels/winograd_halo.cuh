@@ -2,8 +2,8 @@
 //
 // Mapping: see halo_pipeline.cuh. A row is a Winograd tile, which is two output pixels, one above the other. K runs
 // over the filter's columns, then slices, then points. A warp transforms the fragments of four lines in its registers,
-// and keeps all four points' sums, so neither transform passes through memory. Bound: shared memory, since those sums
-// leave room for only 64 columns.
+// and keeps all four points' sums, so neither transform passes through memory.
+// Bound: latency, since those sums leave room for only two teams of 64 columns to hide each other's transforms.
 #pragma once
 
 #include "mainloop/halo_pipeline.cuh"

@@ -38,8 +38,8 @@ class WinogradProducts {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     const int tiles = ceil_div(arguments.batch * Layer::tiles, 64);
-    const int blocks = working_blocks(tiles);
-    if (blockIdx.x >= blocks) return;
+    const u32 blocks = working_blocks(tiles);
+    if (Stored::kHalf && blockIdx.x >= blocks) return;
     const int begin = i64(kPoints * tiles) * blockIdx.x / blocks,
               end = i64(kPoints * tiles) * (blockIdx.x + 1) / blocks;
     release_next_kernel();
@@ -59,8 +59,8 @@ class WinogradProducts {
 
  private:
   // Where rows are few, it pays to leave up to a fifth of the blocks idle, so that none changes its large filters.
-  static int working_blocks(int tiles) {
-    const int even = gridDim.x / kPoints * kPoints;
+  static u32 working_blocks(int tiles) {
+    const u32 even = gridDim.x / kPoints * kPoints;
     return Stored::kHalf && sizeof(Shared) > 64 << 10 && tiles <= 32 && 5 * even >= 4 * gridDim.x ? even : gridDim.x;
   }
 

@@ -104,7 +104,7 @@ class HaloPipeline {
     if (has_filters) {
       shared.filter_ring.initialise(1, kWarps);
       if (lane == 0) load_filters(arguments, shared, 0, 1);
-      shared.halo_ring.initialise(kFillers, kWarps);
+      shared.halo_ring.initialise(kFillers, 32 * kWarps);
       if (lane < 8) shared.zeros.chunks[lane] = {};
     } else {
       await_previous_kernel();
@@ -168,8 +168,7 @@ class HaloPipeline {
 #pragma unroll 1
       for (int part = 0; part < kParts; ++part, ++turn) {
         Task::multiply(Part{sums, shared, reader, shared.halos[shared.halo_ring.await_data(turn)], turn, warp});
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) shared.halo_ring.emptied(turn).arrive();
+        shared.halo_ring.emptied(turn).arrive();  // every lane, for its own reads
       }
       Task::finish(arguments, shared.table[0], sums, first_row);
     }
