@@ -30,38 +30,46 @@ class StreamPool {
 
  public:
   static __forceinline__ void run(char* tensor, const auto& stream, const Turn<Tile>& turn, const Strip<Tile>& strip) {
-    each_line(stream, turn, strip, false, [](float4* waiting, EightChannels& left, const EightChannels& right, int, int) BNNRT_INLINE {
-      combine(left, right);
-      for (int i = 0; i < 8; i += 4) waiting[i / 4 * kPlane] = {left[i], left[i + 1], left[i + 2], left[i + 3]};
-    });
+    each_line(stream, turn, strip, false,
+              [](float4* waiting, EightChannels& left, const EightChannels& right, int, int) BNNRT_INLINE {
+                combine(left, right);
+                for (int i = 0; i < 8; i += 4)
+                  waiting[i / 4 * kPlane] = {left[i], left[i + 1], left[i + 2], left[i + 3]};
+              });
     turn.meet();
-    each_line(stream, turn, strip, true, [&](const float4* waiting, const EightChannels& left, const EightChannels& right, int window, int channel) BNNRT_INLINE {
-      const float4 low = waiting[0], high = waiting[kPlane];
-      EightChannels pooled{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-      combine(pooled, left), combine(pooled, right);
-      if constexpr (Layer::pooled_by != Reduce::kMax)
-        for (float& value : pooled) value /= 4;
-      constexpr int kPerLine = kPooled.width, kPerImage = kPooled.height * kPerLine;
-      const Site site{window / kPerImage, window % kPerImage / kPerLine, window % kPerLine};
-      write_eight<Rows::addressed(kPooled)>(tensor, kPooled.channels_last ? Site{window, 0, 0} : site, channel, pooled, as_halves(pooled));
-    });
+    each_line(stream, turn, strip, true,
+              [&](const float4* waiting, const EightChannels& left, const EightChannels& right, int window, int channel)
+                  BNNRT_INLINE {
+                    const float4 low = waiting[0], high = waiting[kPlane];
+                    EightChannels pooled{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+                    combine(pooled, left), combine(pooled, right);
+                    if constexpr (Layer::pooled_by != Reduce::kMax)
+                      for (float& value : pooled) value /= 4;
+                    constexpr int kPerLine = kPooled.width, kPerImage = kPooled.height * kPerLine;
+                    const Site site{window / kPerImage, window % kPerImage / kPerLine, window % kPerLine};
+                    write_eight<Rows::addressed(kPooled)>(tensor, kPooled.channels_last ? Site{window, 0, 0} : site,
+                                                          channel, pooled, as_halves(pooled));
+                  });
   }
 
  private:
-  static __forceinline__ void each_line(const auto& stream, const Turn<Tile>& turn, const Strip<Tile>& strip, bool lower, auto body) {
+  static __forceinline__ void each_line(const auto& stream, const Turn<Tile>& turn, const Strip<Tile>& strip,
+                                        bool lower, auto body) {
 #pragma unroll
     for (int tile = 0; tile < Tile::tiles; ++tile) {
       const int row = strip.row + strip.pixel(2 * tile) / 2 * 2;
       const u32 line = u32(row) / Rows::kWidth, window = line / 2 * kPooled.width + u32(row) % Rows::kWidth / 2;
       if (line % 2 != lower || (lower ? !turn.segment.stores(row) : row < 0)) continue;
-      float4* waiting = reinterpret_cast<float4*>(turn.memory + Layer::pool_offset) + turn.share * Layer::groups * 2 * kPlane + window % Layer::pool_windows * 4 + threadIdx.x % 4;
+      float4* waiting = reinterpret_cast<float4*>(turn.memory + Layer::pool_offset) +
+                        turn.share * Layer::groups * 2 * kPlane + window % Layer::pool_windows * 4 + threadIdx.x % 4;
 #pragma unroll
       for (int group = 0; group < Layer::groups; ++group) {
         EightChannels pair[2];
         const auto* own = stream.at[group] + 2 * tile;
         const bool swapped = lower && Layer::pooled_by != Reduce::kMax && strip.pixel(0) % 2;  // where order matters
         for (int i = 0; i < 2; ++i) own[i].or_else(swapped, own[1 - i]).read(pair[i]);
-        body(waiting + group * 2 * kPlane, pair[0], pair[1], window, 32 * turn.word(group, Block::cluster) + threadIdx.x % 4 * 8);
+        body(waiting + group * 2 * kPlane, pair[0], pair[1], window,
+             32 * turn.word(group, Block::cluster) + threadIdx.x % 4 * 8);
       }
     }
   }

@@ -93,7 +93,8 @@ class StagedRows {
 #pragma unroll 4
     for (int first = 0; first < kCount; first += kThreads)
       if (const u32 piece = first + turn.thread; first + kThreads <= kCount || piece < kCount)
-        body(turn.memory + kCopy.place(piece / kPieces, piece % kPieces * kWords), piece / kPieces, piece % kPieces * kWords);
+        body(turn.memory + kCopy.place(piece / kPieces, piece % kPieces * kWords), piece / kPieces,
+             piece % kPieces * kWords);
   }
 };
 

@@ -94,9 +94,10 @@ __forceinline__ void store_words(u32* to, const u32* words) {
 
 // A load and a store would need two more registers.
 inline void exchange_in_shared(u32 address, u32& low, u32& high) {
-  asm volatile("{ .reg .b64 both; mov.b64 both, {%0, %1}; atom.shared.exch.b64 both, [%2], both; mov.b64 {%0, %1}, both; }"
-               : "+r"(low), "+r"(high)
-               : "r"(address));
+  asm volatile(
+      "{ .reg .b64 both; mov.b64 both, {%0, %1}; atom.shared.exch.b64 both, [%2], both; mov.b64 {%0, %1}, both; }"
+      : "+r"(low), "+r"(high)
+      : "r"(address));
 }
 
 inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
@@ -123,6 +124,12 @@ void pin(Element*& pointer) {
 template <int Threads>
 void sync_threads(int part) {
   asm volatile("bar.sync %0, %1;" ::"r"(part + 1), "n"(Threads) : "memory");
+}
+
+// Counts towards that barrier, without waiting at it.
+template <int Threads>
+void arrive_among(int part) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(part + 1), "n"(Threads) : "memory");
 }
 
 // Team `team` waits until the one before it has called pass_baton().

@@ -17,6 +17,7 @@ from bnnrt.plugins.specialiser.kernels import (
     winograd_halo,
 )
 from bnnrt.plugins.specialiser.kernels.rolling_block import RollingLayout
+from bnnrt.plugins.specialiser.kernels.swept_stem import SweptTile
 from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.problems import operands
 from bnnrt.plugins.specialiser.problems.product import Problem
@@ -114,12 +115,13 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
         case "product":
             return products(schedule.problem(call), target, group.tiles[target])
         case "pooled_stem":
-            stems = [(start, tile) for start, tile in group.tiles[target] if isinstance(tile, stem_conv.StemTile)]
+            stems = [
+                (start, tile) for start, tile in group.tiles[target] if isinstance(tile, stem_conv.StemTile | SweptTile)
+            ]
             return _in_turn([(start, tile.kernel(schedule.problem(call), target, layers[1])) for start, tile in stems])
         case "block":
-            block, rolling = schedule.block(group.calls), group.rolling[target]
-            start = rolling_plans.first_batch(block, rolling, target) if group.fallback else 1
-            return [replace(RollingLayout(block, rolling, target).kernel(), min_batch=start)]
+            layout = RollingLayout(schedule.block(group.calls), group.rolling[target], target)
+            return [replace(layout.kernel(), min_batch=rolling_plans.first_batch(layout) if group.fallback else 1)]
         case "range":
             return [stem_conv.sample_range(call.layer.inputs[0])]
         case "chain":

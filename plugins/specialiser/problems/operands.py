@@ -53,7 +53,7 @@ def float_parts(weights: Array, math: Math, count: int) -> list[Array]:
 def _lane_words(problem: Problem, part: Array) -> Array:
     """Elements [channel, row, column, depth] to the words that each lane of a quad multiplies: [channel, 4, word]."""
     channels, vector, (outer, run) = len(part), problem.vector, problem.axes
-    if not problem.layer.inputs[0].channels_last and (problem.lanes_along_x or problem.flat):
+    if (problem.lanes_along_x and vector == 1) or (problem.flat and not problem.layer.inputs[0].channels_last):
         part = part.transpose(0, 3, 1, 2)
     cells = part.reshape(channels, outer, -1)
     k = np.pad(cells, [(0, 0), (0, 0), (0, run * vector - cells.shape[2])]).reshape(channels, -1)
@@ -103,9 +103,14 @@ def table(layer: Layer) -> Array:
         dtype = np.float16 if step is Step.ROUND else dtype
         own = _just_below(own[:-2], dtype) if step is Step.SIGN else own.astype(dtype)
         own = np.pad(own, [(0, 0), (0, rows[0].shape[1] - layer.channels)], constant_values=np.nan)
-        eights = own.reshape(-1, 8).view(np.float32)
-        rows.append(np.pad(eights, [(0, 0), (0, 8 - eights.shape[1])]).reshape(own.shape))
+        rows.append(as_rows(own))
     return np.concatenate(rows)
+
+
+def as_rows(values: Array) -> Array:
+    """Of a float32 table. Halves take the first 16 bytes of each 32."""
+    eights = values.reshape(-1, 8).view(np.float32)
+    return np.pad(eights, [(0, 0), (0, 8 - eights.shape[1])]).reshape(values.shape)
 
 
 def _just_below(thresholds: Array, dtype: type[np.floating]) -> Array:
