@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from bnnrt.core.layers import Layer, Port, Reduce
 from bnnrt.plugins.specialiser.kernels import (
+    halo_conv,
     resident_conv,
     rolling_block,
     split_conv,
@@ -26,6 +27,7 @@ Tile = (
     | split_conv.SplitTile
     | stem_conv.StemTile
     | swept_stem.SweptTile
+    | halo_conv.HaloTile
 )
 Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in rising order
 # A product's tile says which of the *_conv kernels it is.

@@ -7,6 +7,13 @@
 inline void copy_16(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
+// Zeros, and no read, unless it is `present`.
+inline void copy_16_or_clear(u32 to, const void* from, bool present) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+               :
+               : "r"(to), "l"(from), "r"(+present)
+               : "memory");
+}
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // All but this thread's last `Pending` commits.
@@ -52,6 +59,9 @@ class Barrier {
   }
 
   void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  // The barrier will not complete before those that this thread has started have landed.
+  void expect_own_copies() { asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory"); }
 
   // At this barrier's namesake in a block of the cluster.
   void arrive_in(u32 block) {

@@ -80,6 +80,8 @@ inline void store_if(u32* to, u32 word, bool condition) {
                "r"(+condition));
 }
 
+inline void store_shared(u32 to, uint4 words) { *static_cast<uint4*>(__cvta_shared_to_generic(to)) = words; }
+
 template <int Words>
 __forceinline__ void store_words(u32* to, const u32* words) {
   if constexpr (Words == 4)

@@ -8,11 +8,13 @@ from bnnrt.plugins.specialiser.kernels import (
     MAX_INDEX,
     Buffers,
     Kernel,
+    halo_conv,
     pointwise,
     rolling_plans,
     split_conv,
     stem_conv,
     winograd,
+    winograd_halo,
 )
 from bnnrt.plugins.specialiser.kernels.rolling_block import RollingLayout
 from bnnrt.plugins.specialiser.kernels.swept_stem import SweptTile
@@ -56,13 +58,20 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
     unpooled = schedule.tensors.get(scratch(call, "unpooled"))
     masks = constants.add(operands.masks(layer)) if layer.bits else NULL
     filters, table, offsets = NULL, NULL, dict.fromkeys(schedule.targets, NULL)
+    halos: dict[Target, Pointer] = {}  # the filters of the targets that stage halos, in the order of those kernels
     if layer.form:
         transformed = Winograd(layer, schedule.precision)
-        filters, table = map(constants.add, (transformed.arranged_filters(), operands.table(transformed.rescaled)))
+        takers = [target for target in schedule.targets if winograd_halo.applies(transformed, target)]
+        halos = {target: constants.add(winograd_halo.arranged_filters(transformed)) for target in takers}
+        filters = constants.add(transformed.arranged_filters()) if len(takers) < len(schedule.targets) else NULL
+        table = constants.add(operands.table(transformed.rescaled))
     elif layer.op.has_weights:
         problem = schedule.problem(call)
         as_read = stem_conv.paired(problem) if stem_conv.applies(problem) else problem
-        filters = constants.add(operands.arranged_filters(as_read))
+        tiles = (item for group in schedule.groups if group.calls[0] is call for item in group.tiles.items())
+        takers = [target for target, choices in tiles if isinstance(choices[0][1], halo_conv.HaloTile)]
+        halos = {target: constants.add(halo_conv.arranged_filters(problem)) for target in takers}
+        filters = constants.add(operands.arranged_filters(as_read)) if len(takers) < len(schedule.targets) else NULL
         table = NULL if problem.integer_sign else constants.add(operands.table(layer))
         if layer.op.is_binary:
             offsets = {target: constants.add(operands.offsets(problem, problem.math_on(target))) for target in offsets}
@@ -77,7 +86,7 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
         shortcut=reads[-1] if layer.shortcut else NULL,
         inputs=tuple(reads[: len(layer.inputs)]),
     )
-    return {target: shared._replace(offsets=pointer) for target, pointer in offsets.items()}
+    return {own: shared._replace(filters=halos.get(own, filters), offsets=offsets[own]) for own in schedule.targets}
 
 
 def _pointers(schedule: Schedule, group: Group, layers: list[Buffers]) -> tuple[Pointer, ...]:
@@ -124,6 +133,8 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             return [pointwise.weightless(call.layer, sole)]
         case "pool_bits":
             return [pointwise.pool_bits(call.layer, tensors[scratch(call, "unpooled")].layout)]
+        case "winograd" if winograd_halo.applies(first, target):
+            return [winograd_halo.kernel(first, target)]
         case "winograd":
             return [winograd.fused(first, target)]
         case "multiply":
