@@ -16,7 +16,8 @@ from bnnrt.plugins.specialiser.kernels import (
     streamed_conv,
     swept_stem,
 )
-from bnnrt.plugins.specialiser.problems.block import Block, InRing, Member
+from bnnrt.plugins.specialiser.problems.block import Block, Member
+from bnnrt.plugins.specialiser.problems.in_block import InRing
 from bnnrt.plugins.specialiser.problems.product import Pooled, Problem
 from bnnrt.plugins.specialiser.program import Pointer, Space
 from bnnrt.plugins.specialiser.target import Precision, Target

@@ -11,8 +11,8 @@ import pytest
 
 from bnnrt.core.layers import Form, Port, Step
 from bnnrt.plugins.specialiser.assemble import assemble_alone
-from bnnrt.plugins.specialiser.kernels import rolling_plans
 from bnnrt.plugins.specialiser.kernels.narrow_pixels import taking_halves
+from bnnrt.plugins.specialiser.kernels.swept_stem import SweptTile
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
@@ -22,6 +22,7 @@ from support import ROOT
 from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row
 from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, U8, direct, operands_of, planar, square
 from support.runs import SPLIT_STEM, block_on_pixels, perceptron, pooled_pixels, pooled_stem, residual_block, winograd
+from support.schedules import take_any_plan
 
 
 def merged(layers, precision):
@@ -46,13 +47,19 @@ def stems():
         yield CASES[name], assemble_alone(CASES[name], here(), Precision.FP16)
     yield merged(pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1)), Precision.FP16)
     yield merged(SPLIT_STEM, Precision.EXACT)
+    with mock.patch.object(SweptTile, "first_batch", return_value=1):
+        for stored, precision in ((F16, Precision.FP16), (F32, Precision.EXACT)):
+            yield merged(
+                pooled_stem(planar(3, 12, 268), 40, square(7, 2, 3), square(3, 2, 1), stored=stored), precision
+            )
 
 
 def blocks():
-    for seed, stored, precision in ((0, F16, Precision.FP16), (1, F32, Precision.EXACT), (5, F16, Precision.FP16)):
-        calls = residual_block(seed, stored)
-        with mock.patch.object(rolling_plans, "first_batch", return_value=1):
-            yield calls[0].layer, assembled(calls, here(), precision).compiled()
+    """The last two take clusters, where the GPU has them."""
+    for seed, stored in ((0, F16), (1, F32), (18, F16), (26, F16)):
+        calls, precision = residual_block(seed, stored), Precision.FP16 if stored is F16 else Precision.EXACT
+        take_any_plan(pytest.MonkeyPatch(), seed)
+        yield calls[0].layer, assembled(calls, here(), precision).compiled()
 
 
 def halos():
@@ -68,8 +75,8 @@ def uint8_images():
         yield CASES[name], assemble_alone(CASES[name], here(), Precision.EXACT)
     yield merged(pooled_pixels(Port(U8, 3, 21, 20), 40, square(7, 2, 3)), Precision.FP16)
     calls = block_on_pixels(Port(U8, 3, 9, 13), F32)
-    with mock.patch.object(rolling_plans, "first_batch", return_value=1):
-        yield calls[0].layer, assembled(calls, here(), Precision.EXACT).compiled()
+    take_any_plan(pytest.MonkeyPatch())
+    yield calls[0].layer, assembled(calls, here(), Precision.EXACT).compiled()
     program, constants = assemble_alone(layer := CASES["uint8"], here(), Precision.EXACT)
     yield replace(layer, inputs=(layer.inputs[0]._replace(encoding=F16),)), (taking_halves(program, 0), constants)
 

@@ -9,7 +9,6 @@ from bnnrt.core.layers import UNIT_WINDOW, Port, Step
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.kernels.narrow_pixels import taking_halves
-from bnnrt.plugins.specialiser.kernels import rolling_plans
 from bnnrt.plugins.specialiser.passes.halves import compute_in_halves
 from bnnrt.plugins.specialiser.passes.pixels import centre_pixels
 from bnnrt.plugins.specialiser.target import Precision, Unit
@@ -17,7 +16,7 @@ from bnnrt.runtimes.native import run_program
 from support.gpu_harness import assembled, here, in_a_row, launcher, run_launcher
 from support.layer_cases import AFFINE, CASES, F16, F32, SAME, U8, assert_same, on_pixels, operands_of, planar, square
 from support.runs import block_on_pixels, pooled_pixels
-from support.schedules import after, computed
+from support.schedules import after, computed, take_any_plan
 
 pytestmark = pytest.mark.gpu
 
@@ -59,7 +58,7 @@ def test_a_stem_with_its_pool(image, channels, window, steps, precision, unit):
     ("image", "precision"), [(Port(U8, 3, 9, 13), Precision.EXACT), (Port(U8, 4, 8, 5), Precision.FP16)]
 )
 def test_the_first_layer_of_a_block(image, precision, unit, monkeypatch):
-    monkeypatch.setattr(rolling_plans, "first_batch", lambda *_: 1)
+    take_any_plan(monkeypatch)
     check(block_on_pixels(image, STORED[precision]), "block", unit, precision)
 
 

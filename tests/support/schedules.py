@@ -34,5 +34,5 @@ def computed(calls, samples=3):
 def take_any_plan(monkeypatch, seed=0):
     """Makes the longest blocks that fit, whatever they cost, in a seeded way and from the smallest batches."""
     monkeypatch.setattr(rolling_plans, "cycles", lambda layout: 1 + random.Random(f"{seed}{layout.rolling}").random())
-    monkeypatch.setattr(rolling_plans, "cycles_apart", lambda _: 100)
+    monkeypatch.setattr(rolling_plans, "cycles_apart", lambda *_: 100)
     monkeypatch.setattr(rolling_plans, "first_batch", lambda _: 1 + seed % 2)

@@ -6,13 +6,13 @@
 
 #include "epilogue/counts.cuh"
 #include "epilogue/stream.cuh"
-#include "mainloop/bit_ring.cuh"
+#include "mainloop/rolling_products.cuh"
 
 // `shortcut_from` is a layer's index, or -1 for global memory. `stores_*` are for readers outside the block.
-BNNRT_CONCEPT(RollingLayer, Its::index, Its::lag, Its::groups, Its::task_columns, Its::counting_columns, Its::slices,
-              Its::stage_slices, Its::half_sums, Its::prescaled, Its::input_ring, Its::bits_ring, Its::shortcut_from,
-              Its::shortcut_lag, Its::park_offset, Its::pool_offset, Its::pool_windows, Its::meets, Its::stores_values,
-              Its::stores_bits) and
+BNNRT_CONCEPT(RollingLayer, Its::index, Its::constants_offset, Its::lag, Its::groups, Its::task_columns,
+              Its::counting_columns, Its::slices, Its::stage_slices, Its::half_sums, Its::prescaled, Its::input_ring,
+              Its::bits_ring, Its::shortcut_from, Its::shortcut_lag, Its::park_offset, Its::pool_offset,
+              Its::pool_windows, Its::meets, Its::stores_values, Its::stores_bits) and
     ProductLayer<Its>;
 
 // One block's share, as `RollingLayout.constants` in plugins/specialiser/kernels/rolling_block.py lays it out.
@@ -32,6 +32,7 @@ struct alignas(128) RollingConstants {
 template <BlockShape Block, RollingTile Tile, RollingLayer Layer>
 class RollingTask {
   using A = Fragments<Layer>;
+  using Products = RollingProducts<Tile, Layer>;
   using Rows = BatchRows<Tile>;
   using Constants = RollingConstants<Tile, Layer>;
   static constexpr int kPixels = 2 * Tile::tiles, kPlanes = Layer::bits.planes(), kAtOnce = Layer::task_columns / 32;
@@ -49,17 +50,13 @@ class RollingTask {
   __forceinline__ void run(Values& values, auto meanwhile) const {
     constexpr Port kPort = Rows::addressed(kShortcut.port);
     Stream<kPort, Layer::groups, kPixels> fetched;
-    // Shared memory leaves the L1 cache little room for loads in flight, and those that wait for it hold up ldmatrix.
-    // So they are spread over the products, and held there: the assembler would move each down to its use.
-    const auto fetch = [&](int first, int end) BNNRT_INLINE {
+    const auto fetch = [&](int first_group) BNNRT_INLINE {
       if constexpr (kPlainShortcut<Layer>) {
 #pragma unroll
-        for (int i = first; i < end; ++i)
+        for (int i = first_group * kPixels; i < (first_group + kAtOnce) * kPixels; ++i)
           load_shortcut<Layer, 32 * Layer::groups * kOwners>(fetched.at[i / kPixels][i % kPixels], arguments_.shortcut,
                                                              {nearest_row(i % kPixels), 0, 0}, channel(i / kPixels));
-        if (first < end)
-          first % (kAtOnce * kPixels) ? end_basic_block_in_flight(turn_.segment.rows)
-                                      : end_basic_block(turn_.segment.rows);
+        end_basic_block(turn_.segment.rows);  // or each load moves down to its use, past the products
       }
     };
     compute(values, meanwhile, fetch, [&](int group, int pixel, EightChannels& added) BNNRT_INLINE {
@@ -86,7 +83,7 @@ class RollingTask {
       meanwhile();
     };
     compute(
-        values, exchange, [](int, int) {},
+        values, exchange, [](int) {},
         [&](int group, int pixel, EightChannels& added) BNNRT_INLINE {
           if (u32(group - kFirst) < kSpan) return earlier.at[(group - kFirst) % Groups][pixel].read(added);
           for (float& value : added) value = 0;
@@ -100,6 +97,7 @@ class RollingTask {
   int row(int pixel) const { return strip_.row + strip_.pixel(pixel); }
   int nearest_row(int pixel) const { return turn_.segment.nearest(row(pixel)); }
 
+  // In passes of Layer::task_columns. `fetch(group)` starts on the shortcut of the pass that begins with that group.
   __forceinline__ void compute(Values& values, auto meanwhile, auto fetch, auto shortcut) const {
     constexpr Edges kY = Tile::edges_y, kX = Tile::edges_x;
     const int own_class = kY.class_of(Layer::interior_y, strip_.edges) * Layer::interior_x.classes +
@@ -114,21 +112,12 @@ class RollingTask {
       const Product<Block::unit, Layer::math, kColumns, Constants::kChunks> product(constants_.filters +
                                                                                     first_column * Constants::kChunks);
       u32 sums[Tile::tiles][kColumns / 2];
-      constexpr int kLoads = kAtOnce * kPixels,
-                    kShares = Tile::spread < 2 || Layer::slices < 8 || !A::kBits ? 1 : Tile::spread;
-      const auto fetch_share = [&](int step, int steps) BNNRT_INLINE {
-        for (int share = 1; share < kShares; ++share)
-          if (step == steps * share / kShares - 1)
-            fetch(kFirst * kPixels + kLoads * share / kShares, kFirst * kPixels + kLoads * (share + 1) / kShares);
-      };
-      if (Tile::spread)
-        fetch(kFirst * kPixels, kFirst * kPixels + kLoads / kShares);
-      else if (pass == 0)
-        fetch(0, Layer::groups * kPixels);
+      fetch(kFirst);
       if constexpr (A::kBits)
-        multiply_ring<decltype(counts)::kNeedsOnes && pass == 0 && !kCounting>(product, sums, counts.ones, fetch_share);
+        Products::template from_ring<decltype(counts)::kNeedsOnes && pass == 0 && !kCounting>(
+            product, sums, counts.ones, turn_, strip_);
       else
-        multiply_image(product, sums);
+        Products::from_image(product, sums, arguments_.inputs[0], turn_, strip_);
       if constexpr (pass == 0) meanwhile();
       for (int i = 0; i < kPixels; ++i)
         counts.classes[i] = Constants::kClasses > 1 ? pure_shuffle(own_class, strip_.pixel(i)) : 0;
@@ -154,54 +143,6 @@ class RollingTask {
       });
     });
     if constexpr (Layer::bits.present()) store_bits(words);
-  }
-
-  template <bool CountsOnes>
-  __forceinline__ void multiply_ring(const auto& product, auto& sums, u32 (&ones)[Tile::tiles][4],
-                                     auto after_step) const {
-    static_assert(RingGather<Tile, Layer>::kSlices == Layer::slices);
-    RingGather<Tile, Layer> gathers[Tile::tiles];
-    for (int tile = 0; tile < Tile::tiles; ++tile) gathers[tile] = {turn_, strip_, tile};
-    constexpr int kSteps = ceil_div(Layer::slices, Layer::stage_slices) * Tile::tiles;
-    unrolled<kSteps>([&](auto step) BNNRT_INLINE {
-      constexpr int kTile = step % Tile::tiles, kFirst = step / Tile::tiles * Layer::stage_slices;
-      constexpr int kCount = least(Layer::stage_slices, Layer::slices - kFirst);
-      u32 a[kCount][A::kParts][4];
-      unrolled<kCount>([&](auto slice) BNNRT_INLINE {
-        gathers[kTile].template fetch<kFirst + slice>(a[slice][0]);
-        if constexpr (CountsOnes) mma_sync<Unit::kWarp, Math::kBits>(ones[kTile], a[slice][0], ~0u, ~0u);
-        if constexpr (A::kGrouped)
-          for (int i = 0; i < 4; ++i) a[slice][1][i] = ~a[slice][0][i];
-      });
-      A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
-      after_step(step, kSteps);
-      if constexpr (step + 1 < kSteps) product.template wait<1>();
-    });
-  }
-
-  // A float layer reads global memory, a stage ahead of its products.
-  __forceinline__ void multiply_image(const auto& product, auto& sums) const {
-    constexpr int kLoads = Operand<Layer>::loads(Layer::stage_slices),
-                  kStages = ceil_div(Layer::slices, Layer::stage_slices);
-    static_assert(Operand<Layer>::kSlices == Layer::slices);
-    u32 loaded[Tile::tiles][2][kLoads * Gather<Layer>::kLoadRegisters];
-    const auto fetch = [&](auto tile, auto stage) BNNRT_INLINE {
-      const Site sites[] = {Rows::site_of(nearest_row(2 * tile)), Rows::site_of(nearest_row(2 * tile + 1))};
-      const char* images[2];
-      for (int i = 0; i < 2; ++i) images[i] = arguments_.inputs[0] + sites[i].image * Layer::input.bytes();
-      Gather<Layer>(sites).template fetch<stage * kLoads, kLoads, true>(loaded[tile], images);
-    };
-    unrolled<Tile::tiles>([&](auto tile) BNNRT_INLINE { fetch(tile, Index<0>{}); });
-    unrolled<kStages * Tile::tiles>([&](auto step) BNNRT_INLINE {
-      constexpr int kTile = step % Tile::tiles, kStage = step / Tile::tiles, kFirst = kStage * Layer::stage_slices;
-      u32 a[least(Layer::stage_slices, Layer::slices - kFirst)][A::kParts][4];
-      int unused[2];
-#pragma unroll
-      for (int slice = 0; slice < sizeof a / sizeof a[0]; ++slice) A::split(a[slice], loaded[kTile], slice, unused);
-      if constexpr (kStage + 1 < kStages) fetch(Index<kTile>{}, Index<kStage + 1>{});
-      A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
-      product.template wait<0>();
-    });
   }
 
   template <int Group>
@@ -231,19 +172,25 @@ class RollingTask {
   __forceinline__ void store_bits(const u32 (&words)[kPlanes][Layer::groups]) const {
     constexpr Ring kRing = Layer::bits_ring;
     constexpr int kWords = Layer::bits.words(), kTogether = gcd(Tile::unit, kWords);
-    const RingWriter<Tile, kRing, kRing.present() ? Block::cluster : 1> ring(turn_, strip_, written_);
-    if (threadIdx.x % 4 >= kPixels) return;
+    const RingWriter<Tile, kRing, Block::cluster> ring(turn_, strip_, written_);
     const int pixel = strip_.pixel(threadIdx.x % 4), own = strip_.row + pixel;
 #pragma unroll
     for (int i = 0; i < kPlanes * Layer::groups; i += kTogether) {
       const int plane = i / Layer::groups, group = i % Layer::groups, word = turn_.word(group, Block::cluster);
-      if (Layer::groups * kOwners > kWords && word >= kWords) continue;
+      if (threadIdx.x % 4 >= kPixels || (Layer::groups * kOwners > kWords && word >= kWords)) continue;
       if constexpr (kRing.present()) ring.template write<kTogether>(pixel, plane * kWords + word, words[plane] + group);
       if constexpr (Layer::stores_bits)
         if (turn_.segment.stores(own))
           store_words<kTogether>(arguments_.bits + i64(own) * Layer::bits.depth() + plane * kWords + word,
                                  words[plane] + group);
     }
+    if constexpr (kRing.present() && Block::cluster > 1) ring.expect_the_rest(kPlanes * words_of_others(kWords));
+  }
+
+  // Of a pixel's words, those that the cluster's other blocks own.
+  static __forceinline__ int words_of_others(int words) {
+    constexpr int kRun = Tile::unit * Tile::across, kRound = kRun * Block::cluster;
+    return words - words / kRound * kRun - max(0, min(words % kRound - int(blockIdx.y) * kRun, kRun));
   }
 
   static __forceinline__ u32 transposed_bytes(u32 word) {

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "epilogue/epilogue.cuh"
+#include "epilogue/swept_epilogue.cuh"
 #include "kernels/pointwise.cuh"
 #include "mainloop/stem_lines.cuh"
 
@@ -17,16 +18,15 @@ template <BlockShape Block, ProductLayer Layer, PointwiseLayer Pool, SweptTile T
 class SweptStem {
   using Ring = StemRing<Layer, Tile>;
   using Product = Wgmma<Math::kHalf, 8 * Tile::pairs>;
+  using Finisher = SweptEpilogue<Layer, Pool, Tile>;
   using Filters = u32[Ring::kSlices][Tile::filter_parts][4];
-  static constexpr int kCrews = 2, kFours = ceil_div(Tile::pairs, 4);
+  static constexpr int kCrews = 2;
   static_assert(Block::unit == Unit::kWarpgroup && Block::threads == 256 * kCrews);
-  static_assert(!Layer::bits.present() && !Layer::shortcut.port.present() && !Pool::shortcut.port.present());
 
-  // To the steps, a lane's two channels in four pixels are eight channels. So each pair of columns is repeated.
   struct Shared {
     Ring rings[kCrews];
     uint4 zeros[Ring::kRowChunks];
-    float table[most(1, kTableRows<Layer>)][256], pool_table[most(1, kTableRows<Pool>)][256];
+    Finisher finisher;
   };
   static_assert(sizeof(Shared) <= Block::shared_bytes);
 
@@ -36,8 +36,7 @@ class SweptStem {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int team = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0), crew = team % kCrews;
     release_next_kernel();
-    repeat_columns<Layer>(shared.table, arguments.layers[0].table);
-    repeat_columns<Pool>(shared.pool_table, arguments.layers[1].table);
+    shared.finisher.copy_tables(arguments);
     if (threadIdx.x < Ring::kRowChunks) shared.zeros[threadIdx.x] = {};
     publish_to_engines();
     __syncthreads();
@@ -58,12 +57,6 @@ class SweptStem {
   }
 
  private:
-  template <class Own>
-  static __forceinline__ void repeat_columns(auto& to, const float* table) {
-    for (int i = threadIdx.x; i < 256 * kTableRows<Own>; i += Block::threads)
-      to[i / 256][i % 256] = table[i / 256 * Own::columns + 64 * blockIdx.y + i % 256 / 8 * 2 + i % 2];
-  }
-
   static __forceinline__ SampleScale scale_of(const Buffers<1>& stem, int image) {
     if constexpr (Tile::parts > 1)
       return {stem.transformed, image};
@@ -130,10 +123,10 @@ class SweptStem {
       for (float& own : best) own = __uint_as_float(0xFF800000);
 #pragma unroll 1
     for (const int end = site.y + count; site.y < end; ++site.y) {
-      EightChannels v[kFours] = {};
+      typename Finisher::Values v = {};
       take_line([&](int i, float own) BNNRT_INLINE { best[i] = larger(best[i], own); });
       take_line([&](int i, float own) BNNRT_INLINE { v[i / 8][i % 8] = larger(best[i], own), best[i] = own; });
-      finish(arguments.layers[1], shared, v, site, unit);
+      shared.finisher.finish(arguments.layers[1], v, site, unit);
     }
     sync_threads<256>(crew);
   }
@@ -164,63 +157,5 @@ class SweptStem {
       with_window(i,
                   larger(larger(sum(pair, half, 0), sum(pair, half, 1)), pair ? sum(pair - 1, half, 1) : before[half]));
     }
-  }
-
-  static __forceinline__ void finish(const Buffers<1>& pool, const Shared& shared, EightChannels (&v)[kFours],
-                                     Site first, float unit) {
-    const int quad = threadIdx.x % 128 / 4, channel = 64 * blockIdx.y + 2 * quad;
-    const int x = first.x + threadIdx.x % 4 * Tile::pairs;
-    const auto live = [&](int pixel) {
-      constexpr bool kFull = Tile::strips == 1 && Pool::width == 4 * Tile::pairs;
-      return pixel < Tile::pairs && (kFull || (x + pixel < Pool::width && (x + pixel > first.x || first.x == 0)));
-    };
-    const auto no_shortcut = [](int, EightChannels&) { return uint4{}; };
-    u32 no_signs[1], signs[Pool::bits.planes()] = {};
-    uint4 halves[kFours];
-    if constexpr (Tile::parts > 1)
-      for (int i = 0; i < 8 * kFours; ++i) v[i / 8][i % 8] *= unit;
-    apply_steps<Layer, 256>(v, halves, no_signs, shared.table[0] + 8 * quad, no_shortcut);
-    if constexpr (Layer::values.half())
-      for (int i = 0; i < kFours; ++i) widen(v[i], halves[i]);
-    const uint4(&rounded)[kFours] = halves;
-    uint4 stepped[kFours];
-    apply_steps<Pool, 256>(v, stepped, signs, shared.pool_table[0] + 8 * quad, no_shortcut);
-    if constexpr (Pool::values.present()) {
-      constexpr bool kUnchanged = Layer::values.half() && kStepCount<Pool> == Pool::bits.present();
-      char* to = pool.values + offset_of<Pool::values>({first.image, first.y, x}, channel);
-#pragma unroll
-      for (int pixel = 0; pixel < Tile::pairs; ++pixel, to += Pool::values.offset(0, 1, 0)) {
-        if (!live(pixel) || (Pool::channels % 64 && channel >= Pool::channels)) continue;
-        if constexpr (Pool::values.half())
-          *reinterpret_cast<u32*>(to) = (&(kUnchanged ? rounded : stepped)[pixel / 4].x)[pixel % 4];
-        else
-          *reinterpret_cast<float2*>(to) = {v[pixel / 4][pixel % 4 * 2], v[pixel / 4][pixel % 4 * 2 + 1]};
-      }
-    }
-    if constexpr (Pool::bits.present()) {
-      const int sixteen = channel / 16, pixel = quad % 8;
-      const u32 below = reinterpret_cast<const u16*>(pool.masks)[sixteen];
-      u16* to =
-          reinterpret_cast<u16*>(pool.bits) + offset_of<Pool::bits>({first.image, first.y, x + pixel}, 0) / 2 + sixteen;
-#pragma unroll
-      for (int plane = 0; plane < Pool::bits.planes(); ++plane) {
-        const u32 both = transposed_pairs(signs[plane]);
-        for (int i = 0; i < 2; ++i)
-          if (live(pixel + 8 * i) && sixteen < 2 * Pool::bits.words())
-            to[2 * (8 * i * Pool::bits.depth() + plane * Pool::bits.words())] = both >> 16 * i ^ below;
-      }
-    }
-  }
-
-  // A quad's place in its warp trades with a pair of bits' place in each half of the word.
-  static __forceinline__ u32 transposed_pairs(u32 word) {
-#pragma unroll
-    for (int distance = 1; distance < 8; distance *= 2) {
-      const u32 lower = distance == 1 ? 0x33333333 : distance == 2 ? 0x0F0F0F0F : 0x00FF00FF;
-      const u32 other = __shfl_xor_sync(kWholeWarp, word, 4 * distance);
-      word = threadIdx.x & 4 * distance ? select_bits(lower, other >> 2 * distance, word)
-                                        : select_bits(lower, word, other << 2 * distance);
-    }
-    return word;
   }
 };

@@ -35,20 +35,22 @@ __forceinline__ void fill_with_padding(char* crew, int thread, int threads) {
     reinterpret_cast<uint4*>(crew + kCopy.offset)[i] = {kWord, kWord, kWord, kWord};
 }
 
-// Writes a strip's rows to a ring, in every block of the cluster. There, the barrier counts their bytes.
+// Writes a strip's rows to a ring, in every block of the cluster. The others' barriers count their bytes.
 template <RollingTile Tile, Ring kRing, int Cluster>
 class RingWriter {
   static constexpr int kRows = kRing.rows, kBefore = kRing.before, kAfter = kRing.after;
 
  public:
   __forceinline__ RingWriter(const Turn<Tile>& turn, const Strip<Tile>& strip, Barrier& written)
-      : crew_(turn.memory), written_(written), first_(turn.place_in(most(1, kRows), strip.row)) {
-    if constexpr (Cluster > 1) {
-      const auto within_strip = [&](int rows) { return max(0, min(rows, strip.kRows)); };
-      const int rows =
-          strip.kRows + within_strip(kAfter - first_) + within_strip(first_ + strip.kRows - kRows + kBefore);
-      if (threadIdx.x % 32 == 0) written.arrive_expecting(turn.share ? 0 : rows * (4 * kRing.depth << kRing.doubled));
-    }
+      : turn_(turn), written_(written), first_(turn.place_in(most(1, kRows), strip.row)) {}
+
+  // By each warp, after its writes. The first of those with these rows expects so many words of each from elsewhere.
+  __forceinline__ void expect_the_rest(int words) const {
+    constexpr int kStrip = Strip<Tile>::kRows;
+    const auto within_strip = [](int rows) { return max(0, min(rows, kStrip)); };
+    const int rows = kStrip + within_strip(kAfter - first_) + within_strip(first_ + kStrip - kRows + kBefore);
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) written_.arrive_expecting(turn_.share ? 0 : rows * (4 * words << kRing.doubled));
   }
 
   // Some adjacent words of one row.
@@ -60,7 +62,7 @@ class RingWriter {
     for (int part = 0; part <= kCopy.doubled; ++part) {
       u32 own[Words];
       for (int i = 0; i < Words; ++i) own[i] = part ? ~bits[i] : bits[i];
-      char* to = crew_ + kCopy.place(kBefore + place, part * kCopy.depth + word);
+      char* to = turn_.memory + kCopy.place(kBefore + place, part * kCopy.depth + word);
       store<Words>(to, own);
       if (kBefore + kAfter > 0 && repeat) store<Words>(to + 16 * repeat, own);
     }
@@ -69,13 +71,12 @@ class RingWriter {
  private:
   template <int Words>
   __forceinline__ void store(char* to, const u32* words) const {
-    if constexpr (Cluster == 1)
-      store_words<Words>(reinterpret_cast<u32*>(to), words);
-    else
-      for (int block = 0; block < Cluster; ++block) written_.send<Words>(block, to, words);
+    store_words<Words>(reinterpret_cast<u32*>(to), words);
+    if constexpr (Cluster > 1)
+      for (int other = 1; other < Cluster; ++other) written_.send<Words>(blockIdx.y ^ other, to, words);
   }
 
-  char* crew_;
+  const Turn<Tile>& turn_;
   Barrier& written_;
   int first_;
 };

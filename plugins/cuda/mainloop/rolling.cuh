@@ -8,8 +8,8 @@
 
 #include "mainloop/rows.cuh"
 
-BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::spread, Its::unit, Its::band,
-              Its::edges_y, Its::edges_x, Its::lag, Its::lead, Its::crew_bytes);
+BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::unit, Its::band, Its::edges_y,
+              Its::edges_x, Its::lag, Its::lead, Its::crew_bytes);
 
 // A pixel's flags along one axis, from bit `shift`: whether it is within 1, 2... `before` pixels of the start, and then
 // whether it is within 1, 2... `after` of the end.
@@ -121,14 +121,13 @@ class Strip {
 // What a warp knows of the turn that it is in.
 template <RollingTile Tile>
 struct Turn {
-  char* memory;  // the crew's
-  Segment<Tile> segment;
-  int band;  // the first row of the first layer's
-  int crew;
-  int share;   // which of the teams that have the same rows
-  u32 home;    // see Strip
-  u32 thread;  // in the crew
-  int number;
+  // The crews' memory begins at `first`.
+  __forceinline__ Turn(char* first, int batch, int warp)
+      : crew(Tile::crews > 1 ? warp / 4 / Tile::teams : 0),
+        share(warp / 4 % Tile::across),
+        home((warp / 4 % Tile::teams / Tile::across * 4 + warp % 4) * Strip<Tile>::kRows),
+        memory(first + crew * Tile::crew_bytes),
+        segment(batch, crew * gridDim.x + blockIdx.x, Tile::crews * gridDim.x) {}
 
   void meet() const { sync_threads<128 * Tile::teams>(crew); }
 
@@ -139,4 +138,13 @@ struct Turn {
     const int owner = (cluster > 1 ? blockIdx.y * Tile::across : 0) + share;
     return (group / Tile::unit * cluster * Tile::across + owner) * Tile::unit + group % Tile::unit;
   }
+
+  int crew;
+  int share;  // which of the teams that have the same rows
+  u32 home;   // its strip's place in the first layer's band
+  u32 thread = threadIdx.x % (128 * Tile::teams);
+  char* memory;  // the crew's
+  Segment<Tile> segment;
+  int number = 0;
+  int band = segment.first;  // the first row of the first layer's
 };

@@ -142,11 +142,6 @@ inline void end_basic_block(int count) {
   asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, 0; @p trap; }" ::"r"(count));
 }
 
-// The same among products in flight, which the assembler would wait for before any way out of the kernel.
-inline void end_basic_block_in_flight(int count) {
-  asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, 0; again: @p nanosleep.u32 0; @p bra.uni again; }" ::"r"(count));
-}
-
 // Unlike __shfl_sync, it goes if nothing uses its result.
 inline u32 pure_shuffle(u32 value, int lane) {
   asm("shfl.sync.idx.b32 %0, %0, %1, 0x1F, 0xFFFFFFFF;" : "+r"(value) : "r"(lane));

@@ -1,18 +1,19 @@
 """plugins/cuda/kernels/rolling_block.cuh: how a block's teams share its work, and what lies where in shared memory."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.core.layers import Array, Encoding, Step, ceil_div, round_up
+from bnnrt.core.layers import Array, ceil_div, round_up
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, ProductLayer, product_layer, specialised
 from bnnrt.plugins.specialiser.problems import operands
-from bnnrt.plugins.specialiser.problems.block import Block, Edges, InRing
-from bnnrt.plugins.specialiser.problems.product import Math, Problem, even_stage, whole_loads
-from bnnrt.plugins.specialiser.target import Target, Unit
+from bnnrt.plugins.specialiser.problems.block import Block, Edges
+from bnnrt.plugins.specialiser.problems.in_block import InBlock
+from bnnrt.plugins.specialiser.problems.product import Math, even_stage, whole_loads
+from bnnrt.plugins.specialiser.target import Target
 
 _LEAST_ROWS = 64  # of a crew
 _SPARE_REGISTERS = 24  # for addresses, and a row of the table
@@ -26,7 +27,6 @@ class Rolling(NamedTuple):
     across: int  # teams that share a row's channels
     tiles: int  # of a team
     cluster: int = 1  # blocks that share a row's channels
-    spread: int = 1
 
     @property
     def threads(self) -> int:
@@ -60,6 +60,7 @@ class Ring(NamedTuple):
 @dataclass(frozen=True)
 class RollingLayer(ProductLayer):
     index: int
+    constants_offset: int
     lag: int
     groups: int  # words of channels that a team owns
     task_columns: int  # of those, in one product
@@ -86,7 +87,6 @@ class RollingTile:
     teams: int
     across: int
     tiles: int
-    spread: int
     unit: int  # adjacent words that go to one team
     band: int
     edges_y: Edges
@@ -112,6 +112,10 @@ class RollingLayout:
     target: Target
 
     @cached_property
+    def layers(self) -> list[InBlock]:
+        return [InBlock(own.problem, self.target) for own in self.block.members]
+
+    @cached_property
     def lags(self) -> list[int]:
         return self.block.lags(16 * self.rolling.tiles)
 
@@ -121,10 +125,10 @@ class RollingLayout:
 
     @cached_property
     def shared_bytes(self) -> int:
-        overrun = max(self._counting_columns(index) * self.product(index).column_bytes for index in self._indices)
-        return sum(map(self._constant_bytes, self._indices)) + max(
-            self.rolling.crews * (self._places[-1].end + 8 * len(self.groups)) + 8, overrun
-        )
+        """wgmma may read eight columns past the last filters."""
+        crews = self.rolling.crews * (self._places[-1].end + 8 * len(self.layers)) + 8
+        overrun = max(own.counting_columns * own.product.column_bytes for own in self.layers)
+        return sum(map(self._constant_bytes, self._indices)) + max(crews, overrun)
 
     @property
     def fits(self) -> bool:
@@ -132,22 +136,24 @@ class RollingLayout:
         for index, (problem, _, source, *_) in enumerate(self.block.members):
             if source is not None and (shortcut := problem.layer.shortcut):
                 sizes = shortcut.first, shortcut.span, shortcut.port.channels
-                dealt_alike = all(size % (32 * self._unit * self.rolling.owners) == 0 for size in sizes)
+                dealt_alike = all(size % (32 * self.unit * self.rolling.owners) == 0 for size in sizes)
                 if not dealt_alike and sizes != (0, problem.layer.channels, problem.layer.channels):
                     return False
                 if self.lags[index] - self.lags[source] > self.rolling.band:
                     return False
         return all(map(self.task_columns, self._indices)) and self.shared_bytes <= self.target.shared_bytes
 
-    def product(self, index: int) -> Problem:
-        """What the tensor cores compute. sm_75 counts the bits that differ, which needs no term for the row."""
-        problem = self.block.members[index].problem
-        doubled = isinstance(problem, InRing) and self.target.unit is not Unit.TURING and problem.doubled
-        return doubled or problem
+    @property
+    def unit(self) -> int:
+        return math.gcd(4, *self.groups)
+
+    def stream_registers(self, index: int) -> int:
+        values = self.block.layer(index).values
+        return 4 * self.rolling.tiles * self.groups[index] * values.encoding.dtype.itemsize if values else 0
 
     def task_columns(self, index: int) -> int:
         """The most whose sums fit in the registers, if any do."""
-        room = self._free_registers(index) - 8 * self.product(index).parts
+        room = self._free_registers(index) - 8 * self.layers[index].product.parts
         fitting = (own for own in (128, 64, 32) if self.rolling.tiles * own // 2 <= min(room, 128))
         return next((own for own in fitting if 32 * self.groups[index] % own == 0), 0)
 
@@ -155,15 +161,9 @@ class RollingLayout:
         """Beside a member's streams and sums, for its left operand."""
         return self._free_registers(index) - self.rolling.tiles * self.task_columns(index) // 2 - 16
 
-    def table_loads(self, index: int) -> int:
-        """Of 16 bytes, for a lane's eight channels. Its pixels' offsets differ in one place or so."""
-        problem = self.block.members[index].problem
-        loads, each = 0, 2
-        for step, rows in () if problem.integer_sign else problem.layer.epilogue():
-            each = 1 if step is Step.ROUND else each
-            loads += each * (len(rows) - 2 * (step is Step.SIGN))
-        classes = self._classes(index)
-        return loads + min(classes, 2) * (1 if self._has_half_sums(index) else 2)
+    def bits_ring(self, index: int) -> Ring:
+        reader = self.block.reader_of(index)
+        return Ring() if reader is None else self._places[reader].ring
 
     def constants(self) -> Array:
         """Words that are copied to shared memory as they are, for each block of the cluster."""
@@ -172,70 +172,56 @@ class RollingLayout:
     def kernel(self) -> Kernel:
         block, rolling = self.block, self.rolling
         sizes = self.lags[-1], block.lead, self._places[-1].end
-        tile = RollingTile(*rolling[:4], rolling.spread, self._unit, rolling.band, *block.edges, *sizes)
+        tile = RollingTile(*rolling[:4], self.unit, rolling.band, *block.edges, *sizes)
         layers = {f"Layer{index}": self._layer(index) for index in self._indices}
         shape = BlockShape(rolling.threads, self.target.unit, self.shared_bytes, cluster=rolling.cluster)
-        grid = Grid(block.pixels, _LEAST_ROWS * rolling.crews, rolling.cluster, persistent=True)
+        # The items limit the batch, and the kernel counts its inputs' rows as well as its own.
+        each = ceil_div(max(block.layer(index).inputs[0].pixels for index in self._indices), block.pixels)
+        grid = Grid(each * block.pixels, each * _LEAST_ROWS * rolling.crews, rolling.cluster, persistent=True)
         return specialised("RollingBlock", shape, grid, f"FusedArguments<{len(layers)}>", Tile=tile, **layers)
 
     @property
     def _indices(self) -> range:
         return range(len(self.block.members))
 
-    @property
-    def _unit(self) -> int:
-        return math.gcd(4, *self.groups)
-
-    def _counting_columns(self, index: int) -> int:
-        """`mma.sync` takes its ones from a register. It also counts for a shallow layer, in fewer registers."""
-        problem = self.block.members[index].problem
-        return 8 * (self.target.wgmma and problem.slices > 2 and problem.plain_bits and self.product(index) is problem)
-
-    def _stream_registers(self, index: int) -> int:
-        values = self.block.layer(index).values
-        return 4 * self.rolling.tiles * self.groups[index] * values.encoding.dtype.itemsize if values else 0
-
     def _free_registers(self, index: int) -> int:
         """Beside the streams that a member reads or passes by. Its own takes the place of its shortcut and its sums."""
         members, layer = self.block.members, self.block.layer(index)
         waiting = {own.shortcut_from for own in members[index:]} & set(range(index))
-        held = sum(map(self._stream_registers, waiting))
+        held = sum(map(self.stream_registers, waiting))
         if members[index].shortcut_from is None and layer.shortcut:
             held += 4 * self.rolling.tiles * self.groups[index] * layer.shortcut.port.encoding.dtype.itemsize
         if any(own.shortcut_from == index for own in members) or members[index].problem.pooled:
-            held = max(held, self._stream_registers(index) - 16 * self.rolling.tiles)
-        return (
-            min(255, 65536 // self.rolling.threads // 8 * 8)
-            - _SPARE_REGISTERS
-            - held
-            - self.rolling.tiles * self._counting_columns(index)
-        )
+            held = max(held, self.stream_registers(index) - 16 * self.rolling.tiles)
+        counts = self.rolling.tiles * self.layers[index].counting_columns
+        return min(255, 65536 // self.rolling.threads // 8 * 8) - _SPARE_REGISTERS - held - counts
 
     def _stage_slices(self, index: int) -> int:
         """A binary layer has two stages in flight. A float one has one, and the next one's loads for every tile."""
-        problem, tiles = self.product(index), self.rolling.tiles
+        problem, tiles = self.layers[index].product, self.rolling.tiles
         loads = 2 * tiles * problem.input.encoding.dtype.itemsize
         each = 4 * problem.parts + (4 * problem.parts if problem.math is Math.BITS else loads)
         return whole_loads(problem, even_stage(problem, max(1, min(5, self.spare_registers(index) // each))))
 
     def _layer(self, index: int) -> RollingLayer:
         problem, _, source, stores_values, stores_bits = self.block.members[index]
-        reader = next((own for own in self._indices if self.block.members[own].input_from == index), None)
+        reader = self.block.reader_of(index)
         ring, parked, pool, _ = self._places[index]
         shared = reader is not None and (self.rolling.owners > 1 or self.lags[reader] > self.lags[index])
         return RollingLayer(
             **vars(product_layer(problem, self.target)),
             index=index,
+            constants_offset=sum(map(self._constant_bytes, range(index))),
             lag=self.lags[index],
             groups=self.groups[index],
             task_columns=self.task_columns(index),
-            counting_columns=self._counting_columns(index),
-            slices=self.product(index).slices,
+            counting_columns=self.layers[index].counting_columns,
+            slices=self.layers[index].product.slices,
             stage_slices=self._stage_slices(index),
-            half_sums=self._has_half_sums(index),
-            prescaled=self._prescaling(index) > 0,
+            half_sums=self.layers[index].has_half_sums,
+            prescaled=self.layers[index].prescaling > 0,
             input_ring=ring,
-            bits_ring=Ring() if reader is None else self._places[reader].ring,
+            bits_ring=self.bits_ring(index),
             shortcut_from=-1 if source is None else source,
             shortcut_lag=self.lags[index if source is None else source],
             park_offset=parked,
@@ -261,7 +247,7 @@ class RollingLayout:
             parked = pool = end + ring.nbytes
             if source is not None:
                 strips = (self.lags[index] - self.lags[source]) // (16 * rolling.tiles) * rolling.across
-                pool += strips * 128 * self._stream_registers(source)
+                pool += strips * 128 * self.stream_registers(source)
             end = pool + bool(problem.pooled) * self._pool_windows * 128 * self.groups[index] * rolling.across
             places.append(_Places(ring, parked, pool, end))
         return places
@@ -272,72 +258,28 @@ class RollingLayout:
             rows = self.block.rows_under(index, self.rolling.band)
         else:
             rows = round_up(self.rolling.band + self.lags[index] - self.lags[writer] + before, 16 * self.rolling.tiles)
-        doubled = self.product(index) is not problem
+        doubled = self.layers[index].is_doubled
         return Ring(offset, rows, before, max(0, after), problem.input.depth, doubled, staged=writer is None)
 
-    def _has_half_sums(self, index: int) -> bool:
-        """See plugins/cuda/epilogue/counts.cuh, for this and the next."""
-        problem = self.block.members[index].problem
-        layer, image = problem.layer, problem.input
-        even = image.encoding is Encoding.SIGNS and image.channels % 2 == 0 and layer.fan_in < 2048
-        plain = problem.plain_bits and self.target.unit is not Unit.TURING
-        return even and plain and (problem.integer_sign or layer.steps[:1] == (Step.ROUND,))
-
-    def _prescaling(self, index: int) -> int:
-        """The exponent of the power of two by which the first scale is multiplied."""
-        layer, halves = self.block.layer(index), self._has_half_sums(index)
-        small = halves or self.product(index) is not self.block.members[index].problem
-        if not small or layer.steps[halves : halves + 1] not in ((Step.SCALE,), (Step.AFFINE,)):
-            return 0
-        exponent, largest = (11, 31) if halves else (24, 2.0**100)
-        return exponent if (np.abs(layer.table[0]) <= largest).all() else 0
-
-    def _classes(self, index: int) -> int:
-        """Rows of offsets."""
-        problem = self.block.members[index].problem
-        if self.product(index) is not problem:
-            return int(problem.integer_sign)
-        return math.prod(own.classes for own in problem.interiors) if problem.layer.op.is_binary else 0
-
-    def _table_rows(self, index: int) -> int:
-        problem = self.block.members[index].problem
-        steps = 0 if problem.integer_sign else len(problem.layer.table) - 2 * bool(problem.layer.bits)
-        return max(1, steps + self._classes(index))
-
     def _constant_bytes(self, index: int) -> int:
-        columns = 32 * self.groups[index] * self.rolling.across
-        filters = (columns + self._counting_columns(index) * self.rolling.across) * self.product(index).column_bytes
-        return round_up(filters + 4 * columns * self._table_rows(index) + columns // 8, 128)
-
-    def _table(self, index: int) -> Array:
-        """The steps' rows, and then the offsets."""
-        problem = self.block.members[index].problem
-        layer, offsets = problem.layer, np.zeros((0, problem.columns), np.int32)
-        if self.product(index) is problem and layer.op.is_binary:
-            offsets = operands.offsets(problem, problem.math_on(self.target))
-        elif problem.integer_sign:
-            offsets = operands.less_thresholds(problem, np.full((1, layer.channels), -layer.fan_in))
-        if self._has_half_sums(index):  # an even sum reaches an odd threshold just when it reaches the next even one
-            offsets = operands.as_rows(np.ldexp(offsets & ~1, -11).astype(np.float16))
-        else:
-            offsets = np.ldexp(offsets, -24).astype(np.float32)
-        if exponent := self._prescaling(index):
-            layer = replace(layer, table=np.vstack([np.ldexp(layer.table[0], exponent), layer.table[1:]]))
-        rows = offsets if problem.integer_sign else np.vstack([operands.table(layer), offsets])
-        return np.pad(rows, [(0, self._table_rows(index) - len(rows)), (0, 0)])
+        own, columns = self.layers[index], 32 * self.groups[index] * self.rolling.across
+        filters = (columns + own.counting_columns * self.rolling.across) * own.product.column_bytes
+        return round_up(filters + 4 * columns * own.table_rows + columns // 8, 128)
 
     def _constants(self, index: int) -> Array:
-        layer, rolling, unit = self.block.layer(index), self.rolling, self._unit
-        filters, table = operands.arranged_filters(self.product(index)), self._table(index).view(np.int32)
+        """Each team's filters, with the ones after those of its first pass; then the table, and the masks."""
+        own, layer, rolling = self.layers[index], self.block.layer(index), self.rolling
+        filters, table = operands.arranged_filters(own.product), own.table().view(np.int32)
         below = operands.masks(layer)[0] if layer.bits else np.zeros(len(filters), np.int32)
-        dealt = np.arange(self.groups[index] * rolling.owners).reshape(-1, rolling.owners, unit).swapaxes(0, 1)
-        blocks = []
-        for words in dealt.reshape(rolling.cluster, -1).clip(max=len(filters) - 1):  # any past the last go unused
-            ones = np.full((rolling.across, self._counting_columns(index) * filters[0].size // 32), -1, np.int32)
-            first, rest = np.hsplit(
-                filters[words].reshape(rolling.across, -1), [self.task_columns(index) * filters[0].size // 32]
-            )
+        column = own.product.column_bytes // 4
+        ones = np.full((rolling.across, own.counting_columns * column), -1, np.int32)
+
+        def of_block(words: Array) -> Array:
+            first, rest = np.hsplit(filters[words].reshape(rolling.across, -1), [self.task_columns(index) * column])
             parts = np.hstack([first, ones, rest]), table.reshape(len(table), -1, 32)[:, words], below[words]
-            own = np.concatenate([part.ravel() for part in parts])
-            blocks.append(np.pad(own, (0, self._constant_bytes(index) // 4 - own.size)))
-        return np.stack(blocks)
+            joined = np.concatenate([part.ravel() for part in parts])
+            return np.pad(joined, (0, self._constant_bytes(index) // 4 - joined.size))
+
+        dealt = np.arange(self.groups[index] * rolling.owners).reshape(-1, rolling.owners, self.unit).swapaxes(0, 1)
+        dealt = dealt.reshape(rolling.cluster, -1).clip(max=len(filters) - 1)  # any past the last go unused
+        return np.stack(list(map(of_block, dealt)))

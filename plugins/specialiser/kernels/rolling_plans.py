@@ -1,7 +1,7 @@
 """Which way a rolling block's teams share its work, and when that beats the layers' own kernels.
 
-Costs are a multiprocessor's cycles for one pixel. A block's follow its passes through the pipe that shared and global
-memory share, 128 bytes at a time, which it keeps a little over half busy. The constants were measured on an H100.
+Costs are a multiprocessor's cycles for one sample of a large batch. Their weights are a least-squares fit to some 130
+blocks timed on an H100, most of which they predict to 15%.
 """
 
 from bnnrt.core.layers import Port, ceil_div
@@ -10,21 +10,20 @@ from bnnrt.plugins.specialiser.problems.block import Block
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Target
 
-_PIPE_SHARE = 0.55
-_BYTES_PER_CYCLE = 12  # of global memory
-_CLUSTER_LOSS = {1: 1, 2: 1.03, 4: 1.2}  # to its barriers, and to the multiprocessors that it leaves idle
-_CREWS = [(2, 2), (1, 3), (2, 1), (1, 2), (1, 4)]  # and their teams
+_LARGE_BATCH = 256
+_LAUNCH_CYCLES = 5000  # for a layer's own kernel to fetch its filters, and to drain
+_SHAPES = [(2, 2, 1), (1, 3, 1), (2, 1, 1), (1, 2, 1), (1, 2, 2)]  # crews, their teams, and those across a row
+_BUSY = {1: 1, 2: 1, 4: 0.9, 8: 0.85}  # the share of the multiprocessors that clusters of a size can fill
 
 
 def fitting(block: Block, target: Target) -> list[RollingLayout]:
     widest = max(own.problem.layer.channels for own in block.members)
     every = (
         RollingLayout(block, Rolling(crews, teams, across, tiles, cluster), target)
-        for cluster in (_CLUSTER_LOSS if target.sm >= 90 else (1,))
-        for crews, teams in _CREWS
-        for across in (1, 2)
+        for cluster in (_BUSY if target.sm >= 90 else (1,))
+        for crews, teams, across in _SHAPES
         for tiles in (2, 1)
-        if teams % across == 0 and 32 * across * cluster < widest + 32
+        if 32 * across * cluster < widest + 32
     )
     return [own for own in every if own.fits]
 
@@ -34,35 +33,59 @@ def best(block: Block, target: Target) -> RollingLayout | None:
 
 
 def cycles(layout: RollingLayout) -> float:
-    rolling, passes = layout.rolling, 0.0
-    for index, (problem, _, source, stores_values, _) in enumerate(layout.block.members):
-        product, columns = layout.product(index), layout.task_columns(index)
-        channels = 32 * layout.groups[index] * rolling.owners
-        operands = product.slices * product.filter_parts * (16 + max(columns, 48) / 4) / 64 * channels / columns
-        table = layout.table_loads(index) * channels / (64 * rolling.tiles)
-        fetched = problem.layer.shortcut.port if problem.layer.shortcut and source is None else None
-        stored = (problem.pooled.port if problem.pooled else problem.layer.values) if stores_values else None
-        passes += operands + table + channels / 50 + _bytes(fetched, stored) / 48 / layout.block.pixels
-    # More warps hide more latency, unless they leave too few registers for a stage of several slices.
-    starved = any(layout.spare_registers(index) < 8 for index in range(len(layout.groups)))
-    latency = 1.3 if starved else 1 + 0.4 / (rolling.crews * rolling.teams) - 0.01 * rolling.crews
-    halo = 1 + rolling.crews * layout.lags[-1] / 4000
-    return passes / _PIPE_SHARE * _CLUSTER_LOSS[rolling.cluster] * latency * halo / 1.2
+    """Each crew computes some rows more than its own, and each block first fetches its constants."""
+    block, rolling, per_sample = layout.block, layout.rolling, layout.target.multiprocessors / _LARGE_BATCH
+    spare_rows = (1.5 * layout.lags[-1] + rolling.band / 2) * rolling.crews / rolling.cluster * per_sample
+    each_row = sum(_row_cycles(layout, index) for index in range(len(block.members))) * _crowding(layout)
+    return (block.pixels + spare_rows) * each_row / _BUSY[rolling.cluster] + layout.shared_bytes / 33 * per_sample
 
 
-def cycles_apart(problem: Problem) -> float:
+def cycles_apart(problem: Problem, target: Target) -> float:
     """In a kernel of its own."""
-    layer, pixels = problem.layer, problem.layer.extent[0] * problem.layer.extent[1]
-    slices = problem.slices * problem.filter_parts * (1 + (problem.parts > 1))
-    computing = (1 + 0.38 * slices if problem.integer_sign else 8 + 0.5 * slices) * layer.channels / 32
-    stored = problem.pooled.port if problem.pooled else layer.values
-    return max(computing, _bytes(*layer.operands, stored) / pixels / _BYTES_PER_CYCLE)
+    layer, products = problem.layer, problem.slices * problem.filter_parts * (1 + (problem.parts > 1))
+    computing = (1 + 0.38 * products if problem.integer_sign else 8 + 0.55 * products) * layer.channels / 32
+    streaming = _bytes(*layer.operands, _stored(problem)) / 10.5
+    return max(computing * problem.rows, streaming) + _LAUNCH_CYCLES * target.multiprocessors / _LARGE_BATCH
 
 
 def first_batch(layout: RollingLayout) -> int:
-    """With less than this for each crew, filling its rings costs more than they save."""
+    """With fewer rows than this for each crew, filling its rings costs more than they save."""
     rolling, rows = layout.rolling, 2 * layout.rolling.band + layout.lags[-1]
     return ceil_div(rows * rolling.crews * layout.target.multiprocessors // rolling.cluster, layout.block.pixels)
+
+
+def _row_cycles(layout: RollingLayout, index: int) -> float:
+    """The first terms count passes through the pipe that shared and global memory share, of 128 bytes each."""
+    rolling, (problem, _, source, stores_values, _) = layout.rolling, layout.block.members[index]
+    layer, product, columns = problem.layer, layout.layers[index].product, layout.task_columns(index)
+    words, tasks = layout.groups[index] * rolling.owners, 32 * layout.groups[index] * rolling.owners / columns
+    operands = (
+        tasks * product.slices * product.filter_parts * (1 + (product.parts == 3)) * (64 + max(columns, 48)) / 256
+    )
+    table = words * layout.layers[index].table_loads / (2 * rolling.tiles)
+    fetched = layer.shortcut.port if layer.shortcut and source is None else None
+    streamed = _bytes(fetched, _stored(problem) if stores_values else None) / layout.block.pixels / 128
+    total = 0.78 * operands + 0.44 * table + 6.5 * streamed + words * (1.14 + 2 / (rolling.crews * rolling.teams))
+    if not layer.op.is_binary:
+        total += 2.5 * tasks * product.slices
+    if rolling.cluster > 1 and (ring := layout.bits_ring(index)).rows:
+        total += 2.1 * (ring.depth << ring.doubled) / layout.unit * (rolling.cluster - 1)
+        total += 420 * rolling.cluster / (rolling.band * rolling.crews**2)
+    return total
+
+
+def _crowding(layout: RollingLayout) -> float:
+    """A thread that is short of registers takes a slice at a time, and one with a stream of 128 also spills."""
+    short = [index for index in range(len(layout.block.members)) if layout.spare_registers(index) < 8]
+    if any(layout.stream_registers(index) >= 128 for index in short):
+        return 1.35
+    deep = (layout.layers[index].product.slices > 8 for index in short)
+    counting = (layout.layers[index].counting_columns and layout.spare_registers(index) < 0 for index in short)
+    return 1.15 if any(deep) or any(counting) else 1
+
+
+def _stored(problem: Problem) -> Port | None:
+    return problem.pooled.port if problem.pooled else problem.layer.values
 
 
 def _bytes(*ports: Port | None) -> int:

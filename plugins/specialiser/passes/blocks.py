@@ -71,6 +71,9 @@ def _candidate(schedule: Schedule, members: Sequence[Group]) -> _Candidate | Non
     layouts = [layout for target in schedule.targets if (layout := rolling_plans.best(block, target))]
     if len(layouts) < len(schedule.targets):
         return None
-    apart = sum(rolling_plans.cycles_apart(schedule.problem(call)) for call in calls)
-    saving = block.pixels * (apart - max(map(rolling_plans.cycles, layouts)))
+    problems = list(map(schedule.problem, calls))
+    saving = min(
+        sum(rolling_plans.cycles_apart(problem, own.target) for problem in problems) - rolling_plans.cycles(own)
+        for own in layouts
+    )
     return _Candidate(members, {own.target: own.rolling for own in layouts}, saving)

@@ -3,42 +3,17 @@
 Rows run over the pixels of a batch: see plugins/cuda/mainloop/rolling.cuh.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Port, Slide, ceil_div, round_up
-from bnnrt.core.packing import filters, pack
+from bnnrt.core.layers import UNIT_WINDOW, Layer, Slide, ceil_div, round_up
 from bnnrt.plugins.specialiser.problems.product import Problem
 
 _EDGE_FLAGS = 15
 _LARGEST_IMAGE = 1 << 22  # pixels
-
-
-class InRing(Problem):
-    """A binary layer that reads its bits from shared memory, in the order of `RingGather`."""
-
-    vector = 1
-    lanes_along_x = False
-    flat = False
-
-    @cached_property
-    def axes(self) -> tuple[int, int]:
-        return self.window.taps, round_up(self.input.depth, 4)
-
-    @cached_property
-    def doubled(self) -> "InRing | None":
-        """The product over the bits and their complement, where that is at most a slice deeper: see bit_ring.cuh."""
-        layer, image = self.layer, self.input
-        balanced = not layer.window.padded or (layer.pad_value == 0 and image.channels % 2 == 0)
-        shallow = self._slices(self.window.taps, round_up(2 * image.depth, 4)) <= self.slices + 1
-        if image.encoding is not Encoding.SIGNS or layer.groups > 1 or not balanced or not shallow:
-            return None
-        signs, both = filters(layer), Port(Encoding.FLAGS, 64 * image.depth, image.height, image.width)
-        weights = np.concatenate([pack(signs > 0), pack(signs < 0)], axis=-1)
-        return InRing(replace(layer, inputs=(both,), weights=weights), self.precision)
 
 
 class Edges(NamedTuple):
@@ -70,6 +45,10 @@ class Block:
 
     def layer(self, index: int) -> Layer:
         return self.members[index].problem.layer
+
+    def reader_of(self, index: int) -> int | None:
+        """The member that reads another's bits."""
+        return next((reader for reader, own in enumerate(self.members) if own.input_from == index), None)
 
     @property
     def extent(self) -> tuple[int, int]:

@@ -1,0 +1,62 @@
+// Issues a team's products in a rolling block, for each of its tiles. The caller waits for the last of them.
+#pragma once
+
+#include "mainloop/bit_ring.cuh"
+#include "mainloop/operand.cuh"
+
+template <RollingTile Tile, class Layer>
+struct RollingProducts {
+  using A = Fragments<Layer>;
+
+  // A stage is fetched while the one before it multiplies.
+  template <bool CountsOnes>
+  static __forceinline__ void from_ring(const auto& product, auto& sums, u32 (&ones)[Tile::tiles][4],
+                                        const Turn<Tile>& turn, const Strip<Tile>& strip) {
+    static_assert(RingGather<Tile, Layer>::kSlices == Layer::slices);
+    RingGather<Tile, Layer> gathers[Tile::tiles];
+    for (int tile = 0; tile < Tile::tiles; ++tile) gathers[tile] = {turn, strip, tile};
+    constexpr int kSteps = ceil_div(Layer::slices, Layer::stage_slices) * Tile::tiles;
+    unrolled<kSteps>([&](auto step) BNNRT_INLINE {
+      constexpr int kTile = step % Tile::tiles, kFirst = step / Tile::tiles * Layer::stage_slices;
+      constexpr int kCount = least(Layer::stage_slices, Layer::slices - kFirst);
+      u32 a[kCount][A::kParts][4];
+      unrolled<kCount>([&](auto slice) BNNRT_INLINE {
+        gathers[kTile].template fetch<kFirst + slice>(a[slice][0]);
+        if constexpr (CountsOnes) mma_sync<Unit::kWarp, Math::kBits>(ones[kTile], a[slice][0], ~0u, ~0u);
+        if constexpr (A::kGrouped)
+          for (int i = 0; i < 4; ++i) a[slice][1][i] = ~a[slice][0][i];
+      });
+      A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
+      if constexpr (step + 1 < kSteps) product.template wait<1>();
+    });
+  }
+
+  // A float layer reads global memory, a stage ahead of its products.
+  static __forceinline__ void from_image(const auto& product, auto& sums, const char* input, const Turn<Tile>& turn,
+                                         const Strip<Tile>& strip) {
+    constexpr int kLoads = Operand<Layer>::loads(Layer::stage_slices),
+                  kStages = ceil_div(Layer::slices, Layer::stage_slices);
+    static_assert(Operand<Layer>::kSlices == Layer::slices);
+    u32 loaded[Tile::tiles][2][kLoads * Gather<Layer>::kLoadRegisters];
+    const auto site = [&](int pixel) {
+      return BatchRows<Tile>::site_of(turn.segment.nearest(strip.row + strip.pixel(pixel)));
+    };
+    const auto fetch = [&](auto tile, auto stage) BNNRT_INLINE {
+      const Site sites[] = {site(2 * tile), site(2 * tile + 1)};
+      const char* images[2];
+      for (int i = 0; i < 2; ++i) images[i] = input + sites[i].image * Layer::input.bytes();
+      Gather<Layer>(sites).template fetch<stage * kLoads, kLoads, true>(loaded[tile], images);
+    };
+    unrolled<Tile::tiles>([&](auto tile) BNNRT_INLINE { fetch(tile, Index<0>{}); });
+    unrolled<kStages * Tile::tiles>([&](auto step) BNNRT_INLINE {
+      constexpr int kTile = step % Tile::tiles, kStage = step / Tile::tiles, kFirst = kStage * Layer::stage_slices;
+      u32 a[least(Layer::stage_slices, Layer::slices - kFirst)][A::kParts][4];
+      int unused[2];
+#pragma unroll
+      for (int slice = 0; slice < sizeof a / sizeof a[0]; ++slice) A::split(a[slice], loaded[kTile], slice, unused);
+      if constexpr (kStage + 1 < kStages) fetch(Index<kTile>{}, Index<kStage + 1>{});
+      A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
+      product.template wait<0>();
+    });
+  }
+};
