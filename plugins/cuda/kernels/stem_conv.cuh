@@ -16,7 +16,7 @@
 #include "ptx/copy.cuh"
 
 BNNRT_CONCEPT(StagedLayer, Its::margin, Its::origin, Its::stage_slices, Its::bands, Its::rising) and GatheredLayer<Its>;
-BNNRT_CONCEPT(StemTile, Its::columns, Its::teams, Its::lines, Its::blocks_per_sm);
+BNNRT_CONCEPT(StemTile, Its::columns, Its::teams, Its::lines, Its::blocks_per_sm, Its::holds_filters);
 
 template <BlockShape Block, ProductLayer Layer, StagedLayer Staged, StemTile Tile>
 class StemBand {
@@ -205,7 +205,9 @@ class StemBand {
   }
 
   const Shared& shared_;
-  Product<Block::unit, Math::kHalf, Tile::columns, A::kChunks> product_;
+  Choose<Tile::holds_filters, HeldProduct<Block::unit, Math::kHalf, Tile::columns, A::kChunks>,
+         Product<Block::unit, Math::kHalf, Tile::columns, A::kChunks>>
+      product_;
   float unit_;
 };
 

@@ -106,7 +106,46 @@ class Gather {
     }
   }
 
+  // For a kernel whose rows keep changing: where a pixel's window begins, and a flag for each of its lines and columns
+  // that is outside the image. One lane can work this out for others.
+  struct Origin {
+    const char* corner;
+    u32 outside;
+  };
+
+  static __forceinline__ Origin origin(const char* input, Site site) {
+    static_assert(!kWindow.padded() || kWindow.y.size + kWindow.x.size < 32);
+    u32 outside = kNoCell;
+    if constexpr (kWindow.padded()) {
+      for (int row = 0; row < kWindow.y.size; ++row)
+        outside |= u32(!kPort.contains(kWindow.y.input(site.y, row), 0)) << row;
+      for (int column = 0; column < kWindow.x.size; ++column)
+        outside |= u32(!kPort.contains(0, kWindow.x.input(site.x, column))) << (kWindow.y.size + column);
+    }
+    return {input + site.image * kPort.bytes() + corner(site), outside};
+  }
+
+  template <int First, int Count>
+  static __forceinline__ void fetch_at(u32 (&to)[Count * kLoadRegisters], Origin origin) {
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int load = First; load < First + Count; ++load) {
+      u32* registers = to + (load - First) * kLoadRegisters;
+      const Cell cell = cell_of(load, t);
+      const u32 flags = !cell.real()       ? kNoCell
+                        : kWindow.padded() ? 1 << cell.row | 1 << (kWindow.y.size + cell.column)
+                                           : 0;
+      const bool inside = load < kLoads && (always_readable(load) || !(origin.outside & flags));
+      const char* from =
+          kRegular ? origin.corner + Cell::at(t).offset() + Cell::at(4 * load).offset() : origin.corner + cell.offset();
+      load_if<kLoadBytes>(registers, from, inside, 1);
+      if constexpr (kPort.uint8()) set_addends(registers + 1, cell, -inside);
+    }
+  }
+
  private:
+  static constexpr u32 kNoCell = 1u << 31;
+
   static int corner(Site site) { return kPort.offset(kWindow.y.input(site.y, 0), kWindow.x.input(site.x, 0), 0); }
 
   // K's own padding has zero weights, so any addend serves it.

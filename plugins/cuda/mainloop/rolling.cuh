@@ -127,7 +127,12 @@ struct Turn {
         share(warp / 4 % Tile::across),
         home((warp / 4 % Tile::teams / Tile::across * 4 + warp % 4) * Strip<Tile>::kRows),
         memory(first + crew * Tile::crew_bytes),
-        segment(batch, crew * gridDim.x + blockIdx.x, Tile::crews * gridDim.x) {}
+        segment(batch, crew * gridDim.x + blockIdx.x, crews_at(batch) * gridDim.x) {}
+
+  // With few rows, most of a crew's time goes to its halo, and more crews would only slow one another.
+  static int crews_at(int batch) {
+    return batch * BatchRows<Tile>::kPerImage > Tile::band * gridDim.x ? Tile::crews : 1;
+  }
 
   void meet() const { sync_threads<128 * Tile::teams>(crew); }
 

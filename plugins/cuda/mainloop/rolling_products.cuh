@@ -38,14 +38,17 @@ struct RollingProducts {
                   kStages = ceil_div(Layer::slices, Layer::stage_slices);
     static_assert(Operand<Layer>::kSlices == Layer::slices);
     u32 loaded[Tile::tiles][2][kLoads * Gather<Layer>::kLoadRegisters];
-    const auto site = [&](int pixel) {
-      return BatchRows<Tile>::site_of(turn.segment.nearest(strip.row + strip.pixel(pixel)));
-    };
+    const int row = turn.segment.nearest(strip.row + threadIdx.x % strip.kRows);
+    const auto own = Gather<Layer>::origin(input, BatchRows<Tile>::site_of(row));
+    typename Gather<Layer>::Origin origins[2 * Tile::tiles];
+    for (int i = 0; i < 2 * Tile::tiles; ++i) {
+      const u64 corner = __shfl_sync(kWholeWarp, u64(own.corner), strip.pixel(i));
+      origins[i] = {reinterpret_cast<const char*>(corner),
+                    Layer::window.padded() ? pure_shuffle(own.outside, strip.pixel(i)) : own.outside};
+    }
     const auto fetch = [&](auto tile, auto stage) BNNRT_INLINE {
-      const Site sites[] = {site(2 * tile), site(2 * tile + 1)};
-      const char* images[2];
-      for (int i = 0; i < 2; ++i) images[i] = input + sites[i].image * Layer::input.bytes();
-      Gather<Layer>(sites).template fetch<stage * kLoads, kLoads, true>(loaded[tile], images);
+      for (int half = 0; half < 2; ++half)
+        Gather<Layer>::template fetch_at<stage * kLoads, kLoads>(loaded[tile][half], origins[2 * tile + half]);
     };
     unrolled<Tile::tiles>([&](auto tile) BNNRT_INLINE { fetch(tile, Index<0>{}); });
     unrolled<kStages * Tile::tiles>([&](auto step) BNNRT_INLINE {

@@ -28,16 +28,45 @@ class WarpProduct {
 #pragma unroll
     for (int block = 0; block < Columns / 8; block += 2) {
       u32 b[4];
-      load_matrices(b, row_ + (block * Chunks + 2 * slice) * 128);
-      if constexpr (!Accumulate)
-        for (int i = 0; i < 8; ++i) d[4 * block + i] = 0;
-      mma_sync<kUnit, kMath>(d + 4 * block, a, b[0], b[1]);
-      mma_sync<kUnit, kMath>(d + 4 * block + 4, a, b[2], b[3]);
+      fetch(b, slice, block), multiply_two<Accumulate>(d + 4 * block, a, b);
     }
+  }
+
+ protected:
+  // Two blocks of columns.
+  void fetch(u32 (&b)[4], int slice, int block) const { load_matrices(b, row_ + (block * Chunks + 2 * slice) * 128); }
+
+  template <bool Accumulate>
+  static __forceinline__ void multiply_two(u32* d, const u32 (&a)[4], const u32 (&b)[4]) {
+    if constexpr (!Accumulate)
+      for (int i = 0; i < 8; ++i) d[i] = 0;
+    mma_sync<kUnit, kMath>(d, a, b[0], b[1]);
+    mma_sync<kUnit, kMath>(d + 4, a, b[2], b[3]);
   }
 
  private:
   u32 row_;
+};
+
+// A warp with registers to spare reads them once, for all its products.
+template <Unit kUnit, Math kMath, int Columns, int Chunks>
+class HeldProduct : public WarpProduct<kUnit, kMath, Columns, Chunks> {
+ public:
+  __forceinline__ explicit HeldProduct(const void* filters) : WarpProduct<kUnit, kMath, Columns, Chunks>(filters) {
+#pragma unroll
+    for (int i = 0; i < Chunks / 2 * Columns / 16; ++i)
+      this->fetch(held_[i / (Columns / 16)][i % (Columns / 16)], i / (Columns / 16), i % (Columns / 16) * 2);
+  }
+
+  template <bool Accumulate>
+  __forceinline__ void multiply(u32 (&d)[Columns / 2], const u32 (&a)[4], int slice) const {
+#pragma unroll
+    for (int block = 0; block < Columns / 8; block += 2)
+      this->template multiply_two<Accumulate>(d + 4 * block, a, held_[slice][block / 2]);
+  }
+
+ private:
+  u32 held_[Chunks / 2][Columns / 16][4];
 };
 
 // sm_90a: four warps share one asynchronous instruction, which reads the filters once for all of them.

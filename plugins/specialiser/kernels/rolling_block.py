@@ -15,7 +15,7 @@ from bnnrt.plugins.specialiser.problems.in_block import InBlock
 from bnnrt.plugins.specialiser.problems.product import Math, even_stage, whole_loads
 from bnnrt.plugins.specialiser.target import Target
 
-_LEAST_ROWS = 64  # of a crew
+_LEAST_ROWS = 64  # of a block
 _SPARE_REGISTERS = 24  # for addresses, and a row of the table
 
 
@@ -177,7 +177,7 @@ class RollingLayout:
         shape = BlockShape(rolling.threads, self.target.unit, self.shared_bytes, cluster=rolling.cluster)
         # The items limit the batch, and the kernel counts its inputs' rows as well as its own.
         each = ceil_div(max(block.layer(index).inputs[0].pixels for index in self._indices), block.pixels)
-        grid = Grid(each * block.pixels, each * _LEAST_ROWS * rolling.crews, rolling.cluster, persistent=True)
+        grid = Grid(each * block.pixels, each * _LEAST_ROWS, rolling.cluster, persistent=True)
         return specialised("RollingBlock", shape, grid, f"FusedArguments<{len(layers)}>", Tile=tile, **layers)
 
     @property

@@ -13,7 +13,7 @@ from bnnrt.plugins.specialiser.target import Target
 _LARGE_BATCH = 256
 _LAUNCH_CYCLES = 5000  # for a layer's own kernel to fetch its filters, and to drain
 _SHAPES = [(2, 2, 1), (1, 3, 1), (2, 1, 1), (1, 2, 1), (1, 2, 2)]  # crews, their teams, and those across a row
-_BUSY = {1: 1, 2: 1, 4: 0.9, 8: 0.85}  # the share of the multiprocessors that clusters of a size can fill
+_BUSY = {1: 1, 2: 1, 4: 0.9, 8: 0.8}  # the share of the multiprocessors that clusters of a size can fill
 
 
 def fitting(block: Block, target: Target) -> list[RollingLayout]:
@@ -50,7 +50,9 @@ def cycles_apart(problem: Problem, target: Target) -> float:
 
 def first_batch(layout: RollingLayout) -> int:
     """With fewer rows than this for each crew, filling its rings costs more than they save."""
-    rolling, rows = layout.rolling, 2 * layout.rolling.band + layout.lags[-1]
+    rolling, first = layout.rolling, layout.block.layer(0)
+    gathers = not first.op.is_binary and first.window.taps > 1  # which its own kernel does better
+    rows = rolling.band * (5 + 4 * gathers) // 4 + 2 * layout.lags[-1]
     return ceil_div(rows * rolling.crews * layout.target.multiprocessors // rolling.cluster, layout.block.pixels)
 
 
@@ -75,13 +77,16 @@ def _row_cycles(layout: RollingLayout, index: int) -> float:
 
 
 def _crowding(layout: RollingLayout) -> float:
-    """A thread that is short of registers takes a slice at a time, and one with a stream of 128 also spills."""
-    short = [index for index in range(len(layout.block.members)) if layout.spare_registers(index) < 8]
-    if any(layout.stream_registers(index) >= 128 for index in short):
-        return 1.35
-    deep = (layout.layers[index].product.slices > 8 for index in short)
-    counting = (layout.layers[index].counting_columns and layout.spare_registers(index) < 0 for index in short)
-    return 1.15 if any(deep) or any(counting) else 1
+    """A thread that is short of registers takes a slice at a time, or spills. A spill goes to the L2 cache, since
+    shared memory leaves little of L1."""
+    rolling, factors = layout.rolling, [1.0]
+    for index, own in enumerate(layout.layers):
+        spare, deep = layout.spare_registers(index), own.product.slices > 8
+        if (spare < 8 and layout.stream_registers(index) >= 128) or (deep and own.product.parts == 3 and spare < 80):
+            factors.append(1.35)
+        if (spare < 8 and deep) or (spare < 0 and own.counting_columns):
+            factors.append(1.15)
+    return max(factors) * (1.1 if min(rolling.across, rolling.tiles, rolling.cluster) > 1 else 1)
 
 
 def _stored(problem: Problem) -> Port | None:

@@ -14,6 +14,7 @@ from bnnrt.plugins.specialiser.target import Target
 
 RANGES = Port(Encoding.FLOAT32, 32)  # the largest magnitude in each part of a sample
 _DEEP_SLICES = 24  # past these, the products take longer than the staging
+_MOST_HELD_SLICES = 11
 _SMALLEST_SHARED = 64 << 10  # the filters' order depends on this kernel, so it must serve every GPU or none
 
 
@@ -58,6 +59,7 @@ class StemTile:
     teams: int
     lines: int  # of the result in a band
     blocks_per_sm: int
+    holds_filters: bool = False  # in registers, for `mma.sync`
 
     def shared_bytes(self, problem: Problem) -> int:
         band, table_rows = paired(problem, self.lines), max(1, len(problem.layer.table))
@@ -127,6 +129,15 @@ def paired(problem: Problem, lines: int = 1) -> Paired:
     kind = SplitPaired if splits(problem) else PixelsPaired if problem.filter_parts == 2 else Paired
     weights = weights * 2**14 if splits(problem) else weights
     return kind(Layer(Op.DIRECT_CONV, (band,), layer.channels, window, weights=weights), problem.precision)
+
+
+def holding(problem: Problem, target: Target) -> StemTile | None:
+    """Under a pool. `mma.sync` is bound by its loads of the filters, unless registers hold 32 of them."""
+    band = paired(problem)
+    if target.wgmma or band.slices * band.filter_parts > _MOST_HELD_SLICES or band.parts > 1:
+        return None
+    tiles = (StemTile(32, 1, lines + 1, 3, holds_filters=True) for lines in range(16, 6, -2))
+    return next((tile for tile in tiles if 3 * (tile.shared_bytes(problem) + 1024) <= target.shared_bytes + 1024), None)
 
 
 def options(problem: Problem, shared_bytes: int, pooled: bool = False) -> list[StemTile]:

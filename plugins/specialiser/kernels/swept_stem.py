@@ -10,7 +10,7 @@ from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Target
 
 _CREWS = 2
-_LEAST_LINES = 8  # of a crew: with fewer, filling its ring takes too much of its time
+_LEAST_LINES = 6  # of a crew: with fewer, filling its ring takes too much of its time
 _MOST_REGISTERS = 200  # of a team that multiplies, which leaves 56 for the one that stages
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from bnnrt.core.layers import UNIT_WINDOW, Layer, Slide, ceil_div, round_up
 from bnnrt.plugins.specialiser.problems.product import Problem
 
-_EDGE_FLAGS = 15
+_EDGE_FLAGS, _WINDOW_FLAGS = 15, 31  # of `Strip::edges`, and of `Gather::Origin`
 _LARGEST_IMAGE = 1 << 22  # pixels
 
 
@@ -68,6 +68,8 @@ class Block:
         unpooled = not any(self.members[own.shortcut_from or 0].problem.pooled for own in adding)
         streams = bool(adding) and unpooled and all(_adds_in_place(own.problem.layer) for own in adding)
         flagged = sum(self.edges[1][1:]) <= _EDGE_FLAGS and self.pixels <= _LARGEST_IMAGE
+        windows = (own.problem.window for own in self.members if not own.problem.layer.op.is_binary)
+        flagged &= all(not own.padded or own.y.size + own.x.size <= _WINDOW_FLAGS for own in windows)
         return len(set(writers)) == len(writers) and inputs and staged and streams and flagged
 
     @cached_property
