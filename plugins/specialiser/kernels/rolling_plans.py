@@ -43,7 +43,8 @@ def cycles(layout: RollingLayout) -> float:
 def cycles_apart(problem: Problem, target: Target) -> float:
     """In a kernel of its own."""
     layer, products = problem.layer, problem.slices * problem.filter_parts * (1 + (problem.parts > 1))
-    computing = (1 + 0.38 * products if problem.integer_sign else 8 + 0.55 * products) * layer.channels / 32
+    each = 0.55 if layer.op.is_binary and not problem.integer_sign else 0.38
+    computing = ((1 if problem.integer_sign else 8) + each * products) * layer.channels / 32
     streaming = _bytes(*layer.operands, _stored(problem)) / 10.5
     return max(computing * problem.rows, streaming) + _LAUNCH_CYCLES * target.multiprocessors / _LARGE_BATCH
 

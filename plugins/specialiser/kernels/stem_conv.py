@@ -86,6 +86,9 @@ def staged_layer(problem: Problem, target: Target, lines: int, bands: int) -> St
 
 
 def applies(problem: Problem) -> bool:
+    """A small filter that begins a residual stream is left for a rolling block, which need not store its values."""
+    if problem.layer.values and problem.layer.bits and problem.window.taps <= 9:
+        return False
     image, (y, x) = problem.input, problem.window
     planes = (problem.layer.reads_uint8 or not image.channels_last) and image.channels <= 4 and image.width % 4 == 0
     strided = x.stride % 2 == 0 and x.size > x.stride and y.dilation == x.dilation == 1
