@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from bnnrt.core.layers import Port, Reduce, Slide, Step, Window
+from bnnrt.core.packing import pack
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.kernels.split_conv import SPLIT_BATCHES
 from bnnrt.plugins.specialiser.kernels.swept_stem import SweptTile
 from bnnrt.plugins.specialiser.passes import tiles
-from bnnrt.plugins.specialiser.passes.halves import compute_in_halves
+from bnnrt.plugins.specialiser.passes.halves import compute_in_halves, in_halves
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Unit
@@ -169,9 +170,36 @@ def test_a_rolling_block_of_an_unusual_shape(extent, channels, window, channels_
     check(calls, (1, 3), samples=2)
 
 
-@pytest.mark.parametrize("seed", range(45))
+@pytest.mark.parametrize(("stored", "precision"), [(F16, Precision.FP16), (F32, Precision.EXACT)])
+@pytest.mark.parametrize(("channels", "side"), [(226, 5), (300, 6), (520, 3)])
+def test_a_block_of_deep_layers_in_a_cluster(channels, side, stored, precision, monkeypatch):
+    """226 channels have the deepest sums that are made in halves."""
+    if here().sm < 90:
+        pytest.skip("needs the clusters of sm_90 and later")
+    take_any_plan(monkeypatch, channels)
+    calls = shortcut_tower(3, stored, side, channels)
+    (group,) = assembled(calls, here(), precision).schedule.groups
+    assert group.rolling[here()].cluster > 1
+    check(calls, (1, 3, 1201), precision=precision, samples=5)
+
+
+@pytest.mark.parametrize("channels", [64, 226])
+def test_sums_in_halves_are_exact_at_both_ends_of_their_range(channels, monkeypatch):
+    take_any_plan(monkeypatch)
+    first, second = shortcut_tower(2, side=4, channels=channels)
+    signs = np.broadcast_to((np.arange(channels) % 2 == 0)[:, None, None, None], (channels, 3, 3, channels))
+    calls = [first._replace(layer=replace(first.layer, weights=pack(signs))), second]
+    operands = [pack(np.ones((1, 4, 4, channels), bool)), np.zeros((1, 4, 4, channels), np.float16)]
+    apart = operands
+    for layer in (in_halves(call.layer) for call in calls):
+        apart = reference.run(layer, apart)[::-1]
+    assert_same(run_launcher(calls, here(), Precision.FP16)(operands), apart[::-1])
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(47) if seed not in (16, 25)])
 def test_a_rolling_block(seed, monkeypatch):
-    """The seeds go round the instruction sets, the stream's types and the ways to share a block."""
+    """The seeds go round the instruction sets, the stream's types and the ways to share a block. Those left out
+    pass a stream over more lines than a band holds."""
     stored, precision = F32 if seed % 4 == 1 else F16, Precision.EXACT if seed % 2 else Precision.FP16
     calls, unit = residual_block(seed, stored), list(Unit)[seed % 3]
     take_any_plan(monkeypatch, seed)

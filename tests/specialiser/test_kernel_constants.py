@@ -10,6 +10,7 @@ import pytest
 from bnnrt.core.layers import Form, Port
 from bnnrt.plugins.specialiser import kernels, nvrtc
 from bnnrt.plugins.specialiser.kernels import resident_conv
+from bnnrt.plugins.specialiser.kernels.rolling_block import RollingLayout
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support import ROOT
@@ -25,7 +26,7 @@ STRUCTS = {
     for name, own in vars(module).items()
     if dataclasses.is_dataclass(own)
     and own.__module__ == module.__name__
-    and not issubclass(own, (kernels.Kernel, Problem))
+    and not issubclass(own, (kernels.Kernel, Problem, RollingLayout))
 }
 HEADERS = "".join(path.read_text("utf-8") for path in (ROOT / "plugins/cuda").rglob("*.cuh"))
 CONCEPTS = dict(re.findall(r"^BNNRT_CONCEPT\((\w+),([^;]*);", HEADERS, re.MULTILINE))

@@ -292,8 +292,8 @@ def test_a_schedule_prints_what_was_fused_and_why():
     assert str(after(calls, *passes(lambda *_: [(1, SplitTile(8, 1))]))).splitlines() == [
         "pooled_stem: DirectConv -> stem; Pointwise -> bits",
         "  fused: only the 3x3 max-pool reads the first layer's values",
-        "  sm_90, from batch 1: StemTile(columns=64, teams=2, lines=3, blocks_per_sm=2)",
-        "  sm_90, from batch 66: StemTile(columns=64, teams=2, lines=13, blocks_per_sm=2)",
+        "  sm_90, from batch 1: StemTile(columns=64, teams=2, lines=3, blocks_per_sm=2, holds_filters=False)",
+        "  sm_90, from batch 66: StemTile(columns=64, teams=2, lines=13, blocks_per_sm=2, holds_filters=False)",
         "product: BinaryFC -> y",
         "  sm_90, from batch 1: SplitTile(warps=8, stage_slices=1)",
         "tensor x: float32 3x21x20 planar, input 0",

@@ -36,15 +36,21 @@ from support.layer_cases import (
     square,
 )
 from support.runs import SPLIT_STEM, doubling, downsampling, residual_block, shortcut_tower
-from support.schedules import HOPPER, TURING, after, computed, families
+from support.schedules import HOPPER, TURING, after, computed, families, take_any_plan
 
 
-def test_a_stream_of_halves_is_rounded_before_its_shortcut():
-    (call,) = compute_in_halves(after(shortcut_tower(1))).calls
-    assert call.layer.steps == (Step.AFFINE, Step.ROUND, Step.SHORTCUT, Step.SIGN)
-    operands = operands_of(call.layer, 3)
-    (got, _), (expected, _) = (reference.run(own, operands) for own in (call.layer, shortcut_tower(1)[0].layer))
-    np.testing.assert_allclose(got, expected, rtol=2**-9, atol=2**-10 * np.abs(operands[1]).max())
+@pytest.mark.parametrize(
+    ("row", "size", "first"),
+    [(0, 1e-3, Step.ROUND), (1, 20, Step.ROUND), (0, 1e-6, Step.AFFINE), (1, 5000, Step.AFFINE)],
+)
+def test_a_sum_is_scaled_as_a_half_unless_that_loses_its_scale_or_cancels(row, size, first):
+    (call,) = shortcut_tower(1)
+    call.layer.table[row, 7] = size
+    halved = in_halves(call.layer)
+    assert halved.steps == (first, *{Step.ROUND, Step.AFFINE} - {first}, Step.SHORTCUT, Step.SIGN)
+    operands = operands_of(halved, 3)
+    (got, _), (expected, _) = (reference.run(own, operands) for own in (halved, call.layer))
+    np.testing.assert_allclose(got, expected, rtol=2**-9, atol=2**-9 * max(20, np.abs(operands[1]).max()))
 
 
 def test_other_streams_keep_float32():
@@ -99,28 +105,40 @@ def test_siblings_stay_apart_if_they_differ_or_one_is_read_elsewhere():
 
 
 @pytest.mark.parametrize(
-    ("count", "channels", "expected"),
+    ("count", "channels", "target", "expected"),
     [
-        (1, 64, [("product", 1)]),
-        (3, 64, [("block", 3)]),
-        (9, 32, [("block", 8), ("product", 1)]),
-        (2, 512, [("product", 1)] * 2),
+        (1, 64, HOPPER, [("product", 1)]),
+        (3, 64, HOPPER, [("block", 3)]),
+        (9, 32, HOPPER, [("block", 4), ("block", 5)]),
+        (2, 512, HOPPER, [("block", 2)]),
+        (2, 512, TURING, [("product", 1)] * 2),
+        (2, 1024, HOPPER, [("product", 1)] * 2),
     ],
 )
-def test_a_block_is_as_long_as_a_launch_and_shared_memory_allow(count, channels, expected):
-    assert families(after(shortcut_tower(count, channels=channels), choose_forms, fuse_blocks)) == expected
+def test_blocks_are_as_long_as_a_launch_and_a_cluster_s_shared_memory_allow(count, channels, target, expected):
+    schedule = after(shortcut_tower(count, channels=channels), choose_forms, fuse_blocks, targets=[target])
+    assert families(schedule) == expected
 
 
 @pytest.mark.parametrize(
-    ("extent", "fused"), [((1, 1), False), ((1, 2), True), ((32767, 1), True), ((32768, 1), False), ((1, 48000), False)]
+    ("extent", "size", "fused"),
+    [((1, 1), 3, False), ((1, 2), 3, True), ((48000, 1), 3, True), ((1, 99), 15, True), ((1, 99), 17, False)],
 )
-def test_a_block_takes_neither_one_pixel_nor_a_side_past_its_limit(extent, fused):
-    window = Window(*(Slide(3, 1, 1, 1, 1) if side == max(extent) else Slide(1) for side in extent))
+def test_a_block_takes_neither_one_pixel_nor_more_padding_than_it_has_flags_for(extent, size, fused, monkeypatch):
+    take_any_plan(monkeypatch)
+    window = Window(*(Slide(size, 1, 1, size // 2, size // 2) if side == max(extent) else Slide(1) for side in extent))
     layer = conv(Port(SIGNS, 32, *extent), 32, window, steps=(Step.SHORTCUT, Step.SIGN), values=F32)
     calls = [call._replace(layer=layer) for call in shortcut_tower(2)]
     schedule = after([*calls, Call(dense(layer.bits, 8), ["bits2"], ["y"])], *passes())
     assert (schedule.groups[0].family == "block") == fused
     assert len(schedule.calls) == 3
+
+
+@pytest.mark.parametrize(("side", "fused"), [(380, True), (390, False)])
+def test_a_stream_waits_no_longer_than_a_turn(side, fused, monkeypatch):
+    take_any_plan(monkeypatch)
+    schedule = after(shortcut_tower(2, side=side, channels=32), choose_forms, fuse_blocks)
+    assert (schedule.groups[0].family == "block") == fused
 
 
 @pytest.mark.parametrize(("steps", "stored"), [((Step.ROUND, Step.SHORTCUT), F16), ((Step.SHORTCUT, Step.ROUND), F32)])

@@ -40,9 +40,10 @@ def in_halves(layer: Layer) -> Layer:
 
 
 def _holds_its_affine(layer: Layer) -> bool:
-    """A sum of random signs is about the root of their number, and each channel's shift is held to that."""
+    """A sum of random signs is about the root of their number, and the shifts are held to that. A channel with a
+    small scale may have a larger one, which is then nearly all of its value."""
     scales, shifts = np.abs(layer.table[:2])
-    modest = shifts <= _LARGEST_SHIFT * np.sqrt(layer.fan_in) * scales
+    modest = shifts <= _LARGEST_SHIFT * np.sqrt(layer.fan_in) * np.maximum(scales, np.median(scales))
     return layer.fan_in <= int(_HALF.max) and bool(modest.all()) and _holds_its_rows(layer, 0)
 
 
