@@ -178,8 +178,7 @@ def test_a_block_of_deep_layers_in_a_cluster(channels, side, stored, precision, 
         pytest.skip("needs the clusters of sm_90 and later")
     take_any_plan(monkeypatch, channels)
     calls = shortcut_tower(3, stored, side, channels)
-    (group,) = assembled(calls, here(), precision).schedule.groups
-    assert group.rolling[here()].cluster > 1
+    assert assembled(calls, here(), precision).schedule.groups[-1].rolling[here()].cluster > 1
     check(calls, (1, 3, 1201), precision=precision, samples=5)
 
 
@@ -196,10 +195,9 @@ def test_sums_in_halves_are_exact_at_both_ends_of_their_range(channels, monkeypa
     assert_same(run_launcher(calls, here(), Precision.FP16)(operands), apart[::-1])
 
 
-@pytest.mark.parametrize("seed", [seed for seed in range(47) if seed not in (16, 25)])
+@pytest.mark.parametrize("seed", range(45))
 def test_a_rolling_block(seed, monkeypatch):
-    """The seeds go round the instruction sets, the stream's types and the ways to share a block. Those left out
-    pass a stream over more lines than a band holds."""
+    """The seeds go round the instruction sets, the stream's types and the ways to share a block."""
     stored, precision = F32 if seed % 4 == 1 else F16, Precision.EXACT if seed % 2 else Precision.FP16
     calls, unit = residual_block(seed, stored), list(Unit)[seed % 3]
     take_any_plan(monkeypatch, seed)

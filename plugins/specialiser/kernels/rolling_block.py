@@ -133,19 +133,15 @@ class RollingLayout:
     @property
     def fits(self) -> bool:
         """Whether each thread holds just the channels of its shortcut, a turn late at most, and all has room."""
-        for index, (problem, _, source, *_) in enumerate(self.block.members):
-            if source is not None and (shortcut := problem.layer.shortcut):
-                sizes = shortcut.first, shortcut.span, shortcut.port.channels
-                dealt_alike = all(size % (32 * self.unit * self.rolling.owners) == 0 for size in sizes)
-                if not dealt_alike and sizes != (0, problem.layer.channels, problem.layer.channels):
-                    return False
-                if self.lags[index] - self.lags[source] > self.rolling.band:
-                    return False
+        sources = (own.shortcut_from for own in self.block.members)
+        waits = (lag - self.lags[source] for lag, source in zip(self.lags, sources, strict=True) if source is not None)
+        if max(waits) > self.rolling.band or self.block.shortcut_words % self.rolling.owners:
+            return False
         return all(map(self.task_columns, self._indices)) and self.shared_bytes <= self.target.shared_bytes
 
     @property
     def unit(self) -> int:
-        return math.gcd(4, *self.groups)
+        return math.gcd(4, self.block.shortcut_words // self.rolling.owners, *self.groups)
 
     def stream_registers(self, index: int) -> int:
         values = self.block.layer(index).values

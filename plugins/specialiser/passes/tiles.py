@@ -77,7 +77,8 @@ def _deep(problem: Problem, target: Target, fitting: list[int], start: int) -> C
 
 
 def _under_pool(pool: Layer, problem: Problem, target: Target) -> Choices:
-    """A band is one pooled line, until there are tall ones for half the GPU, and then enough for filters in registers."""
+    """A band is one pooled line, until there are tall ones for half the GPU. Large batches keep the filters in
+    registers."""
     tall = stem_conv.options(problem, target.shared_bytes, pooled=True)[0]
     bands = ceil_div(problem.layer.extent[0], tall.lines - 1) * ceil_div(problem.layer.channels, tall.columns)
     swept = [(own.first_batch(problem, target), own) for own in swept_stem.options(problem, pool, target)[:1]]

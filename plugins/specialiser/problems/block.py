@@ -3,6 +3,7 @@
 Rows run over the pixels of a batch: see plugins/cuda/mainloop/rolling.cuh.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -82,6 +83,13 @@ class Block:
 
         return along(0), along(1)._replace(shift=along(0).before + along(0).after)
 
+    @cached_property
+    def shortcut_words(self) -> int:
+        """What divides, in words, every bound of the shortcuts on chip that are partial or repeated. With none, 0."""
+        layers = (own.problem.layer for own in self.members if own.shortcut_from is not None)
+        moved = [own.shortcut for own in layers if own.shortcut and not _adds_all(own)]
+        return math.gcd(*(size // 32 for own in moved for size in (own.first, own.span, own.port.channels)))
+
     @property
     def lead(self) -> int:
         """The rows before its own that a pool reads."""
@@ -124,4 +132,8 @@ def _adds_in_place(layer: Layer) -> bool:
     assert layer.shortcut
     port, first, span, window, _ = layer.shortcut
     aligned = first % 32 == 0 and span % 32 == 0 and port.channels % 32 == 0
-    return window == UNIT_WINDOW and (aligned or port.channels == span == layer.channels)
+    return window == UNIT_WINDOW and (aligned or _adds_all(layer))
+
+
+def _adds_all(layer: Layer) -> bool:
+    return layer.shortcut is not None and layer.shortcut.port.channels == layer.shortcut.span == layer.channels
