@@ -153,6 +153,14 @@ def test_layers_that_pass_on_only_bits_are_no_block():
     assert fuse_blocks(schedule) == schedule
 
 
+@pytest.mark.parametrize(("target", "expected"), [(HOPPER, [("product", 1)] * 2), (TURING, [("block", 2)])])
+def test_a_float_layer_that_stages_halos_joins_no_block(target, expected, monkeypatch):
+    take_any_plan(monkeypatch)
+    first = direct(Port(F16, 16, 28, 28), 64, SAME, float_weights=True, steps=(*AFFINE, Step.SIGN), values=F16)
+    calls = [Call(first, ["x"], ["values0", "bits0"]), *shortcut_tower(1, side=28)]
+    assert families(after(calls, *passes(), targets=[target])) == expected
+
+
 def test_a_block_stores_only_what_is_read_outside():
     calls = shortcut_tower(3)
     calls.append(Call(make(Op.PACK_BITS, calls[0].layer.values), ["values1"], ["signs"]))

@@ -183,7 +183,7 @@ class RollingLayout:
     def _free_registers(self, index: int) -> int:
         """Beside the streams that a member reads or passes by. Its own takes the place of its shortcut and its sums."""
         members, layer = self.block.members, self.block.layer(index)
-        waiting = {own.shortcut_from for own in members[index:]} & set(range(index))
+        waiting = set(range(index)).intersection(own.shortcut_from for own in members[index:])
         held = sum(map(self.stream_registers, waiting))
         if members[index].shortcut_from is None and layer.shortcut:
             held += 4 * self.rolling.tiles * self.groups[index] * layer.shortcut.port.encoding.dtype.itemsize

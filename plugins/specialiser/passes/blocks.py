@@ -6,7 +6,7 @@ from functools import partial, reduce
 from itertools import takewhile
 from typing import NamedTuple
 
-from bnnrt.plugins.specialiser.kernels import MAX_LAYERS, rolling_plans, stem_conv
+from bnnrt.plugins.specialiser.kernels import MAX_LAYERS, halo_conv, rolling_plans, stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import widths
 from bnnrt.plugins.specialiser.kernels.rolling_block import Rolling
 from bnnrt.plugins.specialiser.problems.operands import pools
@@ -55,12 +55,14 @@ def _fused(schedule: Schedule, candidate: _Candidate) -> Schedule:
 
 
 def _may_join(schedule: Schedule, first: Group, group: Group) -> bool:
-    """Single pixels are left for a chain."""
+    """Single pixels are left for a chain. A layer that stages halos sums in another order than a block would."""
     layer = group.calls[0].layer
     if group.family != "product" or pools(layer) or layer.extent != first.calls[0].layer.extent:
         return False
     problem = schedule.problem(group.calls[0])
-    resident = layer.op.is_binary or all(widths(problem, target) for target in schedule.targets)
+    resident = layer.op.is_binary or all(
+        widths(problem, target) and not halo_conv.applies(problem, target) for target in schedule.targets
+    )
     return layer.extent != (1, 1) and resident and not problem.flat and not stem_conv.applies(problem)
 
 
