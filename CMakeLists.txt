@@ -15,12 +15,15 @@ add_library(bnnrt SHARED
   ${native}/executor/driver.cpp
   ${native}/executor/executor.cpp
   ${native}/executor/program.cpp
+  ${native}/executor/replay.cpp
   ${native}/hosts/c_api.cpp
   ${native}/hosts/onnxruntime_ops.cpp
-  ${native}/hosts/tensorrt_plugins.cpp)
+  ${native}/hosts/tensorrt_plugins.cpp
+  ${native}/staging/copy.cpp)
 # No fused multiply-add: the CPU, the GPU and the reference must round each epilogue step alike.
 target_compile_options(bnnrt PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
-target_link_libraries(bnnrt PRIVATE ${CMAKE_DL_LIBS})
+find_package(Threads REQUIRED)
+target_link_libraries(bnnrt PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 target_link_options(bnnrt PRIVATE LINKER:--version-script=${native}/exports.map LINKER:--no-undefined)
 if(BNNRT_TENSORRT_INCLUDE)
   target_include_directories(bnnrt SYSTEM PRIVATE ${BNNRT_TENSORRT_INCLUDE})

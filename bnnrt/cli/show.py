@@ -117,6 +117,7 @@ def benchmark(result: Benchmark) -> None:
 
     print(f"Batch {result.batch} on {result.device}, {result.precision} precision")
     rows = [row(f"bnnrt, {result.backend} backend", result.timing)]
+    rows += [row("bnnrt, a call with NumPy arrays", result.call)] if result.call else []
     rows += [row("source, ONNX Runtime", result.source)] if result.source else []
     table(("Model", "Median µs", "p90", "p99", "Samples/s"), rows)
     if result.source:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import onnx_ir as ir
@@ -48,6 +48,8 @@ class TensorInfo(NamedTuple):
 
     def shaped(self, given: ArrayLike) -> Array:
         """The array in this tensor's rank."""
+        if self._fits(given):
+            return given
         try:
             array = np.asarray(given)
         except ValueError as error:
@@ -58,6 +60,8 @@ class TensorInfo(NamedTuple):
 
     def accept(self, given: ArrayLike) -> Array:
         """The array in this tensor's type and rank."""
+        if self._fits(given) and given.flags.c_contiguous:
+            return given
         array = self.shaped(given)
         with np.errstate(invalid="ignore", over="ignore"):
             cast = array.astype(self.dtype, order="C", copy=False)
@@ -67,6 +71,16 @@ class TensorInfo(NamedTuple):
             raise BnnrtError(f"input {self.name!r} holds {array.dtype} values that the model's {self.dtype} cannot")
         return cast
 
+    def _fits(self, given: object) -> TypeGuard[Array]:
+        """Whether it is plainly an array of this type and shape, as in most calls."""
+        return (
+            type(given) is np.ndarray
+            and given.dtype == self.dtype
+            and given.dtype.kind in "buif"
+            and given.ndim == len(self.shape)
+            and given.shape[1:] == self.shape[1:]
+        )
+
 
 def accept(inputs: list[TensorInfo], feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
     named = by_name(inputs, feeds)
@@ -75,9 +89,10 @@ def accept(inputs: list[TensorInfo], feeds: Mapping[str, ArrayLike]) -> dict[str
 
 def by_name(inputs: list[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, Any]:
     """A lone array is the lone input, whatever it is called."""
+    if len(inputs) == len(feeds) == 1:
+        (lone,) = feeds.values()
+        return {inputs[0].name: lone}
     names = [info.name for info in inputs]
-    if len(names) == len(feeds) == 1:
-        feeds = dict(zip(names, feeds.values(), strict=True))
     if missing := [name for name in names if name not in feeds]:
         raise BnnrtError(f"input {missing[0]!r} is missing: the model takes {names}, and {list(feeds)} were given")
     return {name: feeds[name] for name in names}

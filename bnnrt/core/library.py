@@ -21,12 +21,16 @@ def library() -> ctypes.CDLL:
         "bnnrt_open": [pointer, ctypes.c_size_t, pointer],
         "bnnrt_load": [pointer, pointer],
         "bnnrt_enqueue": [pointer, ctypes.c_int, pointer, pointer, pointer, pointer],
+        "bnnrt_open_replay": [pointer, ctypes.c_int, pointer],
+        "bnnrt_replay": [pointer, pointer, pointer, pointer, pointer],
+        "bnnrt_copy": [pointer, pointer, ctypes.c_size_t, ctypes.c_int],
         "bnnrt_cpu_kernels": [pointer],
     }
     for name, parameters in signatures.items():
         function = getattr(loaded, name)
         function.argtypes, function.restype = parameters, ctypes.c_char_p
-    loaded.bnnrt_close.argtypes, loaded.bnnrt_close.restype = [pointer], None
+    for close in (loaded.bnnrt_close, loaded.bnnrt_close_replay):
+        close.argtypes, close.restype = [pointer], None
     return loaded
 
 

@@ -1,12 +1,17 @@
 """Functions and classes of earlier releases that have no namesake now, in terms of what took their place."""
 
+import ctypes
+import math
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from bnnrt.converters.fuse import Plan
 from bnnrt.converters.recognise import Classifier
 from bnnrt.converters.trace import Trace
-from bnnrt.core.layers import Layer, Op, Port, Reduce, ceil_div
+from bnnrt.core.layers import Array, Layer, Op, Port, Reduce, ceil_div
 from bnnrt.plugins.specialiser import kernels
 from bnnrt.plugins.specialiser.kernels import Kernel, pointwise, split_conv, stem_conv
 from bnnrt.plugins.specialiser.passes import chains, pools, shortcuts
@@ -22,6 +27,26 @@ class Fuser(Plan):
     def __init__(self, trace: Trace, classifier: Classifier) -> None:
         super().__init__(trace, classifier)
         self.write()
+
+
+class Mirror:
+    array: Array
+    address = 0
+    _host: Any
+
+    def hold(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not self.address or nbytes > len(self._host):
+            buffer, pinned = cuda.Buffer(nbytes), cuda.Pinned(nbytes)
+            self._host = (ctypes.c_char * nbytes).from_address(pinned.address)
+            self._host.owner, self._buffer, self.address = pinned, buffer, buffer.address
+        self.array = np.frombuffer(memoryview(self._host), dtype, math.prod(shape)).reshape(shape)
+
+    def upload(self, stream: cuda.Stream) -> None:
+        cuda.upload(self.address, self.array.ctypes.data, self.array.nbytes, stream.handle)
+
+    def download(self, stream: cuda.Stream) -> None:
+        cuda.download(self.array.ctypes.data, self.address, self.array.nbytes, stream.handle)
 
 
 def order(first: int, second: int) -> None:

@@ -1,9 +1,7 @@
 """The CUDA driver, as far as the backends need it: the GPU, memory, a stream, and timing."""
 
 import contextlib
-import ctypes
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,12 +13,16 @@ from cuda.bindings import driver
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array
 
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+_MEMORY_TYPE = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    status, *results = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise BnnrtError(f"{function.__name__} failed: {driver.cuGetErrorString(status)[1].decode()}")
-    return results[0] if results else None
+    results = function(*arguments)
+    if results[0] != _SUCCESS:
+        raise BnnrtError(f"{function.__name__} failed: {driver.cuGetErrorString(results[0])[1].decode()}")
+    return results[1] if len(results) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Gpu:
     def enter_beside_captures(self) -> None:
         """For a thread that waits and frees, which would otherwise spoil a graph that another thread is capturing."""
         self.enter()
-        call(driver.cuThreadExchangeStreamCaptureMode, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
 
     def owns(self, address: int) -> bool:
         """Memory from a pool, or mapped by hand, has a device and no context."""
@@ -57,7 +59,7 @@ def gpu() -> Gpu:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
         raise BnnrtError("no NVIDIA driver: libcuda.so.1 did not load") from error
-    if status != driver.CUresult.CUDA_SUCCESS:
+    if status != _SUCCESS:
         raise BnnrtError(f"no GPU: the NVIDIA driver reports {status.name}")
     if call(driver.cuDriverGetVersion) < 13000:
         raise BnnrtError("the NVIDIA driver is too old: it must be version 580 or later")
@@ -76,10 +78,22 @@ def has_gpu() -> bool:
     return True
 
 
-def _release_with(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
+@contextlib.contextmanager
+def beside_captures() -> Iterator[None]:
+    """For allocations and waits that are no part of a graph that is being captured, and would otherwise spoil it."""
+    _, mode = driver.cuThreadExchangeStreamCaptureMode(_RELAXED)
+    try:
+        yield
+    finally:
+        if mode is not None:  # the driver fails every call after a fault
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+
+
+def release_with(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
     def release() -> None:  # on whichever thread drops the last reference
         driver.cuCtxPushCurrent(gpu().context)
-        destroy(handle)
+        with beside_captures():
+            destroy(handle)
         driver.cuCtxPopCurrent()
 
     weakref.finalize(owner, release).atexit = False
@@ -89,7 +103,7 @@ class Buffer:
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.address = int(call(driver.cuMemAlloc, max(nbytes, 1)))
-        _release_with(self, driver.cuMemFree, self.address)
+        release_with(self, driver.cuMemFree, self.address)
 
 
 class Pool:
@@ -100,39 +114,36 @@ class Pool:
         wanted.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         wanted.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         self._handle = call(driver.cuMemPoolCreate, wanted)
-        _release_with(self, driver.cuMemPoolDestroy, self._handle)
+        release_with(self, driver.cuMemPoolDestroy, self._handle)
         kept = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         call(driver.cuMemPoolSetAttribute, self._handle, kept, driver.cuuint64_t(2**64 - 1))
 
+    def take(self, nbytes: int, stream: int) -> int:
+        return int(call(driver.cuMemAllocFromPoolAsync, nbytes or 1, self._handle, stream))
+
+    def give_back(self, address: int, stream: int) -> None:
+        call(driver.cuMemFreeAsync, address, stream)
+
     @contextlib.contextmanager
     def lend(self, nbytes: int, stream: int) -> Iterator[int]:
-        address = int(call(driver.cuMemAllocFromPoolAsync, max(nbytes, 1), self._handle, stream))
+        address = self.take(nbytes, stream)
         try:
             yield address
         finally:
-            call(driver.cuMemFreeAsync, address, stream)
+            self.give_back(address, stream)
 
 
-class Mirror:
-    """An array in pinned memory and its copy on the device. Both only grow."""
+class Pinned:
+    """Host memory that the GPU reads and writes by itself."""
 
-    array: Array
-    address = 0
+    def __init__(self, nbytes: int) -> None:
+        self.address = int(call(driver.cuMemAllocHost, max(nbytes, 1)))
+        release_with(self, driver.cuMemFreeHost, self.address)
 
-    def hold(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if not self.address or nbytes > len(self._pinned):
-            buffer, host = Buffer(nbytes), int(call(driver.cuMemAllocHost, max(nbytes, 1)))
-            self._pinned: ctypes.Array[ctypes.c_char] = (ctypes.c_char * nbytes).from_address(host)
-            _release_with(self._pinned, driver.cuMemFreeHost, host)
-            self._buffer, self.address = buffer, buffer.address
-        self.array = np.frombuffer(memoryview(self._pinned), dtype, math.prod(shape)).reshape(shape)
 
-    def upload(self, stream: "Stream") -> None:
-        call(driver.cuMemcpyHtoDAsync, self.address, self.array.ctypes.data, self.array.nbytes, stream.handle)
-
-    def download(self, stream: "Stream") -> None:
-        call(driver.cuMemcpyDtoHAsync, self.array.ctypes.data, self.address, self.array.nbytes, stream.handle)
+def is_pinned(address: int) -> bool:
+    status, kind = driver.cuPointerGetAttribute(_MEMORY_TYPE, address)  # an error for memory that it does not know
+    return status == _SUCCESS and kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST
 
 
 class Turns:
@@ -140,7 +151,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._event = call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        _release_with(self, driver.cuEventDestroy, self._event)
+        release_with(self, driver.cuEventDestroy, self._event)
 
     @contextlib.contextmanager
     def __call__(self, stream: int) -> Iterator[None]:
@@ -155,7 +166,7 @@ class Event:
     def __init__(self, stream: int) -> None:
         flags = driver.CUevent_flags
         self._handle = call(driver.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
-        _release_with(self, driver.cuEventDestroy, self._handle)
+        release_with(self, driver.cuEventDestroy, self._handle)
         call(driver.cuEventRecord, self._handle, stream)
 
     def precede(self, stream: int) -> None:
@@ -167,6 +178,20 @@ class Event:
 
 def is_capturing(stream: int) -> bool:
     return call(driver.cuStreamIsCapturing, stream) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+
+
+def refuse_capture(stream: int, who: str) -> None:
+    """Before a wait, which would spoil the caller's graph."""
+    if is_capturing(stream):
+        raise BnnrtError(f"{who} waits for the GPU, and so cannot be captured in a CUDA graph")
+
+
+def upload(address: int, host: int, nbytes: int, stream: int) -> None:
+    call(driver.cuMemcpyHtoDAsync, address, host, nbytes, stream)
+
+
+def download(host: int, address: int, nbytes: int, stream: int) -> None:
+    call(driver.cuMemcpyDtoHAsync, host, address, nbytes, stream)
 
 
 def copy(destination: int, source: int, nbytes: int, stream: int) -> None:
@@ -187,16 +212,16 @@ def synchronise(stream: int) -> None:
 class Stream:
     def __init__(self) -> None:
         self.handle = int(call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        _release_with(self, driver.cuStreamDestroy, self.handle)
+        release_with(self, driver.cuStreamDestroy, self.handle)
 
     def upload(self, address: int, array: Array) -> None:
         array = np.ascontiguousarray(array)
-        call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.handle)
+        upload(address, array.ctypes.data, array.nbytes, self.handle)
         self.wait()
 
     def download(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         array = np.empty(shape, dtype)
-        call(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.handle)
+        download(array.ctypes.data, address, array.nbytes, self.handle)
         self.wait()
         return array
 
@@ -219,7 +244,7 @@ class Work:
         self._stream, self._enqueue = stream, enqueue
         self._events = [call(driver.cuEventCreate, 0) for _ in range(2)]
         for event in self._events:
-            _release_with(self, driver.cuEventDestroy, event)
+            release_with(self, driver.cuEventDestroy, event)
 
     def launch(self) -> None:
         self._enqueue()
@@ -247,5 +272,6 @@ class Graph(Work):
                 graph = call(driver.cuStreamEndCapture, stream.handle)
                 cleanup.callback(driver.cuGraphDestroy, graph)
             replay = call(driver.cuGraphInstantiate, graph, 0)
-        _release_with(self, driver.cuGraphExecDestroy, replay)
-        super().__init__(stream, lambda: call(driver.cuGraphLaunch, replay, stream.handle))
+        release_with(self, driver.cuGraphExecDestroy, replay)
+        self.launch_on: Callable[[int], None] = functools.partial(call, driver.cuGraphLaunch, replay)
+        super().__init__(stream, functools.partial(self.launch_on, stream.handle))

@@ -60,6 +60,10 @@ class DeviceArray:
 
 
 def is_on_gpu(array: Any) -> bool:
+    if type(array) is np.ndarray:
+        return False
+    if _library(array) == "torch":
+        return getattr(array, "is_cuda", False)
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] == _DLPACK_CUDA
     return hasattr(array, "__cuda_array_interface__")
@@ -69,8 +73,8 @@ def stream_handle(stream: Any, array: Any) -> int:
     """Of the caller's stream, which by default is the one that the array's library is working on."""
     if stream is None:
         if _library(array) == "torch":
-            stream = sys.modules["torch"].cuda.current_stream()
-        elif _library(array) == "cupy":
+            return _torch_stream()
+        if _library(array) == "cupy":
             stream = sys.modules["cupy"].cuda.get_current_stream()
         else:
             stream = 0 if hasattr(array, "__dlpack__") else array.__cuda_array_interface__.get("stream") or 0
@@ -79,33 +83,43 @@ def stream_handle(stream: Any, array: Any) -> int:
     return int(stream) or _LEGACY_STREAM
 
 
-def view(name: str, array: Any, stream: int) -> View:
+def view(name: str, array: Any, stream: int, role: str = "input") -> View:
     """The array's memory, once whatever is writing it has been ordered before `stream`."""
+    if _library(array) == "torch" and stream in (UNORDERED, _torch_stream()) and (plain := _torch_view(array)):
+        return plain
     try:
         strided = _strided(array.detach() if _library(array) == "torch" else array, stream)
         shape, strides, dtype = strided.shape, strided.strides, strided.dtype
     except (BufferError, NotImplementedError, TypeError, ValueError) as error:
-        raise BnnrtError(f"input {name!r} cannot be read where it lies: {one_line(error)}") from error
+        raise BnnrtError(f"{role} {name!r} cannot be read where it lies: {one_line(error)}") from error
     dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if 0 not in shape:
         if any(size > 1 and own != tight for size, own, tight in zip(shape, strides or dense, dense, strict=True)):
-            raise BnnrtError(f"input {name!r} is not contiguous in C order: make a contiguous copy on the GPU")
+            raise BnnrtError(f"{role} {name!r} is not contiguous in C order: make a contiguous copy on the GPU")
         if not cuda.gpu().owns(strided.ptr):
             raise BnnrtError(
-                f"input {name!r} is on another GPU than the first, or in another context: "
+                f"{role} {name!r} is on another GPU than the first, or in another context: "
                 "with pycuda, import pycuda.autoprimaryctx"
             )
     return View(strided.ptr, shape, dtype, strided)
+
+
+def is_read_only(array: Any, seen: View) -> bool:
+    """JAX's arrays never change, and PyTorch could not differentiate our writing."""
+    flagged = getattr(seen.owner, "readonly", False) or getattr(array, "requires_grad", False)
+    return flagged or _library(array).startswith("jax")
 
 
 def empty_like(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Any:
     """A new array from the same library, whose allocator is told of the stream."""
     library: Any = sys.modules.get(_library(array))
     match _library(array):
+        case "torch" if stream == _torch_stream():
+            return library.empty(shape, dtype=_torch_dtype(dtype), device=array.device)
         case "torch":
             own = library.cuda.default_stream() if stream == _LEGACY_STREAM else library.cuda.ExternalStream(stream)
             with library.cuda.stream(own):
-                return library.empty(shape, dtype=getattr(library, dtype.name), device=array.device)
+                return library.empty(shape, dtype=_torch_dtype(dtype), device=array.device)
         case "cupy":
             with library.cuda.Stream.null if stream == _LEGACY_STREAM else library.cuda.ExternalStream(stream):
                 return library.empty(shape, dtype)
@@ -177,12 +191,12 @@ _keeper = functools.cache(_Keeper)
 
 
 def keep(arrays: Mapping[str, Any], views: Mapping[str, View], stream: int) -> None:
-    """Lets no input's memory be used again before the stream has done what it holds now."""
+    """Lets no array's memory be used again before the stream has done what it holds now."""
     held = []
     for name, array in arrays.items():
         match _library(array):
-            case "torch" if stream == stream_handle(None, array):
-                array.record_stream(sys.modules["torch"].cuda.current_stream())
+            case "torch" if stream == _torch_stream():
+                array.record_stream(sys.modules["torch"].cuda.current_stream(0))
             case "jax" | "jaxlib":  # it refuses to donate an array that is still held
                 cuda.synchronise(stream)
             case "pycuda":  # it waits for the GPU as it frees, and leaks what another thread drops
@@ -206,5 +220,35 @@ def _strided(array: Any, stream: int) -> Any:
     )
 
 
+def _torch_stream() -> int:
+    """The current one, by the call that Triton and PyTorch's compiler use: `current_stream` takes microseconds."""
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(0) or _LEGACY_STREAM
+
+
+def _torch_view(tensor: Any) -> View | None:
+    """Of an ordinary tensor, without DLPack, which takes longer than a small network."""
+    torch = sys.modules["torch"]
+    ordinary = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    dtype = _numpy_dtypes().get(tensor.dtype)
+    if ordinary and dtype is not None and tensor.get_device() == 0 and tensor.is_contiguous():
+        return View(tensor.data_ptr(), tuple(tensor.shape), dtype, tensor)
+    return None
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+@functools.cache
+def _numpy_dtypes() -> dict[Any, np.dtype[Any]]:
+    return {_torch_dtype(dtype): dtype for dtype in map(np.dtype, ("f2", "f4", "f8", "u1", "i1", "i4", "i8", "?"))}
+
+
 def _library(array: Any) -> str:
-    return next((name for kind in type(array).__mro__ if (name := kind.__module__.partition(".")[0]) in _LIBRARIES), "")
+    return _library_of(array.__class__)
+
+
+@functools.lru_cache
+def _library_of(kind: type) -> str:
+    return next((name for base in kind.__mro__ if (name := base.__module__.partition(".")[0]) in _LIBRARIES), "")

@@ -1,4 +1,4 @@
-"""The `tensorrt` backend: runs an engine, through pinned buffers and a CUDA graph."""
+"""The `tensorrt` backend: runs an engine, as a CUDA graph where it can."""
 
 import functools
 import math
@@ -11,10 +11,11 @@ import numpy as np
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import Backend
 from bnnrt.core.layers import Array
-from bnnrt.runtimes import cuda
+from bnnrt.runtimes import cuda, pipeline
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile
 from bnnrt.runtimes.model import Model, Signature, Timer
+from bnnrt.runtimes.pipelined import PipelinedModel
 from bnnrt.runtimes.tensorrt import TensorRT, numpy_dtype, tensorrt
 
 Shapes = dict[str, tuple[int, ...]]
@@ -24,16 +25,16 @@ class ShapeOfValuesError(BnnrtError):
     """A limit of this backend, which sizes the outputs before the run. The engine itself is sound."""
 
 
-class EngineModel(Model):
+class EngineModel(PipelinedModel):
     backend = Backend.TENSORRT
 
     def __init__(self, engine: bytes, manifest: Manifest) -> None:
         super().__init__(manifest.signature)
         self.manifest, self.device, self._trt = manifest, cuda.gpu().name, tensorrt()
         _require_host(manifest, self._trt)
-        self._profiles = manifest.profiles
+        self._profiles, self._batch_ranges = manifest.profiles, manifest.batch_ranges
         self.min_batch = min((own[self.inputs[0].name][0] for own in self._profiles if self.inputs[0].shape), default=1)
-        self.max_batch = max(most for _, most in manifest.batch_ranges)
+        self.max_batch = max(most for _, most in self._batch_ranges)
         cuda.gpu().enter()
         self._runtime = self._trt.module.Runtime(self._trt.logger)
         self._runtime.engine_host_code_allowed = manifest.holds_host_code
@@ -44,51 +45,99 @@ class EngineModel(Model):
             raise self._trt.failure("open the engine")
         names = (info.name for info in (*self.inputs, *self.outputs))
         self.dtypes = {name: numpy_dtype(self._engine.get_tensor_dtype(name)) for name in names}  # never float64
-        self._threads = threading.local()
+        self._narrows = any(self.dtypes[name] != dtype for name, dtype, _ in (*self.inputs, *self.outputs))
+        self._threads, self._pool = threading.local(), cuda.Pool()
+        self._captured: list[_Lane] = []  # which callers' graphs use
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
-        lane = _Lane(self._engine, self._trt)
-        self._run(lane, feeds)
-        enqueue = functools.partial(lane.execute, lane.stream.handle)
-        work = lane.capture(enqueue) or cuda.Work(lane.stream, enqueue)
+        lane = self._rehearsed(feeds)
+        work = lane.capture() or cuda.Work(lane.stream, functools.partial(lane.execute, lane.stream.handle))
         return lambda lane=lane: work.microseconds()  # type: ignore[misc]  # the work uses the lane's memory
 
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Rows that are too few for any profile are filled up, where that changes no result."""
         counts = {len(x) for x in feeds.values() if x.ndim}
         if not self.signature.independent_rows or len(counts) > 1:
-            return self._run(self._lane, feeds)
+            return self._run(feeds)
         rows = counts.pop()
-        batch = min((max(rows, least) for least, most in self.manifest.batch_ranges if rows <= most), default=rows)
+        batch = min((max(rows, least) for least, most in self._batch_ranges if rows <= most), default=rows)
         filled = {name: x if batch == rows else np.resize(x, (batch, *x.shape[1:])) for name, x in feeds.items()}
-        return {name: y[:rows] for name, y in self._run(self._lane, filled).items()}
+        return {name: y[:rows] for name, y in self._run(filled).items()}
 
     def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
-        lane, shapes = self._lane, {name: view.shape for name, view in inputs.items()}
-        if any(view.dtype != self.dtypes[name] for name, view in (*inputs.items(), *outputs.items())):
-            return self._run_through_host(lane, inputs, outputs, stream)
-        with lane.turn(stream):
-            lane.shape(shapes, self._profile(shapes), stream)
-            for name, view in outputs.items():
-                _require_shape(name, lane.shape_of(name), view)
-            lane.bind({name: view.address for name, view in (*inputs.items(), *outputs.items())})
-            lane.execute(stream)
+        if self._narrows:
+            self._run_through_host(inputs, outputs, stream)
+        elif cuda.is_capturing(stream):
+            self._enqueue_captured(inputs, outputs, stream)
+        else:
+            with (lane := self._lane).turn(stream):
+                self._point(lane, inputs, outputs, stream)
+                lane.execute(stream)
 
-    def _run_through_host(
-        self, lane: "_Lane", inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int
-    ) -> None:
+    def _takes(self, rows: int) -> bool:
+        return not self._narrows and any(least <= rows <= most for least, most in self._batch_ranges)
+
+    def _enqueue_slice(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
+        """The second run of a shape in the same memory captures it, and the later ones replay that."""
+        with (lane := self._lane).turn(stream):
+            if not self._point(lane, inputs, outputs, stream) and not lane.graph:
+                lane.graph = lane.capture()
+            (lane.graph.launch_on if lane.graph else lane.execute)(stream)
+
+    def _enqueue_captured(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
+        """A graph uses its context's memory at each replay, so it gets a context of its own."""
+        with cuda.beside_captures():
+            lane = self._rehearsed({name: np.zeros(view.shape, view.dtype) for name, view in inputs.items()})
+        self._captured.append(lane)
+        self._point(lane, inputs, outputs, stream)
+        lane.execute(stream)
+
+    def _run_through_host(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
         """For arrays whose type the engine lacks."""
+        cuda.refuse_capture(stream, "an engine with float64 inputs or outputs")
         cuda.synchronise(stream)
-        results = self._run(lane, {n: lane.stream.download(x.address, x.shape, x.dtype) for n, x in inputs.items()})
+        own = self._lane.stream
+        results = self._run({name: own.download(x.address, x.shape, x.dtype) for name, x in inputs.items()})
         for name, view in outputs.items():
             _require_shape(name, results[name].shape, view)
-            lane.stream.upload(view.address, results[name])
+        for name, view in outputs.items():
+            own.upload(view.address, results[name])
 
     @property
     def _lane(self) -> "_Lane":
         if not hasattr(self._threads, "lane"):
             self._threads.lane = _Lane(self._engine, self._trt)
         return self._threads.lane
+
+    def _rehearsed(self, feeds: Mapping[str, Array]) -> "_Lane":
+        """A new lane that has run these inputs in memory of its own. TensorRT needs such a run before a capture."""
+        lane, inputs = _Lane(self._engine, self._trt), self._as_built(feeds)
+        self._shape(lane, inputs, lane.stream.handle)
+        for name, shape in (lane.input_shapes | lane.output_shapes).items():
+            lane.memory[name] = cuda.Buffer(math.prod(shape) * self.dtypes[name].itemsize)
+        for name, array in inputs.items():
+            lane.stream.upload(lane.memory[name].address, array)
+        lane.bind({name: buffer.address for name, buffer in lane.memory.items()})
+        lane.execute(lane.stream.handle)
+        lane.stream.wait()
+        return lane
+
+    def _as_built(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        return {info.name: info._replace(dtype=self.dtypes[info.name]).accept(feeds[info.name]) for info in self.inputs}
+
+    def _shape(self, lane: "_Lane", inputs: Mapping[str, Array | View], stream: int) -> None:
+        if (shapes := {name: x.shape for name, x in inputs.items()}) != lane.input_shapes:
+            lane.shape(shapes, self._profile(shapes), [info.name for info in self.outputs], stream)
+
+    def _point(self, lane: "_Lane", inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> bool:
+        """Readies the lane for these tensors, and says whether that changed it."""
+        self._shape(lane, inputs, stream)
+        for name, view in outputs.items():
+            _require_shape(name, lane.output_shapes[name], view)
+        addresses = {name: view.address for name, view in (*inputs.items(), *outputs.items())}
+        if changed := addresses != lane.addresses:
+            lane.bind(addresses)
+        return changed
 
     def _profile(self, shapes: Shapes) -> int:
         """Of those that take these batches, the one that was tuned nearest to them."""
@@ -103,34 +152,14 @@ class EngineModel(Model):
             raise BnnrtError(f"the batch of {batches} is in none of the engine's profiles, {self._profiles}")
         return distances.index(min(distances))
 
-    def _run(self, lane: "_Lane", feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """The second run of a shape captures it, copies included, and the later ones replay that."""
+    def _run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         cuda.gpu().enter()
-        shapes, stream = {name: array.shape for name, array in feeds.items()}, lane.stream
-        with lane.turn(stream.handle):
-            repeated = shapes == lane.staged_shapes
-            if not repeated:
-                lane.shape(shapes, self._profile(shapes), stream.handle)
-                lane.stage(self.dtypes, shapes)
-            for info in self.inputs:
-                as_built = info._replace(dtype=self.dtypes[info.name])
-                lane.mirrors[info.name].array[...] = as_built.accept(feeds[info.name])
-
-            def enqueue() -> None:
-                for info in self.inputs:
-                    lane.mirrors[info.name].upload(stream)
-                lane.execute(stream.handle)
-                for info in self.outputs:
-                    lane.mirrors[info.name].download(stream)
-
-            if repeated and not lane.graph:
-                lane.graph = lane.capture(enqueue)
-            if lane.graph:
-                lane.graph.launch()
-            else:
-                enqueue()
-        stream.wait()
-        return {info.name: lane.mirrors[info.name].array.astype(info.dtype) for info in self.outputs}
+        lane, inputs = self._lane, self._as_built(feeds)
+        with lane.turn(lane.stream.handle):
+            self._shape(lane, inputs, lane.stream.handle)
+        outputs = {name: np.empty(shape, self.dtypes[name]) for name, shape in lane.output_shapes.items()}
+        pipeline.run(self._enqueue_slice, [(inputs, outputs)], self._pool)
+        return {info.name: outputs[info.name].astype(info.dtype, copy=False) for info in self.outputs}
 
 
 class FittedEngines(Model):
@@ -158,7 +187,7 @@ class FittedEngines(Model):
 
 
 class _Lane:
-    """One thread's execution context, stream and buffers."""
+    """One thread's execution context and stream, or one graph's."""
 
     def __init__(self, engine: Any, trt: TensorRT) -> None:
         cuda.gpu().enter()
@@ -167,41 +196,40 @@ class _Lane:
             raise trt.failure("make an execution context")
         self.stream = cuda.Stream()
         self.turn = cuda.Turns()  # a context's memory serves one run at a time
-        self.mirrors: dict[str, cuda.Mirror] = {}
-        self.staged_shapes: Shapes | None = None
-        self.graph: cuda.Graph | None = None
+        self.memory: dict[str, cuda.Buffer] = {}
+        self.input_shapes: Shapes = {}
+        self.output_shapes: Shapes = {}
+        self.addresses: dict[str, int] = {}
+        self.graph: cuda.Graph | None = None  # of those shapes and addresses
         self._captures = True
 
-    def shape(self, shapes: Shapes, profile: int, stream: int) -> None:
-        self.staged_shapes = self.graph = None
+    def shape(self, shapes: Shapes, profile: int, outputs: list[str], stream: int) -> None:
+        self.input_shapes, self.addresses, self.graph = {}, {}, None
         if profile != self._context.active_optimization_profile:
             self._require(self._context.set_optimization_profile_async(profile, stream), "change its profile")
         for name, shape in shapes.items():
             self._require(self._context.set_input_shape(name, shape), f"take {name!r} in the shape {list(shape)}")
+        self.input_shapes, self.output_shapes = shapes, {name: self._shape_of(name) for name in outputs}
 
-    def shape_of(self, name: str) -> tuple[int, ...]:
+    def _shape_of(self, name: str) -> tuple[int, ...]:
         shape = tuple(self._context.get_tensor_shape(name))
         if min(shape, default=0) < 0:
             raise ShapeOfValuesError(f"the shape of {name!r} depends on its values: use the cuda backend")
         return shape
 
-    def stage(self, dtypes: Mapping[str, np.dtype[Any]], shapes: Shapes) -> None:
-        for name, dtype in dtypes.items():
-            self.mirrors.setdefault(name, cuda.Mirror()).hold(self.shape_of(name), dtype)
-        self.bind({name: mirror.address for name, mirror in self.mirrors.items()})
-        self.staged_shapes = shapes
-
-    def bind(self, addresses: Mapping[str, int]) -> None:
+    def bind(self, addresses: dict[str, int]) -> None:
+        self.addresses, self.graph = {}, None
         for name, address in addresses.items():
             self._require(self._context.set_tensor_address(name, address), f"take the memory of {name!r}")
+        self.addresses = addresses
 
     def execute(self, stream: int) -> None:
         self._require(self._context.execute_async_v3(stream), "run the engine")
 
-    def capture(self, enqueue: Callable[[], None]) -> cuda.Graph | None:
+    def capture(self) -> cuda.Graph | None:
         """None once a capture has failed, as it does where a loop or a condition of TensorRT's waits for the GPU."""
         try:
-            return cuda.Graph(self.stream, enqueue) if self._captures else None
+            return cuda.Graph(self.stream, lambda: self.execute(self.stream.handle)) if self._captures else None
         except BnnrtError:
             self._trt.logger.errors.clear()
             self._captures = False

@@ -3,6 +3,7 @@
 import abc
 import functools
 import math
+import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import Backend, TensorInfo, accept, by_name
 from bnnrt.core.layers import Array
 from bnnrt.core.nodes import INDEPENDENT_ROWS_KEY, squeezed_outputs
-from bnnrt.runtimes import cuda, device_arrays
+from bnnrt.runtimes import cuda, device_arrays, out_arrays
 from bnnrt.runtimes.device_arrays import View
+from bnnrt.runtimes.plans import Plans
 from bnnrt.runtimes.rows import sources
 
 # What one run may take, which bounds the memory of any number of rows: for its inputs and outputs, and for the tensors
@@ -64,10 +66,20 @@ class Signature(NamedTuple):
         return next((rows[name] for name in names if rows[name] != 1 or not self.independent_rows), 1)
 
 
+class _Shapes(NamedTuple):
+    """Of a call on the GPU. Each has its batch axis."""
+
+    inputs: dict[str, tuple[int, ...]]
+    outputs: dict[str, tuple[int, ...]]
+    broadcast: int | None  # the rows to which a tensor's only row is repeated
+    empty: bool
+
+
 class Model(abc.ABC):
     """Call it with the inputs, in order or by name. One output comes back as an array, several as a dict.
 
     Arrays on the GPU are used where they lie, on `stream`, and the outputs are arrays of the same library.
+    `out` takes the results in their place: an array, or a dict of one for each output.
     Several threads may call one model at once.
     """
 
@@ -79,34 +91,53 @@ class Model(abc.ABC):
 
     def __init__(self, signature: Signature) -> None:
         self.signature, self.inputs, self.outputs = signature, signature.inputs, signature.outputs
+        self._any_rows = signature.independent_rows and all(info.shape[:1] == (None,) for info in self.inputs)
+        self._shapes: Plans[_Shapes] = Plans()
 
-    def __call__(self, /, *ordered: Any, stream: Any = None, **named: Any) -> Any:
-        feeds = dict(named)
+    def __call__(self, /, *ordered: Any, stream: Any = None, out: Any = None, **named: Any) -> Any:
+        if out is not None and (not (ordered or named) or any(info.name == "out" for info in self.inputs)):
+            named["out"], out = out, None  # an input by that name, or the lone input
         if len(ordered) > len(self.inputs):
             raise BnnrtError(f"{len(ordered)} inputs were given, and the model takes {len(self.inputs)}")
         for info, given in zip(self.inputs, ordered, strict=False):
             more = given if isinstance(given, Mapping) else {info.name: given}
-            if twice := feeds.keys() & more.keys():
+            if named and (twice := named.keys() & more.keys()):
                 raise BnnrtError(f"input {min(twice)!r} was given twice")
-            feeds |= more
-        results = self.run(feeds, stream)
+            named.update(more)
+        results = self.run(named, stream, out)
         return results[self.outputs[0].name] if len(results) == 1 else results
 
-    def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any], stream: Any = None, out: Any = None) -> dict[str, Any]:
         """Runs any number of rows from the host's memory, in slices if the batch is fixed or they are many."""
         named, on_gpu = by_name(self.inputs, feeds), any(map(device_arrays.is_on_gpu, feeds.values()))
-        results = self._run_in_place(named, stream) if on_gpu else self._run_from_host(named)
-        return results | {name: results[name][0, ...] for name in self.signature.squeezed if len(results[name]) == 1}
-
-    def _run_from_host(self, named: Mapping[str, Any]) -> dict[str, Array]:
+        out = None if out is None else out_arrays.by_name(self.outputs, out)
+        if on_gpu:
+            return self._run_in_place(named, stream, out)
         arrays = {info.name: info.shaped(named[info.name]) for info in self.inputs}
+        if out is None:
+            return self._squeezed(self._run_from_host(arrays, None))
+        out_arrays.require_on_host(out, arrays)
+        # A later slice's values may not fit the model's type, and a squeezed result has another shape than the run's.
+        in_place = not self.signature.squeezed and all(arrays[info.name].dtype == info.dtype for info in self.inputs)
+        return out_arrays.fill(out, self._squeezed(self._run_from_host(arrays, out if in_place else None)))
+
+    def _squeezed(self, results: dict[str, Any]) -> dict[str, Any]:
+        for name in self.signature.squeezed:
+            if len(results[name]) == 1:
+                results[name] = results[name][0, ...]
+        return results
+
+    def _run_from_host(self, arrays: dict[str, Array], out: Mapping[str, Array] | None) -> dict[str, Array]:
+        """The results may be those of `out`."""
+        if self._any_rows and len(counts := set(map(len, arrays.values()))) == 1:
+            return self._run_slices(arrays, counts.pop(), out)
         rows = {name: len(np.atleast_1d(array)) for name, array in arrays.items()}
         if any(info.shape[:1] not in ((None,), arrays[info.name].shape[:1]) for info in self.inputs):
             return self._run_fixed_batches(arrays, require_equal(set(rows.values())))
         if (batch := self.signature.common_rows(rows)) is None:
             return self.run_whole(accept(self.inputs, arrays))
         arrays |= {name: np.broadcast_to(x, (batch, *x.shape[1:])) for name, x in arrays.items() if len(x) != batch}
-        results = self._run_slices(arrays, batch)
+        results = self._run_slices(arrays, batch, None)
         return {name: y[: self.signature.rows_of(name, rows)] for name, y in results.items()}
 
     @property
@@ -128,16 +159,16 @@ class Model(abc.ABC):
     def _run_slice(self, arrays: Mapping[str, Array], rows: slice) -> dict[str, Array]:
         return self.run_whole({info.name: info.accept(arrays[info.name][rows]) for info in self.inputs})
 
-    def _run_slices(self, arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
-        edge_bytes = sum(i.dtype.itemsize * math.prod(n or 1 for n in i.shape) for i in (*self.inputs, *self.outputs))
-        width = max(1, min(self.max_batch, self._slice_rows, _EDGE_BYTES // edge_bytes))
+    def _run_slices(self, arrays: Mapping[str, Array], rows: int, out: Mapping[str, Array] | None) -> dict[str, Array]:
+        width = max(1, min(self.max_batch, self._slice_rows, _EDGE_BYTES // self._edge_bytes))
         if rows <= width:
             return self._run_slice(arrays, slice(None))
         results: dict[str, Array] = {}
         for first in range(0, rows, width):
-            for name, part in self._run_slice(arrays, taken := slice(first, first + width)).items():
-                if not first:
-                    results[name] = np.empty((rows, *part.shape[1:]), part.dtype)
+            parts = self._run_slice(arrays, taken := slice(first, first + width))
+            if not first:
+                results = out_arrays.or_new(out, [(name, y.dtype, y.shape) for name, y in parts.items()], rows)
+            for name, part in parts.items():
                 results[name][taken] = part
         return results
 
@@ -155,37 +186,84 @@ class Model(abc.ABC):
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
     @functools.cached_property
+    def _edge_bytes(self) -> int:
+        """Of one row's inputs and outputs."""
+        return sum(i.dtype.itemsize * math.prod(n or 1 for n in i.shape) for i in (*self.inputs, *self.outputs))
+
+    @functools.cached_property
     def _pool(self) -> cuda.Pool:
         return cuda.Pool()
 
-    def _run_in_place(self, feeds: dict[str, Any], stream: Any) -> dict[str, Any]:
+    def _run_in_place(self, feeds: dict[str, Any], stream: Any, out: dict[str, Any] | None) -> dict[str, Any]:
         if not all(map(device_arrays.is_on_gpu, feeds.values())):
             raise BnnrtError("some inputs are on the GPU and some are not")
         cuda.gpu().enter()
         first = feeds[self.inputs[0].name]
-        handle, inputs = device_arrays.stream_handle(stream, first), {}
-        for info in self.inputs:
-            seen = device_arrays.view(info.name, feeds[info.name], handle)
-            inputs[info.name] = seen = seen._replace(shape=info.batched(seen.shape))
-            if seen.dtype != info.dtype or info.shape[:1] not in ((None,), seen.shape[:1]):
-                raise BnnrtError(
-                    f"input {info.name!r} is {seen.dtype}{list(seen.shape)}, and on the GPU must be {info.describe()}"
-                )
-        rows, results = {name: seen.shape[0] for name, seen in inputs.items() if seen.shape}, {}
-        batch = self.signature.common_rows(rows)
-        for info in self.outputs:
-            if None in info.shape[1:]:
-                raise BnnrtError(f"the shape of output {info.name!r} is not known before the run: pass NumPy arrays")
-            shape = tuple(self.signature.rows_of(info.name, rows) if size is None else size for size in info.shape)
-            results[info.name] = device_arrays.empty_like(first, shape, info.dtype, handle)
-        outputs = {name: device_arrays.view(name, y, device_arrays.UNORDERED) for name, y in results.items()}
-        if any(seen.nbytes for seen in outputs.values()):
+        handle = device_arrays.stream_handle(stream, first)
+        inputs = {name: device_arrays.view(name, x, handle) for name, x in feeds.items()}
+        key = tuple([(seen.shape, seen.dtype) for seen in inputs.values()])
+        shapes = self._shapes.get(key) or self._shapes.keep(key, self._shapes_for(inputs))
+        if out is None:
+            results = {n: device_arrays.empty_like(first, shapes.outputs[n], t, handle) for n, t, _ in self.outputs}
+            outputs = {name: device_arrays.view(name, y, device_arrays.UNORDERED) for name, y in results.items()}
+        else:
+            results, outputs = out, out_arrays.on_gpu(out, inputs, handle)
+            for name, dtype, _ in self.outputs:
+                shape = shapes.outputs[name]
+                squeezed = name in self.signature.squeezed and shape[0] == 1
+                out_arrays.require_like(name, outputs[name], shape[1:] if squeezed else shape, dtype)
+        if not shapes.empty:
             try:
-                with device_arrays.staged(inputs, outputs, batch, self._alignment, self._pool, handle) as views:
-                    self.enqueue(*views, handle)
+                self._enqueue_anywhere(_as(inputs, shapes.inputs), _as(outputs, shapes.outputs), shapes, handle)
             finally:
                 device_arrays.keep(feeds, inputs, handle)
-        return {name: device_arrays.written(y, first, handle) for name, y in results.items()}
+                if out:
+                    device_arrays.keep(out, outputs, handle)
+        results = {name: device_arrays.written(y, y if out else first, handle) for name, y in results.items()}
+        return out or self._squeezed(results)
+
+    def _shapes_for(self, given: Mapping[str, View]) -> _Shapes:
+        inputs, outputs = {}, {}
+        for info in self.inputs:
+            inputs[info.name] = shape = info.batched(given[info.name].shape)
+            if (dtype := given[info.name].dtype) != info.dtype or info.shape[:1] not in ((None,), shape[:1]):
+                raise BnnrtError(
+                    f"input {info.name!r} is {dtype}{list(shape)}, and on the GPU must be {info.describe()}"
+                )
+        rows = {name: shape[0] for name, shape in inputs.items() if shape}
+        batch = self.signature.common_rows(rows)
+        for name, _, sizes in self.outputs:
+            if None in sizes[1:]:
+                raise BnnrtError(f"the shape of output {name!r} is not known before the run: pass NumPy arrays")
+            outputs[name] = tuple(self.signature.rows_of(name, rows) if size is None else size for size in sizes)
+        uneven = any(shape[:1] != (batch,) for shape in (*inputs.values(), *outputs.values()))
+        return _Shapes(inputs, outputs, batch if uneven else None, all(0 in shape for shape in outputs.values()))
+
+    def _enqueue_anywhere(
+        self, inputs: dict[str, View], outputs: dict[str, View], shapes: _Shapes, stream: int
+    ) -> None:
+        """Through copies of the tensors that are not aligned, or lack rows."""
+        misaligned = [seen for seen in (*inputs.values(), *outputs.values()) if seen.address % self._alignment]
+        if not misaligned and not shapes.broadcast:
+            return self.enqueue(inputs, outputs, stream)
+        with device_arrays.staged(inputs, outputs, shapes.broadcast, self._alignment, self._pool, stream) as views:
+            self.enqueue(*views, stream)
+
+
+def _as(views: dict[str, View], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, View]:
+    for name, seen in views.items():
+        if seen.shape != shapes[name]:
+            views[name] = seen._replace(shape=shapes[name])
+    return views
+
+
+def wall_clock(action: Callable[[], object]) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        action()
+        return (time.perf_counter() - start) * 1e6
+
+    return timer
 
 
 def require_equal(counts: set[int]) -> int:

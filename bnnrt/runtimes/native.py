@@ -1,12 +1,14 @@
 """The `native` backend: the library's executor, called with nothing but the driver."""
 
-import contextlib
 import ctypes
+import functools
 import math
 import statistics
+import struct
 import threading
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -20,10 +22,13 @@ from bnnrt.core.library import check, library
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.device_arrays import View
-from bnnrt.runtimes.model import DEVICE_BYTES, Model, Signature, Timer, require_equal
+from bnnrt.runtimes.model import DEVICE_BYTES, Signature, Timer, require_equal
+from bnnrt.runtimes.pipelined import PipelinedModel
+from bnnrt.runtimes.plans import Plans
 
 _NOISE_BYTES = 1 << 20
 _REPEATS = 10
+_REPLAY_ROWS = 32  # the kernels of a larger batch hide their launches
 
 
 def foreign_nodes(graph: ir.Graph) -> list[ir.Node]:
@@ -55,11 +60,21 @@ class Executor:
         stream.upload(self._constants.address, constants)
 
     def enqueue(self, batch: int, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int) -> None:
-        def pointers(*addresses: int) -> ctypes.Array[ctypes.c_void_p]:
-            return (ctypes.c_void_p * len(addresses))(*addresses)
+        reads = _table(*inputs, self._constants.address)
+        check(library().bnnrt_enqueue(self._handle, batch, reads, _table(*outputs), workspace, stream))
 
-        reads = pointers(*inputs, self._constants.address)
-        check(library().bnnrt_enqueue(self._handle, batch, reads, pointers(*outputs), workspace, stream))
+
+class _Replay:
+    """One batch of an executor, which becomes a CUDA graph if it keeps coming."""
+
+    def __init__(self, executor: Executor, batch: int) -> None:
+        self._executor, self._handle = executor, ctypes.c_void_p()
+        check(library().bnnrt_open_replay(executor._handle, batch, ctypes.byref(self._handle)))
+        cuda.release_with(self, library().bnnrt_close_replay, self._handle)
+
+    def enqueue(self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int) -> None:
+        reads = _table(*inputs, self._executor._constants.address)
+        check(library().bnnrt_replay(self._handle, reads, _table(*outputs), workspace, stream))
 
 
 class _Rig:
@@ -105,7 +120,15 @@ def run_program(program: Program, constants: Array, batch: int, samples: Sequenc
     return [rig.stream.download(buffer.address, (buffer.nbytes,), np.dtype(np.uint8)) for buffer in rig.outputs]
 
 
-class NativeModel(Model):
+class _Plan(NamedTuple):
+    """One shape on one stream."""
+
+    places: dict[str, int]  # of the tensors between the programs, in the block
+    size: int  # of the block
+    steps: list[tuple[Callable[[Sequence[int], Sequence[int], int, int], None], list[str], list[str]]]
+
+
+class NativeModel(PipelinedModel):
     backend = Backend.NATIVE
     _alignment = 16
 
@@ -117,6 +140,7 @@ class NativeModel(Model):
         cuda.gpu().enter()
         self._threads = threading.local()
         self._pool = cuda.Pool()
+        self._plans: Plans[_Plan] = Plans()
         self._types: dict[str, TensorType] = {}
         self._programs: list[tuple[Executor, list[str], list[str]]] = []
         for node in model.graph:
@@ -144,7 +168,9 @@ class NativeModel(Model):
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         cuda.gpu().enter()
         stream, rows = self._stream, self._rows(feeds)
-        with self._memory(rows, {}, stream.handle) as (addresses, workspace):
+        places, size = self._layout(rows, ())
+        with self._pool.lend(size, stream.handle) as workspace:
+            addresses = {name: workspace + place for name, place in places.items()}
             for name in feeds.keys() & addresses:
                 stream.upload(addresses[name], feeds[name])
             self._launch(rows, addresses, workspace, stream.handle)
@@ -156,11 +182,35 @@ class NativeModel(Model):
             }
 
     def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
-        rows, given = self._rows(inputs), {name: view.address for name, view in (*outputs.items(), *inputs.items())}
-        for name in inputs.keys() & outputs:  # an input that is also an output
-            cuda.copy(outputs[name].address, inputs[name].address, inputs[name].nbytes, stream)
-        with self._memory(rows, given, stream) as (addresses, workspace):
-            self._launch(rows, addresses, workspace, stream)
+        key = (stream, *[inputs[info.name].shape for info in self.inputs])
+        places, size, steps = self._plans.get(key) or self._plans.keep(key, self._plan(inputs, outputs))
+        addresses = {name: view.address for name, view in inputs.items()}
+        for name, view in outputs.items():
+            if name in inputs:
+                cuda.copy(view.address, addresses[name], view.nbytes, stream)
+            else:
+                addresses[name] = view.address
+        block = self._pool.take(size, stream)
+        try:
+            for name, place in places.items():
+                addresses[name] = block + place
+            for step, reads, writes in steps:
+                step([addresses[name] for name in reads], [addresses[name] for name in writes], block, stream)
+        finally:
+            self._pool.give_back(block, stream)
+
+    def _plan(self, inputs: Mapping[str, View], outputs: Mapping[str, View]) -> _Plan:
+        rows = self._rows(inputs)
+        for name in outputs.keys() & self._types:
+            if outputs[name].nbytes != rows[name] * self._types[name].nbytes:
+                raise BnnrtError(f"output {name!r} has not the shape that the model declares")
+        plan = _Plan(*self._layout(rows, inputs.keys() | outputs.keys()), [])
+        for executor, reads, writes in self._programs:
+            if 0 < (batch := rows[reads[0]]) <= _REPLAY_ROWS:
+                plan.steps.append((_Replay(executor, batch).enqueue, reads, writes))
+            else:
+                plan.steps.append((functools.partial(executor.enqueue, batch), reads, writes))
+        return plan
 
     @property
     def _stream(self) -> cuda.Stream:
@@ -193,18 +243,14 @@ class NativeModel(Model):
                 end = places[name] + rows[name] * tensor.nbytes
         return places, end
 
-    @contextlib.contextmanager
-    def _memory(
-        self, rows: Mapping[str, int], given: dict[str, int], stream: int
-    ) -> Iterator[tuple[dict[str, int], int]]:
-        places, size = self._layout(rows, given)
-        with self._pool.lend(size, stream) as block:
-            yield given | {name: block + place for name, place in places.items()}, block
-
     def _launch(self, rows: Mapping[str, int], addresses: Mapping[str, int], workspace: int, stream: int) -> None:
         for executor, inputs, outputs in self._programs:
             reads, writes = ([addresses[name] for name in names] for names in (inputs, outputs))
             executor.enqueue(rows[inputs[0]], reads, writes, workspace, stream)
+
+
+def _table(*addresses: int) -> bytes:
+    return struct.pack("P" * len(addresses), *addresses)
 
 
 def _names(values: Iterable[ir.Value | None]) -> list[str]:

@@ -1,12 +1,13 @@
 """The `cpu` and `cuda` backends: ONNX Runtime's providers, with our library registered."""
 
 import contextlib
+import functools
 import io
 import platform
-import time
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from bnnrt import compiler
@@ -16,12 +17,13 @@ from bnnrt.core.interface import Backend
 from bnnrt.core.layers import Array
 from bnnrt.core.library import cpu_kernels
 from bnnrt.core.sessions import onnxruntime, open_session, reported, run_session
-from bnnrt.runtimes import cuda
+from bnnrt.runtimes import cuda, pipeline
 from bnnrt.runtimes.device_arrays import View
-from bnnrt.runtimes.model import DEVICE_BYTES, HOST_BYTES, Model, Signature, Timer
+from bnnrt.runtimes.model import DEVICE_BYTES, HOST_BYTES, Model, Signature, Timer, wall_clock
 from bnnrt.runtimes.rows import row_bytes
 
 _CUDA = "CUDAExecutionProvider"
+_STAGED_BYTES = 1 << 20  # of inputs, from which we copy them faster than a session does
 
 
 def has_cuda_provider() -> bool:
@@ -39,7 +41,7 @@ class CpuModel(Model):
             self._slice_rows = HOST_BYTES // row_bytes(model.graph)
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
-        return _wall_clock(lambda: self.run_whole(feeds))
+        return wall_clock(lambda: self.run_whole(feeds))
 
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         return run_session(self._session, feeds)
@@ -66,18 +68,32 @@ class CudaModel(Model):
             replay = self.captured(feeds)
         except BnnrtError:  # it captures no model with control flow, or with nodes on the CPU
             replay = Replay(self._session, feeds, self.run_whole(feeds))
-        return _wall_clock(replay.run)
+        return wall_clock(replay.run)
 
     def captured(self, feeds: Mapping[str, Array]) -> "Replay":
         outputs = run_session(self._open(graph=False), feeds)  # in a session of its own, whose memory goes with it
         return Replay(self._open(graph=True), feeds, outputs)
 
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        return run_session(self._session, feeds)
+        """The session places the outputs, since it alone may know their shapes."""
+        if sum(x.nbytes for x in feeds.values()) < _STAGED_BYTES or any(
+            x.dtype.kind not in "buif" for x in feeds.values()
+        ):
+            return run_session(self._session, feeds)
+        binding, names = self._session.io_binding(), [info.name for info in self.outputs]
+        inputs = {name: np.asarray(x, order="C") for name, x in feeds.items()}
+        with reported():
+            for name in names:
+                binding.bind_output(name, "cpu")
+            pipeline.run(functools.partial(self._run_bound, binding), [(inputs, {})], self._pool)
+            return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
 
     def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
+        cuda.refuse_capture(stream, "the cuda backend")
+        self._run_bound(self._session.io_binding(), inputs, outputs, stream)
+
+    def _run_bound(self, binding: Any, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
         """A session has a stream of its own, so this waits for the caller's, and then for the run."""
-        binding = self._session.io_binding()
         with reported():
             for bind, views in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
                 for name, view in views.items():
@@ -115,12 +131,3 @@ class Replay:
     def run(self) -> None:
         with reported():
             self._session.run_with_iobinding(self._binding)
-
-
-def _wall_clock(action: Any) -> Timer:
-    def timer() -> float:
-        start = time.perf_counter()
-        action()
-        return (time.perf_counter() - start) * 1e6
-
-    return timer

@@ -8,8 +8,9 @@ import numpy as np
 
 from bnnrt.converters.graph.inputs import generated
 from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import Backend
 from bnnrt.core.layers import Array
-from bnnrt.runtimes.model import Model, Timer
+from bnnrt.runtimes.model import Model, Timer, wall_clock
 from bnnrt.tools.profile import LayerTime
 
 _MIN_RUNS = 9
@@ -35,6 +36,7 @@ class Benchmark:
     layers: list[LayerTime] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     fused: list[LayerTime] = field(default_factory=list)
+    call: Timing | None = None  # on a GPU, what a caller with NumPy arrays waits for
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -67,5 +69,7 @@ def feeds_for(model: Model, batch: int) -> dict[str, Array]:
 
 def timed(model: Model, precision: str, batch: int | None, seconds: float) -> Benchmark:
     batch = batch or model.fixed_batch or model.min_batch
-    timing = measure(model.timer(feeds_for(model, batch)), batch, seconds)
-    return Benchmark(model.backend.value, model.device, str(precision), batch, timing)
+    feeds = feeds_for(model, batch)
+    timing = measure(model.timer(feeds), batch, seconds)
+    call = None if model.backend is Backend.CPU else measure(wall_clock(lambda: model.run(feeds)), batch, seconds)
+    return Benchmark(model.backend.value, model.device, str(precision), batch, timing, call=call)

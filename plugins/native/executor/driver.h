@@ -10,6 +10,9 @@ namespace bnnrt::cuda {
 using Result = int;
 using Context = struct ContextHandle*;
 using Function = struct FunctionHandle*;
+using Graph = struct GraphHandle*;
+using GraphExec = struct GraphExecHandle*;
+using GraphNode = struct GraphNodeHandle*;
 using Module = struct ModuleHandle*;
 using Stream = struct StreamHandle*;
 
@@ -28,6 +31,20 @@ struct LaunchConfig {
   LaunchAttribute* attributes;
   unsigned attribute_count;
 };
+
+struct KernelNode {
+  Function function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **parameters, **extra;
+  void* kernel;
+  Context context;
+};
+
+struct Edge {
+  unsigned char from_port, to_port, type, reserved[5];
+};
+
+inline constexpr Edge kProgrammaticEdge{1, 0, 1, {}};
 
 // A function of libcuda, which takes the type of the pointer that it initialises. Throws if there is none.
 struct Symbol {
@@ -57,6 +74,17 @@ struct Driver {
   Result (*allocate)(void**, size_t bytes, Stream) = Symbol("cuMemAllocAsync");
   Result (*free)(void*, Stream) = Symbol("cuMemFreeAsync");
   Result (*copy)(void* to, const void* from, size_t bytes, Stream) = Symbol("cuMemcpyDtoDAsync_v2");
+  Result (*capture_status)(Stream, int* status) = Symbol("cuStreamIsCapturing");
+  Result (*create_graph)(Graph*, unsigned flags) = Symbol("cuGraphCreate");
+  Result (*destroy_graph)(Graph) = Symbol("cuGraphDestroy");
+  Result (*add_kernel)(GraphNode*, Graph, const GraphNode* after, size_t count,
+                       const KernelNode*) = Symbol("cuGraphAddKernelNode_v2");
+  Result (*add_edges)(Graph, const GraphNode* from, const GraphNode* to, const Edge*,
+                      size_t count) = Symbol("cuGraphAddDependencies_v2");
+  Result (*instantiate)(GraphExec*, Graph, unsigned long long flags) = Symbol("cuGraphInstantiateWithFlags");
+  Result (*destroy_instance)(GraphExec) = Symbol("cuGraphExecDestroy");
+  Result (*update_kernel)(GraphExec, GraphNode, const KernelNode*) = Symbol("cuGraphExecKernelNodeSetParams_v2");
+  Result (*launch_graph)(GraphExec, Stream) = Symbol("cuGraphLaunch");
 };
 
 const Driver& driver();

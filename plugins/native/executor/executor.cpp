@@ -11,12 +11,6 @@ using cuda::driver;
 
 namespace {
 
-// Every kernel takes a prefix of this: see Arguments in plugins/cuda/layer.cuh.
-struct Arguments {
-  int batch;
-  const void* pointers[Launch::kMaxPointers];
-};
-
 int device_attribute(int attribute) {
   int device, value;
   check(driver().context_device(&device), "finding the GPU");
@@ -95,6 +89,10 @@ struct Executor::Loaded {
       check(
           driver().set_function_attribute(functions[launch.kernel], cuda::kMaxDynamicSharedBytes, launch.shared_bytes),
           "reserving shared memory");
+    cluster_heights.resize(functions.size());
+    for (size_t i = 0; target.sm >= 90 && i < functions.size(); ++i)
+      check(driver().function_attribute(&cluster_heights[i], cuda::kRequiredClusterHeight, functions[i]),
+            "querying a kernel");
     for (const Launch& launch : target.launches) widest_grids.push_back(widest_grid(launch));
   }
 
@@ -102,10 +100,7 @@ struct Executor::Loaded {
   // multiprocessors, so clusters may leave some of those idle.
   int widest_grid(const Launch& launch) const {
     if (!launch.blocks_per_sm) return INT_MAX;
-    int blocks = launch.blocks_per_sm * multiprocessors, cluster = 0, clusters = 0;
-    if (target.sm >= 90)
-      check(driver().function_attribute(&cluster, cuda::kRequiredClusterHeight, functions[launch.kernel]),
-            "querying a kernel");
+    int blocks = launch.blocks_per_sm * multiprocessors, cluster = cluster_heights[launch.kernel], clusters = 0;
     if (cluster > 1) {
       const cuda::LaunchConfig config{{1, unsigned(launch.grid_y), 1},
                                       {unsigned(launch.threads), 1, 1},
@@ -124,7 +119,8 @@ struct Executor::Loaded {
   int multiprocessors;
   std::vector<std::unique_ptr<cuda::ModuleHandle, Unload>> modules;
   std::vector<cuda::Function> functions;
-  std::vector<int> widest_grids;  // of each launch
+  std::vector<int> cluster_heights;  // of each function
+  std::vector<int> widest_grids;     // of each launch
 };
 
 Executor::Executor(std::vector<int32_t> words) : program_(std::move(words)) {}
@@ -149,10 +145,12 @@ void Executor::enqueue(int batch, const void* const* inputs, void* const* output
   if (batch == 0) return;
   const Loaded& code = loaded(stream);
   const cuda::ContextScope scope(code.context);
-  const size_t input_count = program_.inputs.size(), output_count = program_.outputs.size();
-  if (std::all_of(inputs, inputs + input_count, is_aligned) && std::all_of(outputs, outputs + output_count, is_aligned))
-    return launch(code, batch, inputs, outputs, workspace, stream);
+  const auto launch = [&](const void* const* reads, void* const* writes) {
+    for (const Call& call : calls(code, batch, reads, writes, workspace, stream)) call.launch();
+  };
+  if (are_aligned(inputs, outputs)) return launch(inputs, outputs);
 
+  const size_t input_count = program_.inputs.size(), output_count = program_.outputs.size();
   Copies copies(stream);
   std::vector<const void*> reads(inputs, inputs + input_count + 1);
   std::vector<void*> writes(outputs, outputs + output_count);
@@ -161,13 +159,18 @@ void Executor::enqueue(int batch, const void* const* inputs, void* const* output
       reads[i] = copies.copy(copies.allocate(bytes), inputs[i], bytes);
   for (size_t i = 0; i < output_count; ++i)
     if (!is_aligned(outputs[i])) writes[i] = copies.allocate(bytes_of(program_.outputs[i], batch));
-  launch(code, batch, reads.data(), writes.data(), workspace, stream);
+  launch(reads.data(), writes.data());
   for (size_t i = 0; i < output_count; ++i)
     if (writes[i] != outputs[i]) copies.copy(outputs[i], writes[i], bytes_of(program_.outputs[i], batch));
 }
 
-void Executor::launch(const Loaded& code, int batch, const void* const* inputs, void* const* outputs, void* workspace,
-                      cuda::Stream stream) const {
+bool Executor::are_aligned(const void* const* inputs, void* const* outputs) const {
+  return std::all_of(inputs, inputs + program_.inputs.size(), is_aligned) &&
+         std::all_of(outputs, outputs + program_.outputs.size(), is_aligned);
+}
+
+std::vector<Call> Executor::calls(const Loaded& code, int batch, const void* const* inputs, void* const* outputs,
+                                  void* workspace, cuda::Stream stream) const {
   const auto at = [](const void* base, int64_t bytes) -> const void* {
     require(base && is_aligned(base), "a buffer is missing or not aligned to 16 bytes");
     return static_cast<const char*>(base) + bytes;
@@ -189,8 +192,9 @@ void Executor::launch(const Loaded& code, int batch, const void* const* inputs, 
 
   // From sm_90 on, a kernel fetches its constants while the one before it drains. The first may not: what ran before
   // it is the host's, and could be writing those constants.
-  cuda::LaunchAttribute overlap{cuda::kProgrammaticStreamSerialization, {1}};
-  bool first = true;
+  static cuda::LaunchAttribute overlap{cuda::kProgrammaticStreamSerialization, {1}};
+  std::vector<Call> calls;
+  calls.reserve(code.target.launches.size());
   for (const Launch& launch : code.target.launches) {
     if (batch < launch.min_batch || batch > launch.max_batch) continue;
     Arguments arguments{batch, {}};
@@ -202,11 +206,15 @@ void Executor::launch(const Loaded& code, int batch, const void* const* inputs, 
                                     unsigned(launch.shared_bytes),
                                     stream,
                                     &overlap,
-                                    !first && code.target.sm >= 90};
-    void* parameters[] = {&arguments};
-    check(driver().launch(&config, code.functions[launch.kernel], parameters, nullptr), "launching a kernel");
-    first = false;
+                                    !calls.empty() && code.target.sm >= 90};
+    calls.push_back({code.functions[launch.kernel], config, arguments, code.cluster_heights[launch.kernel] > 1});
   }
+  return calls;
+}
+
+void Call::launch() const {
+  void* parameters[] = {const_cast<Arguments*>(&arguments)};
+  check(driver().launch(&config, function, parameters, nullptr), "launching a kernel");
 }
 
 }  // namespace bnnrt

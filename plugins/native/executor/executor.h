@@ -10,6 +10,23 @@
 
 namespace bnnrt {
 
+// Every kernel takes a prefix of this: see Arguments in plugins/cuda/layer.cuh.
+struct Arguments {
+  int batch;
+  const void* pointers[Launch::kMaxPointers];
+};
+
+// A launch with its batch and its addresses.
+struct Call {
+  cuda::Function function;
+  cuda::LaunchConfig config;
+  Arguments arguments;
+  bool in_clusters;
+
+  bool overlaps_previous() const { return config.attribute_count > 0; }
+  void launch() const;
+};
+
 // Safe to share between threads, streams and contexts.
 class Executor {
  public:
@@ -26,11 +43,18 @@ class Executor {
   // A tensor that is not aligned to 16 bytes goes through a copy, which is allocated in the order of the stream.
   void enqueue(int batch, const void* const* inputs, void* const* outputs, void* workspace, cuda::Stream stream) const;
 
+  bool are_aligned(const void* const* inputs, void* const* outputs) const;
+  // What enqueue() launches for aligned tensors.
+  std::vector<Call> calls(int batch, const void* const* inputs, void* const* outputs, void* workspace,
+                          cuda::Stream stream) const {
+    return calls(loaded(stream), batch, inputs, outputs, workspace, stream);
+  }
+
  private:
   struct Loaded;
   const Loaded& loaded(cuda::Stream stream) const;
-  void launch(const Loaded& code, int batch, const void* const* inputs, void* const* outputs, void* workspace,
-              cuda::Stream stream) const;
+  std::vector<Call> calls(const Loaded& code, int batch, const void* const* inputs, void* const* outputs,
+                          void* workspace, cuda::Stream stream) const;
 
   Program program_;
   mutable std::mutex mutex_;

@@ -4,6 +4,8 @@
 
 #include "cpu/cpu_products.h"
 #include "executor/executor.h"
+#include "executor/replay.h"
+#include "staging/copy.h"
 
 namespace {
 
@@ -22,6 +24,7 @@ const char* guarded(Action action) noexcept {
 }  // namespace
 
 using bnnrt::Executor;
+using bnnrt::Replay;
 
 extern "C" {
 
@@ -38,6 +41,21 @@ const char* bnnrt_load(const Executor* executor, bnnrt::cuda::Stream stream) {
 const char* bnnrt_enqueue(const Executor* executor, int batch, const void* const* inputs, void* const* outputs,
                           void* workspace, bnnrt::cuda::Stream stream) {
   return guarded([&] { executor->enqueue(batch, inputs, outputs, workspace, stream); });
+}
+
+const char* bnnrt_open_replay(const Executor* executor, int batch, Replay** replay) {
+  return guarded([&] { *replay = new Replay(*executor, batch); });
+}
+
+void bnnrt_close_replay(Replay* replay) { delete replay; }
+
+const char* bnnrt_replay(Replay* replay, const void* const* inputs, void* const* outputs, void* workspace,
+                         bnnrt::cuda::Stream stream) {
+  return guarded([&] { replay->enqueue(inputs, outputs, workspace, stream); });
+}
+
+const char* bnnrt_copy(void* to, const void* from, size_t bytes, int threads) {
+  return guarded([&] { bnnrt::copy_together(to, from, bytes, threads); });
 }
 
 const char* bnnrt_cpu_kernels(const char** name) {
