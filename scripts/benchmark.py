@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
 
+import caller
 import figures
 import numpy as np
 import onnxruntime
@@ -213,6 +214,7 @@ PARTS: dict[str, Callable[[Path, Sequence[str]], Figures]] = {
     "networks": networks,
     "mma-sync": mma_sync,
     "onnxruntime": in_onnxruntime,
+    "caller": caller.calls,
     "fp16-floor": fp16_floors,
     "8-bit-floor": floors_8bit,
     "layers": layers,

@@ -72,6 +72,8 @@ def publish(results: Row) -> None:
         }
         _fill("README.md", headline=_table(_headline, large))
         _chart(large, results["device"])
+    if has("caller"):
+        blocks["caller"] = _table(_call, results["caller"].values())
     if has("networks", "mma-sync"):
         blocks["others"] = _table(_others, large)
     for part, cells in (("layers", _large_layer), ("cpu", _on_cpu)):
@@ -146,6 +148,18 @@ def _speeds(row: Row, floors: Sequence[str] = ("fp16",)) -> Cells:
         yield from ((f"Against {floor}", _ratio(row[f"{floor} floor"], row[precision])) for floor in floors)
     yield "`fp16` in ONNX Runtime", row["hosted"]
     yield "Source in ONNX Runtime", row["source"]
+
+
+def _call(row: Row) -> Cells:
+    yield "Network", f"`{row['network']}`"
+    yield "Batch", row["batch"]
+    yield "Kernels", row["kernels"]
+    yield "From a GPU tensor", row["gpu"]
+    yield "Target", row["kernels"] + 40
+    yield "From NumPy", row["numpy"]
+    yield "Target", row["kernels"] + row["copy"] + 60 if row["batch"] == 1 else 2 * row["copy"] + 300
+    yield "From pinned memory", row["pinned"]
+    yield "A pinned copy alone", row["copy"]
 
 
 def _accuracy(row: Row) -> Cells:

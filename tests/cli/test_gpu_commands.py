@@ -29,6 +29,7 @@ def test_bench_times_the_model_its_source_and_its_layers(cli, backend):
     assert (result["backend"], result["batch"]) == (backend, 256)
     assert 0 < result["median_us"] <= result["p99_us"]
     assert result["source"]["median_us"] > 0
+    assert result["call"]["median_us"] > 0
     assert [layer["op"] for layer in result["layers"]] == ["DirectConv", *["BinaryConv"] * 2, *["BinaryFC"] * 2]
     assert all(layer["us"] > 0 and layer["floor_us"] > 0 for layer in result["layers"])
 

@@ -1,10 +1,12 @@
 """Arrays that are already on the GPU, from each library."""
 
+import gc
 import os
 import queue
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -141,15 +143,58 @@ def test_pytorch_may_drop_an_input_at_once(native, expected, named):
     np.testing.assert_array_equal(logits.cpu().numpy(), expected)
 
 
-def test_pytorch_can_capture_a_call(native, expected):
+@pytest.mark.parametrize("rows", [3, len(IMAGES)])
+def test_pytorch_can_capture_calls(native, expected, rows):
+    """More of them than would make a graph of our own."""
     torch = pytest.importorskip("torch")
-    images, graph = torch.zeros(IMAGES.shape, device="cuda"), torch.cuda.CUDAGraph()
-    native(images)
+    images, graph = torch.zeros(IMAGES[:rows].shape, device="cuda"), torch.cuda.CUDAGraph()
+    out = native(images)
+    gc.collect()
     with torch.cuda.graph(graph):
+        results = [*(native(images) for _ in range(5)), native(images, out=out)]
+    images.copy_(torch.from_numpy(IMAGES[:rows]))
+    graph.replay()
+    for logits in results:
+        np.testing.assert_array_equal(logits.cpu().numpy(), expected[:rows])
+
+
+def test_the_cuda_backend_refuses_a_capture_without_spoiling_it(converted, native, expected):
+    torch, hosted = pytest.importorskip("torch"), bnnrt.load(converted, "cuda")
+    images, graph = torch.from_numpy(IMAGES).cuda(), torch.cuda.CUDAGraph()
+    gc.collect()
+    with torch.cuda.graph(graph):
+        with pytest.raises(bnnrt.BnnrtError, match="cannot be captured"):
+            hosted(images)
         logits = native(images)
-    images.copy_(torch.from_numpy(IMAGES))
     graph.replay()
     np.testing.assert_array_equal(logits.cpu().numpy(), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 20])
+def test_each_replay_has_its_own_tensors_though_none_has_begun(native, expected, rows):
+    torch = pytest.importorskip("torch")
+    images = torch.from_numpy(IMAGES).cuda()
+    torch.cuda._sleep(4 * SPIN)
+    results = [native(images[first : first + rows]) for first in range(16)]
+    for first, logits in enumerate(results):
+        np.testing.assert_array_equal(logits.cpu().numpy(), expected[first : first + rows])
+
+
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_replay_while_others_wait_for_the_whole_gpu(native, expected, own_streams):
+    torch = pytest.importorskip("torch")
+    images = torch.from_numpy(IMAGES).cuda()
+    torch.cuda.synchronize()
+
+    def work(seed):
+        with torch.cuda.stream(torch.cuda.Stream() if own_streams else torch.cuda.default_stream()):
+            for first, rows in np.random.default_rng(seed).integers(1, [30, 6], (100, 2)).tolist():
+                logits = native(images[first : first + rows])
+                torch.cuda.synchronize()
+                np.testing.assert_array_equal(logits.cpu().numpy(), expected[first : first + rows])
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
 
 
 @pytest.fixture(scope="module")
@@ -204,6 +249,19 @@ def test_jax_may_donate_an_input_at_once(jax, native, expected):
     assert not np.asarray(clear(images)).any()
     stream.wait()
     np.testing.assert_array_equal(jax.numpy.asarray(logits), expected)
+
+
+def test_jax_arrays_are_not_written(jax, native, expected):
+    with pytest.raises(bnnrt.BnnrtError, match="read-only"):
+        native(jax.numpy.asarray(IMAGES), out=jax.numpy.zeros(expected.shape))
+
+
+def test_a_tensor_of_another_layout_or_type_is_refused(model):
+    images = pytest.importorskip("torch").from_numpy(IMAGES).cuda()
+    model(images[:19])
+    for cause, tensor in (("not contiguous", images[::2]), ("must be float32", images[:19].half())):
+        with pytest.raises(bnnrt.BnnrtError, match=cause):
+            model(tensor)
 
 
 def test_another_layout_type_or_shape_is_refused(model):

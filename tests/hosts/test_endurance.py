@@ -67,11 +67,25 @@ def test_eight_threads_share_a_model(compiled, expected, backend):
 @alone
 def test_many_runs_leave_memory_flat(compiled, expected):
     model, batches = bnnrt.load(compiled, "native"), np.random.default_rng(0).integers(0, 40, 100_000)
-    for batch in range(40):
+    for batch in [*range(40)] * 10:  # until each has its graph
         model(IMAGES[:batch])
     before = memory_in_use()
     assert all(np.array_equal(model(IMAGES[:batch]), expected[:batch]) for batch in batches)
     assert (memory_in_use() - before < [4 * MIB, 1]).all()
+
+
+@alone
+def test_many_runs_on_changing_tensors_leave_memory_flat(compiled, expected):
+    torch, model = pytest.importorskip("torch"), bnnrt.load(compiled, "native")
+    images, logits = torch.from_numpy(IMAGES).cuda(), torch.zeros(expected.shape, device="cuda")
+    pairs = [(images[first : first + 2], logits[first : first + 2]) for first in range(0, len(IMAGES), 2)]
+    readings = []
+    for rounds in (20, 300):
+        for x, out in pairs * rounds:
+            model(x, out=out)
+        readings.append(memory_in_use())
+    np.testing.assert_array_equal(logits.cpu().numpy(), expected)
+    assert (readings[1] - readings[0] < [4 * MIB, 1]).all()
 
 
 @alone

@@ -1,14 +1,16 @@
-"""The `tensorrt` backend's own logic: profiles, types, pinned buffers, graphs, streams, and `build`'s trial.
+"""The `tensorrt` backend's own logic: profiles, types, slices, graphs, streams, and `build`'s trial.
 
 A stand-in takes TensorRT's place, and runs the same plugin code through `native`. Its methods are held against the
 real bindings. tests/hosts/test_tensorrt.py has the test with a real engine.
 """
 
+import gc
 import hashlib
 import inspect
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -221,12 +223,38 @@ def test_arrays_on_the_gpu(model):
 
 
 @pytest.mark.gpu
+def test_threads_fill_their_own_arrays_in_slices(model, converted):
+    expected = bnnrt.load(converted, "cpu")(IMAGES)
+
+    def work(rows):
+        return np.array_equal(model(IMAGES[-rows:], out=np.zeros((rows, 10), np.float32)), expected[-rows:])
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(work, range(60, 141, 4)))
+
+
+@pytest.mark.gpu
+def test_a_callers_graph_outlives_other_runs(model):
+    torch, expected = pytest.importorskip("torch"), model(IMAGES[:20])
+    images, graph = torch.zeros(IMAGES[:20].shape, device="cuda"), torch.cuda.CUDAGraph()
+    model(images)
+    gc.collect()
+    with torch.cuda.graph(graph):
+        logits = model(images)
+    np.testing.assert_array_equal(model(IMAGES[:3]), expected[:3])
+    images.copy_(torch.from_numpy(IMAGES[:20]))
+    graph.replay()
+    np.testing.assert_array_equal(logits.cpu().numpy(), expected)
+
+
+@pytest.mark.gpu
 def test_an_output_that_would_overrun_its_array_is_refused(model, monkeypatch):
     cupy = pytest.importorskip("cupy")
     monkeypatch.setattr(IExecutionContext, "get_tensor_shape", lambda self, name: (2 * self._batch, 10))
     before = IExecutionContext._executions
-    with pytest.raises(bnnrt.BnnrtError, match=r"has the shape \[8, 10\]"):
-        model(cupy.asarray(IMAGES[:4]))
+    for _ in range(2):
+        with pytest.raises(bnnrt.BnnrtError, match=r"has the shape \[8, 10\]"):
+            model(cupy.asarray(IMAGES[:4]))
     assert IExecutionContext._executions == before
 
 
