@@ -9,9 +9,16 @@ set(native ${PROJECT_SOURCE_DIR}/plugins/native)
 include_directories(${native})
 
 add_library(bnnrt SHARED
+  ${native}/cpu/binary_core.cpp
   ${native}/cpu/cpu_layer.cpp
-  ${native}/cpu/cpu_products.cpp
+  ${native}/cpu/float_cores.cpp
+  ${native}/cpu/kernels.cpp
   ${native}/cpu/layer.cpp
+  ${native}/cpu/simd/avx2.cpp
+  ${native}/cpu/simd/avx512.cpp
+  ${native}/cpu/simd/portable.cpp
+  ${native}/cpu/tiling.cpp
+  ${native}/cpu/weightless_cores.cpp
   ${native}/executor/driver.cpp
   ${native}/executor/executor.cpp
   ${native}/executor/program.cpp

@@ -268,7 +268,7 @@ def bench(
     keep_float: Names = (),
     winograd: str = "auto",
 ) -> Benchmark:
-    """Times a model on inputs that are already in the device's memory. `layers` times the GPU kernels too."""
+    """Times a model on inputs that are already in the device's memory. `layers` times each kernel too."""
     codegen = Codegen((), _choice(Precision, precision), merge, wgmma, (batch or 1,) if tune else ())
     options = _options(shapes, zero, keep_float, winograd)
     if is_engine(model):

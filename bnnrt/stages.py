@@ -30,6 +30,7 @@ from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, r
 from bnnrt.runtimes.model import Model, Signature
 from bnnrt.runtimes.tensorrt import tensorrt
 from bnnrt.tools.benchmark import Benchmark, feeds_for, measure, timed
+from bnnrt.tools.cpu_profile import profile_on_cpu
 from bnnrt.tools.profile import profile, profile_fused
 from bnnrt.tools.tuning import Tuner
 
@@ -200,9 +201,9 @@ def benchmarked(
     options: Options,
     codegen: Codegen,
 ) -> Benchmark:
-    if layers and (backend is Backend.CPU or is_compiled(model)):
-        raise BnnrtError("--layers times GPU kernels one by one: it needs a GPU backend, and a model not yet compiled")
-    require_device(backend or (Backend.NATIVE if layers or codegen.tune else None), model)
+    if layers and is_compiled(model):
+        raise BnnrtError("--layers times kernels one by one: it needs a model not yet compiled")
+    require_device(backend or (Backend.NATIVE if codegen.tune else None), model)
     layered = portable(model, options)
     codegen = replace(codegen, batch=None if Signature.of(layered).inputs[0].shape[:1] != (None,) else batch)
     subject = loaded(layered.clone(), backend, options, codegen)
@@ -210,11 +211,13 @@ def benchmarked(
     precision = (codegen.precision or compiler.precision_of(model)) if on_gpu else Precision.EXACT
     result = timed(subject, precision, batch, seconds)
     batch = result.batch
-    if layers:
+    if layers and not on_gpu:
+        result.layers.extend(profile_on_cpu(layered, feeds_for(subject, batch)))
+    if layers and on_gpu:
         layered = settled(layered, options, codegen)
         unmerged = with_code(layered.clone(), replace(codegen, merge=False))
         result.layers.extend(profile(unmerged, layered, batch))
-    if layers and codegen.merge:
+    if layers and on_gpu and codegen.merge:
         for run in compiler.assemblies(layered, codegen.targets(), compiler.precision_of(unmerged), codegen.chooser()):
             result.fused.extend(profile_fused(run, batch))
     if converter.is_converted(model):

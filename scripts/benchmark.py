@@ -9,15 +9,11 @@ imported where they are used, since every worker imports this file, and PyTorch 
 import json
 import math
 import multiprocessing
-import os
-import statistics
 import tempfile
-import timeit
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
-from unittest import mock
 
 import caller
 import figures
@@ -33,7 +29,6 @@ from bnnrt.converters.graph.inputs import generated
 from bnnrt.converters.graph.write import serialise, write
 from bnnrt.converters.prepare.read import read
 from bnnrt.core.layers import Array, Encoding, Layer, Op, Port, Slide, Step, Window
-from bnnrt.core.library import cpu_kernels
 from bnnrt.models import fashion_mnist, zoo
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.target import Precision, Target
@@ -51,7 +46,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 PRECISIONS = ("fp16", "exact")
 SECONDS = 0.1
-CPU_BATCH = 64
 
 
 def prepare(folders: Sequence[Path], variants: Sequence[str] = ()) -> None:
@@ -81,8 +75,8 @@ def compile_variant(folder: Path, stem: str) -> None:
         verify(folder, stem)
 
 
-def verify(folder: Path, stage: str, **options: Any) -> None:
-    if failures := bnnrt.verify(folder / "source.onnx", folder / f"{stage}.onnx", **options).failures:
+def verify(folder: Path, stage: str) -> None:
+    if failures := bnnrt.verify(folder / "source.onnx", folder / f"{stage}.onnx").failures:
         raise SystemExit(f"{folder.name}, {stage}: {failures[0]}")
 
 
@@ -125,25 +119,6 @@ def time_layer(op: Op, image: Port, channels: int, window: Window, batch: int) -
         expectation.check(*program, batch)
         row[variant] = time_program(*program, batch)
     return row | {"int8": peers.int8_product(*sizes)}
-
-
-def time_cpu(folder: Path, threads: int) -> Row:
-    """The source, and the converted model on each set of kernels that this CPU has."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.register_custom_ops_library(str(bnnrt.library_path()))
-    feeds = {"input": np.random.default_rng(0).standard_normal((CPU_BATCH, 3, 32, 32), np.float32)}
-
-    def milliseconds(file: str) -> float:
-        session = onnxruntime.InferenceSession(folder / file, options, ["CPUExecutionProvider"])
-        return 1000 * statistics.median(timeit.repeat(lambda: session.run(None, feeds), number=1, repeat=5))
-
-    row: Row = {"threads": threads, "source": milliseconds("source.onnx")}
-    for kernels in figures.CPU_KERNELS[figures.CPU_KERNELS.index(cpu_kernels()) :]:
-        with mock.patch.dict(os.environ, BNNRT_CPU=kernels):
-            verify(folder, "converted", inputs=feeds, backend="cpu")
-            row[kernels] = milliseconds("converted.onnx")
-    return row
 
 
 def fp16_floors(_: Path, names: Sequence[str]) -> Figures:
@@ -192,12 +167,6 @@ def layers(*_: object) -> Figures:
     yield Op.BINARY_CONV, time_layer(Op.BINARY_CONV, Port(Encoding.SIGNS, 512, 28, 28), 512, Window(same, same), 512)
 
 
-def cpu(root: Path, _: object) -> Figures:
-    prepare([folder := root / "vgg-cifar"])
-    for threads in (2, 8):
-        yield str(threads), time_cpu(folder, threads)
-
-
 def accuracy(*_: object) -> Figures:
     """On Fashion-MNIST's test images. The source runs in ONNX Runtime on the CPU, and ours on `native`."""
     (images, labels), source = fashion_mnist.load("t10k"), serialise(zoo.network("fashion-react"))
@@ -218,7 +187,6 @@ PARTS: dict[str, Callable[[Path, Sequence[str]], Figures]] = {
     "fp16-floor": fp16_floors,
     "8-bit-floor": floors_8bit,
     "layers": layers,
-    "cpu": cpu,
     "accuracy": accuracy,
 }
 

@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 from bnnrt.core.layers import Form
 
 ROOT = Path(__file__).parent.parent
-CPU_KERNELS = ("avx512", "avx2", "portable")
 SIX = 6  # TC-BNN's networks, and the layers of the Winograd comparison, come first in their lists
 BATCHES: dict[str, tuple[int, ...]] = {
     "mlp-mnist": (1, 8, 32768),
@@ -76,9 +75,8 @@ def publish(results: Row) -> None:
         blocks["caller"] = _table(_call, results["caller"].values())
     if has("networks", "mma-sync"):
         blocks["others"] = _table(_others, large)
-    for part, cells in (("layers", _large_layer), ("cpu", _on_cpu)):
-        if has(part):
-            blocks[part] = _table(cells, results[part].values())
+    if has("layers"):
+        blocks["layers"] = _table(_large_layer, results["layers"].values())
     if has("accuracy"):
         table = _table(_accuracy, ({"name": name} | row for name, row in results["accuracy"].items()))
         blocks["accuracy"] = f"{table}\n\nOurs ran on `native`, on one {results['device']}."
@@ -90,6 +88,10 @@ def publish_float(results: Row) -> None:
     plain = {"towers": _tower, "direct": _direct}
     blocks = {name: _table(cells, results[name]) for name, cells in plain.items() if name in results}
     _fill("docs/winograd.md", **blocks, **_layer_tables(results) if "layers" in results else {})
+
+
+def publish_cpu(rows: Iterable[Row], batches: dict[str, int]) -> None:
+    _fill("docs/performance.md", cpu=_table(lambda row: _on_cpu(row, batches), rows))
 
 
 def _layer_tables(results: Row) -> dict[str, str]:
@@ -186,11 +188,16 @@ def _large_layer(row: Row) -> Cells:
         yield heading, round(2e-6 * math.prod(row["sizes"]) / row[key])
 
 
-def _on_cpu(row: Row) -> Cells:
-    yield "Threads", row["threads"]
-    yield "Source", row["source"]
-    for name in CPU_KERNELS:
-        yield f"`{name}`", f"{_cell(row[name])} ({_ratio(row['source'], row[name])})" if name in row else "absent"
+def _on_cpu(row: Row, batches: dict[str, int]) -> Cells:
+    yield "CPU", row["cpu"]
+    yield "Kernels", f"`{row['kernels']}`"
+    for name, batch in batches.items():
+        source, ours = row[name]["source"], row[name]["ours"]
+        yield f"`{name}`, {batch}", f"{_cell(ours / 1000)} ({_ratio(source, ours)})"
+    leads = [own["source"] / own["ours"] for own in row["models"].values()]
+    yield "Exported models", len(leads) or math.nan
+    yield "Their geometric mean", _mean(leads) if leads else math.nan
+    yield "The least", _ratio(min(leads), 1) if leads else math.nan
 
 
 def _forms(row: Row, precision: str, rivals: Sequence[str]) -> Cells:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from bnnrt.core.errors import BnnrtError
 
+CPU_KERNELS = ("avx512", "avx2", "portable")  # a CPU that runs one runs those after it
+
 
 def library_path() -> Path:
     """The file to hand to ONNX Runtime's `register_custom_ops_library` or TensorRT's `load_library`."""
@@ -40,7 +42,7 @@ def check(message: bytes | None) -> None:
 
 
 def cpu_kernels() -> str:
-    """Which set of CPU kernels runs here: avx512, avx2 or portable."""
+    """Which of `CPU_KERNELS` runs here."""
     name = ctypes.c_char_p()
     check(library().bnnrt_cpu_kernels(ctypes.byref(name)))
     assert name.value

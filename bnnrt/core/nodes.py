@@ -77,6 +77,19 @@ def result_value(name: str | None, port: Port, shape: Sequence[int], batch: int 
     return ir.val(name, ir.DataType.from_numpy(port.encoding.dtype), ir.Shape([batch, *shape]))
 
 
+def model_of(layer: Layer) -> ir.Model:
+    """One layer alone, from `x0` and on to `y0` and on."""
+    batch = ir.SymbolicDim("batch")
+    inputs = [result_value(f"x{i}", port, port.shape, batch) for i, port in enumerate(layer.operands)]
+    results = zip(layer.results, layer.result_shapes, strict=True)
+    outputs = [result_value(f"y{i}", port, shape, batch) for i, (port, shape) in enumerate(results)]
+    graph = ir.Graph(inputs, [], nodes=[], name="one layer", opset_imports={"": 17})
+    graph.append(to_node(layer, "layer", inputs, outputs, graph))
+    graph.outputs.extend(outputs)
+    graph.opset_imports[DOMAIN] = version(graph)
+    return ir.Model(graph, ir_version=8)
+
+
 def initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
     """Adds a constant to the graph, under `name` if no other constant has it."""
     while name in graph.initializers:

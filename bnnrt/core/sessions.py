@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from bnnrt.core.errors import BnnrtError, one_line
@@ -32,12 +33,17 @@ def reported() -> Iterator[None]:
         raise BnnrtError(f"ONNX Runtime: {one_line(error)}") from error
 
 
-def open_session(model: bytes, provider: Any = "CPUExecutionProvider", optimise: bool = True) -> Any:
+def open_session(
+    model: bytes, provider: Any = "CPUExecutionProvider", optimise: bool = True, profile: Path | None = None
+) -> Any:
+    """`profile` is a folder for the profiler's file."""
     options = onnxruntime().SessionOptions()
     options.log_severity_level = 4  # errors reach us as exceptions
     if not optimise:
         options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
     with reported():
         options.register_custom_ops_library(str(library_path()))
         return onnxruntime().InferenceSession(model, options, [provider], enable_fallback=False)

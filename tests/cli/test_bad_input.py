@@ -208,7 +208,7 @@ def test_bad_arrays(cli, tmp_path, cause, save):
         ["compile", EXAMPLE, "-o", "out"],
         ["compile", EXAMPLE, "-o", "out", "--arch", "sm_90", "--tune"],
         ["bench", EXAMPLE, "--backend", "native"],
-        ["bench", EXAMPLE, "--layers"],
+        ["bench", EXAMPLE, "--backend", "native", "--layers"],
         ["verify", EXAMPLE, "--backend", "cuda"],
     ],
 )

@@ -1,5 +1,6 @@
 """The native library's parsers on seeded mutations of real programs and attributes, under ASan and UBSan."""
 
+import os
 import random
 import subprocess
 import zlib
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 
 from bnnrt.core import nodes
+from bnnrt.core.library import CPU_KERNELS, cpu_kernels
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support import ROOT
 from support.layer_cases import CASES
+from support.random_layers import random_layer
 
 EDGES = [0, 1, 2, 3, 5, -1, 7, 31, 32, 33, 255, 65535, 65536, 2**24, 2**24 + 1, 2**30, 2**31 - 1, -(2**31)]
 
@@ -42,8 +45,8 @@ def mutations_of(program, rng):
 
 
 def layers(rng):
-    for layer in CASES.values():
-        for index in range(100):
+    for layer, count in [*((own, 100) for own in CASES.values()), *((random_layer(seed), 3) for seed in range(300))]:
+        for index in range(count):
             fields = {own.name: own.value for own in nodes.attributes(layer) if own.name != "form"}
             for name in rng.sample(sorted(fields), rng.choice([1, 1, 2])) if index else ():
                 fields[name] = mutated(fields[name], rng, [*EDGES, 2**40, 2**62, -(2**62)])
@@ -55,17 +58,18 @@ def layers(rng):
 @pytest.mark.slow
 def test_every_case_is_taken_or_refused_and_none_is_undefined(tmp_path):
     native = ROOT / "plugins/native"
-    sources = [
-        native / f"{name}.cpp" for name in ("executor/program", "cpu/layer", "cpu/cpu_layer", "cpu/cpu_products")
-    ]
+    sources = [native / "executor/program.cpp", *native.glob("cpu/**/*.cpp")]
     flags = ["-std=c++17", "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{native}"]
     subprocess.run(
         ["c++", *flags, ROOT / "tests/support/native/replay_parsers.cpp", *sources, "-o", tmp_path / "replay"],
         check=True,
     )
-    for generate in (programs, layers):
-        cases = list(generate(random.Random(0)))
-        done = subprocess.run(tmp_path / "replay", input="\n".join(cases), capture_output=True, text=True)
+    sets = CPU_KERNELS[CPU_KERNELS.index(cpu_kernels()) :]
+    for seed, (generate, kernels) in enumerate([(programs, ""), *((layers, own) for own in sets)]):
+        cases, variables = list(generate(random.Random(seed))), os.environ | {"BNNRT_CPU": kernels}
+        done = subprocess.run(
+            tmp_path / "replay", input="\n".join(cases), capture_output=True, text=True, env=variables
+        )
         verdicts = done.stdout.splitlines()
         assert (done.returncode, len(verdicts)) == (0, len(cases)), (
             f"{cases[len(verdicts) % len(cases)]}\n{done.stderr}"

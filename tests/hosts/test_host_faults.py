@@ -6,12 +6,13 @@ import pytest
 
 from bnnrt import compiler
 from bnnrt.core.errors import BnnrtError
+from bnnrt.core.nodes import model_of
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
 from bnnrt.runtimes.ort import CudaModel
-from support.layer_cases import CASES, assert_same, model_of, operands_of, run
+from support.layer_cases import CASES, assert_same, operands_of, run
 
 pytestmark = pytest.mark.gpu
 

@@ -9,10 +9,11 @@ from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.prepare.read import read
 from bnnrt.core import nodes
 from bnnrt.core.layers import Step
+from bnnrt.core.nodes import model_of
 from bnnrt.plugins import reference
 from bnnrt.runtimes import ort
 from bnnrt.runtimes.rows import row_bytes
-from support.layer_cases import CASES, model_of, operands_of
+from support.layer_cases import CASES, operands_of
 from support.networks import Net, run_source
 
 gpu = pytest.mark.gpu

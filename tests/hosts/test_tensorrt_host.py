@@ -12,12 +12,13 @@ import bnnrt
 from bnnrt import compiler
 from bnnrt.converters.prepare.read import read
 from bnnrt.core import nodes
+from bnnrt.core.nodes import model_of
 from bnnrt.models import EXAMPLE
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes import cuda
 from support import ROOT
-from support.layer_cases import CASES, assert_same, model_of, operands_of
+from support.layer_cases import CASES, assert_same, operands_of
 
 INCLUDES = os.environ.get("BNNRT_TENSORRT_INCLUDE")
 TYPES = {0: np.dtype(np.float32), 1: np.dtype(np.float16), 3: np.dtype(np.int32)}

@@ -6,13 +6,16 @@ import pytest
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Form, Op, Port
-from bnnrt.core.library import cpu_kernels
+from bnnrt.core.library import CPU_KERNELS, cpu_kernels
+from bnnrt.core.nodes import model_of
+from bnnrt.core.packing import filters, pack
 from bnnrt.plugins import reference
 from bnnrt.runtimes.ort import CpuModel
-from support.layer_cases import CASES, F16, F32, U8, assert_same, make, model_of, operands_of, run
+from support.layer_cases import CASES, F16, F32, SIGNS, U8, assert_same, conv, dense, make, operands_of, run, square
+from support.random_layers import random_layer
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(params=CPU_KERNELS)
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("BNNRT_CPU", request.param)
     try:
@@ -28,6 +31,45 @@ def test_matches_the_reference(name, instruction_set):
     for batch in (1, 19):
         operands = operands_of(layer, batch)
         assert_same(run(model, operands), reference.run(layer, operands))
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_a_random_layer_matches_the_reference(seed, instruction_set):
+    layer = random_layer(seed)
+    operands = operands_of(layer, (1, 2, 5)[seed % 3] * (1 + 20 // layer.inputs[0].pixels))
+    assert_same(run(CpuModel(model_of(layer)), operands), reference.run(layer, operands))
+
+
+@pytest.mark.parametrize("float_weights", [False, True])
+def test_a_float_layer_rounds_each_product_and_adds_them_in_order(float_weights, instruction_set):
+    """So every instruction set, batch and number of threads gives the same bits."""
+    rng, layer = np.random.default_rng(0), dense(Port(F32, 77), 70, Op.DIRECT_CONV, steps=(), values=F32)
+    if float_weights:
+        layer = replace(layer, weights=rng.standard_normal((70, 1, 1, 77), np.float32))
+    x = rng.standard_normal((9, 1, 1, 77), np.float32)
+    expected = np.cumsum(x[..., None, :] * filters(layer).reshape(70, 77).astype(np.float32), axis=-1)[..., -1]
+    assert_same(run(CpuModel(model_of(layer)), [x]), [expected])
+
+
+@pytest.mark.parametrize("inputs", [252, 253, 4097])
+def test_no_counter_overflows_when_every_bit_differs(inputs, instruction_set):
+    layer = dense(Port(SIGNS, inputs), 33, steps=(), values=F32)
+    layer = replace(layer, weights=pack(np.ones((33, 1, 1, inputs), bool)))
+    signs = np.array([-1, -1, -1, 1, 1, -1, 1]).reshape(-1, 1, 1, 1)
+    (sums,) = run(CpuModel(model_of(layer)), [pack(np.tile(signs > 0, inputs))])
+    np.testing.assert_array_equal(sums, np.tile(signs * inputs, 33))
+
+
+def test_a_max_pool_keeps_a_nan_wherever_it_lies(instruction_set):
+    layer = make(Op.POINTWISE, Port(F32, 4, 2, 2), window=square(2), steps=(), values=F32)
+    image = np.where(np.eye(4, k=1), np.nan, 1).astype(np.float32).T.reshape(1, 2, 2, 4)
+    np.testing.assert_array_equal(run(CpuModel(model_of(layer)), [image])[0].ravel(), [np.nan] * 3 + [1])
+
+
+def test_a_vast_dilation_needs_no_memory_for_its_gaps():
+    near, far = (conv(Port(SIGNS, 40, 5, 5), 20, square(3, 1, gap, gap)) for gap in (5, 1 << 24))
+    operands = operands_of(near, 3)
+    assert_same(run(CpuModel(model_of(far)), operands), reference.run(near, operands))
 
 
 @pytest.mark.parametrize("name", CASES)

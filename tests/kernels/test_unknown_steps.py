@@ -9,12 +9,13 @@ import pytest
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Step
+from bnnrt.core.nodes import model_of
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.kernels.pointwise import weightless
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes.ort import CpuModel
-from support.layer_cases import CASES, model_of, operands_of
+from support.layer_cases import CASES, operands_of
 
 LAYER = CASES["pack"]
 UNKNOWN = max(Step) + 1

@@ -11,6 +11,7 @@ import bnnrt
 from bnnrt import compiler
 from bnnrt.converters.prepare.read import read
 from bnnrt.core.layers import Form, Port
+from bnnrt.core.nodes import model_of
 from bnnrt.models import EXAMPLE
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import assemble
@@ -22,7 +23,7 @@ from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support.gpu_harness import assembled, in_a_row
-from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, direct, model_of, planar, square
+from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, direct, planar, square
 from support.runs import SPLIT_STEM, perceptron, pooled_stem, shortcut_tower, winograd
 
 INSTRUCTIONS = {

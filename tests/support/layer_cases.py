@@ -7,9 +7,7 @@ The order of a sum then cannot matter, and the comparison can be bit for bit.
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
 
-from bnnrt.core import nodes
 from bnnrt.core.layers import UNIT_WINDOW, Encoding, Form, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
 from bnnrt.core.packing import encode, pack
 
@@ -181,18 +179,6 @@ def operands_of(layer, batch, seed=1):
         return encode(rng.integers(0, 256, shape) if encoding is U8 else rng.integers(-512, 513, shape) / 256, port)
 
     return [sample(port) for port in layer.operands]
-
-
-def model_of(layer):
-    batch = ir.SymbolicDim("batch")
-    inputs = [nodes.result_value(f"x{i}", port, port.shape, batch) for i, port in enumerate(layer.operands)]
-    results = zip(layer.results, layer.result_shapes, strict=True)
-    outputs = [nodes.result_value(f"y{i}", port, shape, batch) for i, (port, shape) in enumerate(results)]
-    graph = ir.Graph(inputs, [], nodes=[], name="one layer", opset_imports={"": 17})
-    graph.append(nodes.to_node(layer, "layer", inputs, outputs, graph))
-    graph.outputs.extend(outputs)
-    graph.opset_imports[nodes.DOMAIN] = nodes.version(graph)
-    return ir.Model(graph, ir_version=8)
 
 
 def assert_same(results, expected):

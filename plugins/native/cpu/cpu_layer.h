@@ -1,10 +1,9 @@
-// Runs one portable layer on the CPU.
+// Runs one portable layer on the CPU, a tile at a time: its core, and then its epilogue while the tile is in the cache.
 #pragma once
 
 #include <functional>
 
-#include "cpu/cpu_products.h"
-#include "cpu/layer.h"
+#include "cpu/core.h"
 
 namespace bnnrt {
 
@@ -13,35 +12,30 @@ using ParallelFor = std::function<void(size_t count, const std::function<void(si
 
 class CpuLayer {
  public:
-  // `constants` are the layer's weights, zero points and table, where it has them. They are copied into the kernels'
-  // own order.
+  // `constants` are the layer's weights, zero points and table, where it has them. They are copied.
   CpuLayer(Layer layer, const std::vector<Tensor>& constants);
+  CpuLayer(const CpuLayer&) = delete;
 
   const Layer& layer() const { return layer_; }
   void run(const std::vector<Tensor>& operands, const std::vector<void*>& results, int64_t batch,
            const ParallelFor& parallel_for) const;
 
  private:
-  class Worker;
+  struct Task;
 
-  void arrange_bits(const uint32_t* weights);
-  void arrange_floats(const Tensor& weights);
-  void take_zero_points(const Tensor& given);
+  std::unique_ptr<CpuCore> make_core(const std::vector<Tensor>& constants) const;
   void arrange_table(const float* table);
-  void pool_bits(const uint32_t* unpooled, uint32_t* bits, int64_t image, int y) const;
+  void run_tile(const std::vector<Tensor>& operands, void* values, uint32_t* bits, const Tile& tile, Task& task) const;
+  Rows<const float> shortcut(const Tensor& tensor, const Tile& tile, Task& task) const;
+  void pool_bits(const uint32_t* unpooled, uint32_t* bits, int64_t first_line, int64_t last_line) const;
 
-  Layer layer_;
-  const CpuProducts& products_ = cpu_products();
-  int stride_;                            // the channels, in whole panels
-  int depth_ = 0;                         // of a patch, in words or floats
-  std::vector<uint32_t> bit_panels_;      // [panel][depth][kPanel]
-  std::vector<float> float_panels_;       // likewise
-  std::vector<float> zero_points_;        // [input channel], of a uint8 image
-  std::vector<int32_t> offsets_;          // [stride]: what a sum lacks where the whole patch is inside the image
-  std::vector<int32_t> outside_;          // [tap][stride]: what each tap outside the image adds to that
-  std::vector<float> table_;              // [row][stride]
+  const Layer layer_;
+  const Kernels& kernels_ = cpu_kernels();
+  const int64_t stride_ = round_up(layer_.channels, kWidestVector);
+  const bool pools_ = layer_.bits && !layer_.pool.is_unit();
+  std::unique_ptr<CpuCore> core_, shortcut_;
+  Buffer<float> table_;                   // [row][stride]
   std::vector<uint32_t> below_, invert_;  // the sign step's masks; with no pool between them, below_ is both
-  bool pools_ = false;
 };
 
 }  // namespace bnnrt

@@ -1,6 +1,7 @@
 // A portable layer, as bnnrt/core/layers.py describes it and docs/ops.md specifies it.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <string_view>
@@ -22,6 +23,7 @@ struct Port {
 
   bool packed() const { return encoding >= Encoding::kSigns && encoding <= Encoding::kTernary; }
   bool floats() const { return encoding <= Encoding::kFloat16; }
+  bool interleaved() const { return channels_last || channels == 1 || pixels() == 1; }
   int planes() const { return encoding == Encoding::kTernary ? 2 : 1; }
   int low() const { return encoding == Encoding::kFlags ? 0 : -1; }
   int gain() const { return encoding == Encoding::kSigns ? 2 : 1; }
@@ -39,12 +41,19 @@ struct Slide {
   int size = 1, stride = 1, dilation = 1, before = 0, after = 0;
 
   int input(int output, int tap) const { return output * stride + tap * dilation - before; }
+  bool is_unit() const { return size == 1 && stride == 1 && !before && !after; }
+
+  // The first tap that is not before `place`, or the size.
+  int tap_at(int output, int place) const {
+    return std::clamp<int>(ceil_div(place - input(output, 0), dilation), 0, size);
+  }
 };
 
 struct Window {
   Slide y, x;
 
   int taps() const { return y.size * x.size; }
+  bool is_unit() const { return y.is_unit() && x.is_unit(); }
 };
 
 struct Shortcut {

@@ -2,7 +2,7 @@
 // the thread's next failure.
 #include <string>
 
-#include "cpu/cpu_products.h"
+#include "cpu/kernels.h"
 #include "executor/executor.h"
 #include "executor/replay.h"
 #include "staging/copy.h"
@@ -59,7 +59,7 @@ const char* bnnrt_copy(void* to, const void* from, size_t bytes, int threads) {
 }
 
 const char* bnnrt_cpu_kernels(const char** name) {
-  return guarded([&] { *name = bnnrt::cpu_products().name; });
+  return guarded([&] { *name = bnnrt::cpu_kernels().name; });
 }
 
 }  // extern "C"

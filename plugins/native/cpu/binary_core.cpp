@@ -1,0 +1,134 @@
+// With activation bits p and weight signs w, whose bits are q, sum(p w) = pop(q) - pop(p ^ q). A packed value is
+// low + gain * p, summed over its planes, and taps outside the image read zero bits. So
+//   sum = gain * (planes * pop(q) - pop(p ^ q)) + low * sum(w) + (pad_value - low) * sum(w outside the image),
+// where all but the count pop(p ^ q) depends only on the channel and on the border class.
+//
+// Each group is a product of its own, and a pixel of it is staged in whole bytes, so narrow layers count few spare bits.
+#include <bitset>
+
+#include "cpu/core.h"
+
+namespace bnnrt {
+namespace {
+
+// Copies `count` bits from bit `first` on. It may write three bytes of zeros after them.
+void copy_bits(const uint32_t* words, int first, int count, uint8_t* to) {
+  const int shift = first % 32;
+  for (words += first / 32; count > 0; count -= 32, ++words, to += 4) {
+    uint32_t word = words[0] >> shift;
+    if (shift && shift + count > 32) word |= words[1] << (32 - shift);
+    if (count < 32) word &= (1u << count) - 1;
+    std::memcpy(to, &word, sizeof word);
+  }
+}
+
+// Along one axis, the outputs whose windows keep the same taps inside the image.
+struct Borders {
+  Borders(const Slide& slide, int inputs, int outputs) {
+    for (int output = 0; output < outputs; ++output) {
+      const std::pair kept(slide.tap_at(output, 0), slide.tap_at(output, inputs));
+      if (taps.empty() || kept != taps.back()) taps.push_back(kept);
+      class_of.push_back(taps.size() - 1);
+    }
+  }
+
+  std::vector<std::pair<int, int>> taps;
+  std::vector<int> class_of;
+};
+
+class BinaryCore final : public CpuCore {
+ public:
+  BinaryCore(const Layer& layer, const uint32_t* weights, const Kernels& kernels)
+      : layer_(layer),
+        input_(layer.inputs[0]),
+        kernels_(kernels),
+        inputs_(input_.channels / layer.groups),
+        outputs_(layer.channels / layer.groups),
+        bytes_(ceil_div(inputs_, 8)),
+        down_(layer.window.y, input_.height, layer.height),
+        along_(layer.window.x, input_.width, layer.width),
+        stride_(round_up(layer.channels, kWidestVector)) {
+    const int taps = layer.window.taps(), words = ceil_div(inputs_, 32), depth = taps * input_.planes() * bytes_;
+    std::vector<int> ones;  // [channel][tap]
+    std::vector<uint8_t> filters(int64_t(outputs_) * depth + 3);
+    for (int group = 0; group < layer.groups; ++group) {
+      uint8_t* next = filters.data();
+      for (int64_t i = 0; i < int64_t(outputs_) * taps; ++i, weights += words) {
+        for (int plane = 0; plane < input_.planes(); ++plane, next += bytes_) copy_bits(weights, 0, inputs_, next);
+        ones.push_back(0);
+        for (int k = 0; k < bytes_; ++k) ones.back() += std::bitset<8>(next[k - bytes_]).count();
+      }
+      filters_.push_back(kernels.arrange(filters.data(), outputs_, depth));
+    }
+    offsets_.resize(down_.taps.size() * along_.taps.size() * stride_);
+    for (int channel = 0; channel < layer.channels; ++channel) tabulate(channel, &ones[int64_t(channel) * taps]);
+  }
+
+  Cost cost() const override {
+    const int64_t depth = int64_t(layer_.window.taps()) * input_.planes() * bytes_;
+    return {layer_.groups * (10 + round_up(outputs_, 32) * depth / 32.), 4 * stride_ + 2 * depth, layer_.groups == 1};
+  }
+
+  Sums compute(const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
+    // A group counts whole words of columns, and the next one writes over those that were not its own.
+    const Rows<int32_t> counts = rows_in(workspace.counts, tile, layer_.channels - outputs_ + round_up(outputs_, 32));
+    const View<uint8_t> view{layer_.window, input_.height, input_.width, input_.planes() * bytes_, 0, true};
+    for (int group = 0; group < layer_.groups; ++group) {
+      const Windows<uint8_t> windows = workspace.bit_stage.windows(view, tile, [&](Pixels pixels, Rows<uint8_t> to) {
+        read(static_cast<const uint32_t*>(inputs->data), group, pixels, to.data);
+      });
+      const Columns columns = layer_.groups == 1 ? tile.columns : Columns{0, outputs_};
+      kernels_.count(windows, filters_[group].data(), columns, counts.from(group * outputs_), workspace.patches);
+    }
+    const int32_t **const offsets = workspace.offsets.take(tile.pixels.count), **next = offsets;
+    for_pixels(tile, [&](int, int y, int x) {
+      *next++ = &offsets_[(down_.class_of[tile.y + y] * along_.taps.size() + along_.class_of[tile.x + x]) * stride_];
+    });
+    return {{}, counts, offsets, input_.gain() / 2};
+  }
+
+ private:
+  void read(const uint32_t* tensor, int group, Pixels pixels, uint8_t* to) const {
+    const int words = input_.words(), inputs = inputs_, bytes = bytes_, planes = pixels.count * input_.planes();
+    tensor += pixels.first * input_.depth();
+    if (inputs == 32 * words) return void(std::memcpy(to, tensor, int64_t(planes) * bytes));
+    for (int plane = 0; plane < planes; ++plane, tensor += words, to += bytes)
+      copy_bits(tensor, group * inputs, inputs, to);
+  }
+
+  // The taps inside the image are a rectangle, whose weights four corners of a summed-area table give.
+  void tabulate(int channel, const int* ones) {
+    const int height = layer_.window.y.size, width = layer_.window.x.size;
+    std::vector<int> table((height + 1) * (width + 1));
+    const auto area = [&](int y, int x) -> int& { return table[y * (width + 1) + x]; };
+    for (int y = 0; y < height; ++y)
+      for (int x = 0; x < width; ++x)
+        area(y + 1, x + 1) = area(y, x + 1) + area(y + 1, x) - area(y, x) + 2 * *ones++ - inputs_;
+    const int all = area(height, width), population = (all + inputs_ * height * width) / 2;
+    int64_t place = channel;
+    for (const auto& [top, bottom] : down_.taps)
+      for (const auto& [left, right] : along_.taps) {
+        const int outside = all - (area(bottom, right) - area(top, right) - area(bottom, left) + area(top, left));
+        offsets_[place] = input_.gain() * input_.planes() * population + input_.low() * all +
+                          (layer_.pad_value - input_.low()) * outside;
+        place += stride_;
+      }
+  }
+
+  const Layer& layer_;
+  const Port& input_;
+  const Kernels& kernels_;
+  const int inputs_, outputs_, bytes_;  // of one group, and the bytes of one plane of its pixel
+  const Borders down_, along_;
+  const int64_t stride_;
+  std::vector<Buffer<uint8_t>> filters_;  // of each group
+  Buffer<int32_t> offsets_;               // [border class][stride]
+};
+
+}  // namespace
+
+std::unique_ptr<CpuCore> binary_core(const Layer& layer, const uint32_t* weights, const Kernels& kernels) {
+  return std::make_unique<BinaryCore>(layer, weights, kernels);
+}
+
+}  // namespace bnnrt
