@@ -3,7 +3,8 @@
 //   sum = gain * (planes * pop(q) - pop(p ^ q)) + low * sum(w) + (pad_value - low) * sum(w outside the image),
 // where all but the count pop(p ^ q) depends only on the channel and on the border class.
 //
-// Each group is a product of its own, and a pixel of it is staged in whole bytes, so narrow layers count few spare bits.
+// Each group is a product of its own, and a pixel of it is staged in whole bytes, so narrow layers count few spare
+// bits.
 #include <bitset>
 
 #include "cpu/core.h"

@@ -55,7 +55,8 @@ std::unique_ptr<CpuCore> CpuLayer::make_core(const std::vector<Tensor>& constant
           "the weights have the wrong type");
   require(weights.shape == shape, "the weights have the wrong shape");
   if (layer_.core == Core::kDirect)
-    return direct_core(layer_, weights, layer_.has_zero_points() ? zero_points_of(constants[1], inputs) : nullptr, kernels_);
+    return direct_core(layer_, weights, layer_.has_zero_points() ? zero_points_of(constants[1], inputs) : nullptr,
+                       kernels_);
   const auto make = layer_.groups > 1 && inputs == 1 ? depthwise_core : binary_core;
   return make(layer_, static_cast<const uint32_t*>(weights.data), kernels_);
 }

@@ -66,7 +66,8 @@ class DepthwiseCore final : public CpuCore {
   }
 
   Cost cost() const override {
-    return {stride_ * (layer_.window.taps() + 4) / 12., 4 * stride_ * (1 + fresh_pixels(layer_.window, layer_.inputs[0])), false};
+    return {stride_ * (layer_.window.taps() + 4) / 12.,
+            4 * stride_ * (1 + fresh_pixels(layer_.window, layer_.inputs[0])), false};
   }
 
   Sums compute(const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {

@@ -37,10 +37,19 @@ Tiling::Tiling(const Layer& layer, int64_t batch, Cost cost) : channels_(layer.c
 Tile Tiling::operator[](int64_t index) const {
   const int64_t x = index % pixels_.parts, y = (index /= pixels_.parts) % lines_.parts;
   const int64_t image = (index /= lines_.parts) % images_.parts, part = index / images_.parts;
-  const auto column = [&](int64_t part) { return int(std::min<int64_t>(kColumnUnit * columns_.start(part), channels_)); };
-  Tile tile{images_.start(image), int(lines_.start(y)), int(pixels_.start(x)), images_.size(image), lines_.size(y),
-            pixels_.size(x), {}, {column(part), column(part + 1)}};
-  tile.pixels = {(tile.image * lines_.length + tile.y) * pixels_.length + tile.x, tile.images * tile.height * tile.width};
+  const auto column = [&](int64_t part) {
+    return int(std::min<int64_t>(kColumnUnit * columns_.start(part), channels_));
+  };
+  Tile tile{images_.start(image),
+            int(lines_.start(y)),
+            int(pixels_.start(x)),
+            images_.size(image),
+            lines_.size(y),
+            pixels_.size(x),
+            {},
+            {column(part), column(part + 1)}};
+  tile.pixels = {(tile.image * lines_.length + tile.y) * pixels_.length + tile.x,
+                 tile.images * tile.height * tile.width};
   return tile;
 }
 

@@ -24,8 +24,8 @@ void for_pixels(const Tile& tile, Visit visit) {
 
 // What one output pixel takes.
 struct Cost {
-  double cycles;   // roughly
-  int64_t bytes;   // of scratch memory
+  double cycles;    // roughly
+  int64_t bytes;    // of scratch memory
   bool has_panels;  // then a tile needs enough pixels to pay for fetching the filters, and may take only some columns
 };
 

@@ -46,7 +46,8 @@ class PoolCore : public CpuCore {
       return reduce_ == Reduce::kMean ? slide.size : slide.tap_at(output, length) - slide.tap_at(output, 0);
     };
     for_pixels(tile, [&](int, int y, int x) {
-      const float taps = counted(window_.y, tile.y + y, ports_[0].height) * counted(window_.x, tile.x + x, ports_[0].width);
+      const float taps =
+          counted(window_.y, tile.y + y, ports_[0].height) * counted(window_.x, tile.x + x, ports_[0].width);
       for (int c = 0; c < channels_; ++c) sums.data[c] /= taps;
       sums.data += sums.stride;
     });
@@ -65,7 +66,9 @@ class SoftmaxCore final : public PoolCore {
   SoftmaxCore(const Layer& layer, const Kernels& kernels)
       : PoolCore(layer.inputs, layer.window, layer.reduce, kernels), layer_(layer) {}
 
-  Cost cost() const override { return {PoolCore::cost().cycles + 40. * layer_.channels, PoolCore::cost().bytes, false}; }
+  Cost cost() const override {
+    return {PoolCore::cost().cycles + 40. * layer_.channels, PoolCore::cost().bytes, false};
+  }
 
   Sums compute(const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
     const Rows<const float> logits = PoolCore::compute(inputs, tile, workspace).floats;

@@ -46,8 +46,10 @@ inline void choose_tables(const Windows<uint8_t>& windows, int row, uint16_t* ta
       const Shorts low = (a << 4 & 0xF0) | (b << 8 & 0xF00), high = (a & 0xF0) | (b << 4 & 0xF00);
       const __m256i even = _mm256_unpacklo_epi16(__m256i(low), __m256i(high));
       const __m256i odd = _mm256_unpackhi_epi16(__m256i(low), __m256i(high));
-      _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(tables + 2 * k + 16), reinterpret_cast<__m128i*>(tables + 2 * k), even);
-      _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(tables + 2 * k + 24), reinterpret_cast<__m128i*>(tables + 2 * k + 8), odd);
+      _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(tables + 2 * k + 16), reinterpret_cast<__m128i*>(tables + 2 * k),
+                           even);
+      _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(tables + 2 * k + 24),
+                           reinterpret_cast<__m128i*>(tables + 2 * k + 8), odd);
     }
 }
 
@@ -68,7 +70,8 @@ void count_run(const uint16_t* tables, const uint8_t* filters, int triples, Rows
   for (const uint16_t* end = tables + 3 * triples; tables < end; tables += 3, filters += 96 * Vectors) {
     __m256i table[3];
     BNNRT_UNROLL
-    for (int i = 0; i < 3; ++i) table[i] = _mm256_broadcastsi128_si256(load_as<__m128i>(kPairTables.entries + tables[i]));
+    for (int i = 0; i < 3; ++i)
+      table[i] = _mm256_broadcastsi128_si256(load_as<__m128i>(kPairTables.entries + tables[i]));
     BNNRT_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const auto entry = [&](int i) {

@@ -44,6 +44,7 @@ void count_rows(Rows<const uint8_t> patch, const uint8_t* panel, int words, Rows
 
 }  // namespace
 
-const Kernels kPortableKernels{"portable", kFloatPanel, read, write, multiply, multiply_depthwise, pool, arrange, count, finish};
+const Kernels kPortableKernels{"portable",         kFloatPanel, read,    write, multiply,
+                               multiply_depthwise, pool,        arrange, count, finish};
 
 }  // namespace bnnrt
