@@ -22,6 +22,7 @@ import bnnrt
 from bnnrt.converters.graph.inputs import generated
 from bnnrt.converters.graph.write import serialise
 from bnnrt.core.library import cpu_kernels
+from bnnrt.core.sessions import reported
 from bnnrt.models import EXAMPLE, zoo
 from bnnrt.runtimes.model import Timer
 from bnnrt.tools.benchmark import measure
@@ -43,8 +44,10 @@ def compare(source: onnx.ModelProto, batch: int) -> Row | None:
     try:
         converted = bnnrt.convert(source, verify=False).model
         feeds = generated(bnnrt.load(converted, "cpu").inputs, batch, "normal")
-        timer(source, dict(feeds))()
-    except Exception:  # ONNX Runtime's exceptions share no other base
+        with reported():
+            timer(source, dict(feeds))()
+    except bnnrt.BnnrtError as error:
+        print(error)
         return None
     if not any(node.op_type.startswith("Binary") for node in converted.graph.node):
         return None

@@ -157,9 +157,7 @@ def _call(row: Row) -> Cells:
     yield "Batch", row["batch"]
     yield "Kernels", row["kernels"]
     yield "From a GPU tensor", row["gpu"]
-    yield "Target", row["kernels"] + 40
     yield "From NumPy", row["numpy"]
-    yield "Target", row["kernels"] + row["copy"] + 60 if row["batch"] == 1 else 2 * row["copy"] + 300
     yield "From pinned memory", row["pinned"]
     yield "A pinned copy alone", row["copy"]
 

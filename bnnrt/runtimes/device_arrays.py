@@ -73,7 +73,7 @@ def stream_handle(stream: Any, array: Any) -> int:
     """Of the caller's stream, which by default is the one that the array's library is working on."""
     if stream is None:
         if _library(array) == "torch":
-            return _torch_stream()
+            return torch_stream()
         if _library(array) == "cupy":
             stream = sys.modules["cupy"].cuda.get_current_stream()
         else:
@@ -85,8 +85,8 @@ def stream_handle(stream: Any, array: Any) -> int:
 
 def view(name: str, array: Any, stream: int, role: str = "input") -> View:
     """The array's memory, once whatever is writing it has been ordered before `stream`."""
-    if _library(array) == "torch" and stream in (UNORDERED, _torch_stream()) and (plain := _torch_view(array)):
-        return plain
+    if is_plain_tensor(array) and stream in (UNORDERED, torch_stream()) and array.dtype in _numpy_dtypes():
+        return View(array.data_ptr(), tuple(array.shape), _numpy_dtypes()[array.dtype], array)
     try:
         strided = _strided(array.detach() if _library(array) == "torch" else array, stream)
         shape, strides, dtype = strided.shape, strided.strides, strided.dtype
@@ -114,7 +114,7 @@ def empty_like(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream:
     """A new array from the same library, whose allocator is told of the stream."""
     library: Any = sys.modules.get(_library(array))
     match _library(array):
-        case "torch" if stream == _torch_stream():
+        case "torch" if stream == torch_stream():
             return library.empty(shape, dtype=_torch_dtype(dtype), device=array.device)
         case "torch":
             own = library.cuda.default_stream() if stream == _LEGACY_STREAM else library.cuda.ExternalStream(stream)
@@ -195,7 +195,7 @@ def keep(arrays: Mapping[str, Any], views: Mapping[str, View], stream: int) -> N
     held = []
     for name, array in arrays.items():
         match _library(array):
-            case "torch" if stream == _torch_stream():
+            case "torch" if stream == torch_stream():
                 array.record_stream(sys.modules["torch"].cuda.current_stream(0))
             case "jax" | "jaxlib":  # it refuses to donate an array that is still held
                 cuda.synchronise(stream)
@@ -220,19 +220,23 @@ def _strided(array: Any, stream: int) -> Any:
     )
 
 
-def _torch_stream() -> int:
+def torch_stream() -> int:
     """The current one, by the call that Triton and PyTorch's compiler use: `current_stream` takes microseconds."""
     return sys.modules["torch"]._C._cuda_getCurrentRawStream(0) or _LEGACY_STREAM
 
 
-def _torch_view(tensor: Any) -> View | None:
-    """Of an ordinary tensor, without DLPack, which takes longer than a small network."""
-    torch = sys.modules["torch"]
-    ordinary = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    dtype = _numpy_dtypes().get(tensor.dtype)
-    if ordinary and dtype is not None and tensor.get_device() == 0 and tensor.is_contiguous():
-        return View(tensor.data_ptr(), tuple(tensor.shape), dtype, tensor)
-    return None
+def is_plain_tensor(array: Any) -> bool:
+    """A contiguous one of PyTorch's on the first GPU. It needs no DLPack, which takes longer than a small network."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(array) is torch.Tensor
+        and array.is_cuda
+        and array.layout is torch.strided
+        and not array.is_nested
+        and array.get_device() == 0
+        and array.is_contiguous()
+    )
 
 
 @functools.cache

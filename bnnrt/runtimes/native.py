@@ -1,14 +1,15 @@
 """The `native` backend: the library's executor, called with nothing but the driver."""
 
 import ctypes
-import functools
 import math
 import statistics
 import struct
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +21,7 @@ from bnnrt.core.interface import Backend
 from bnnrt.core.layers import Array, round_up
 from bnnrt.core.library import check, library
 from bnnrt.plugins.specialiser.program import Program, TensorType
-from bnnrt.runtimes import cuda
+from bnnrt.runtimes import cuda, device_arrays, torch_calls
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.model import DEVICE_BYTES, Signature, Timer, require_equal
 from bnnrt.runtimes.pipelined import PipelinedModel
@@ -120,12 +121,27 @@ def run_program(program: Program, constants: Array, batch: int, samples: Sequenc
     return [rig.stream.download(buffer.address, (buffer.nbytes,), np.dtype(np.uint8)) for buffer in rig.outputs]
 
 
-class _Plan(NamedTuple):
-    """One shape on one stream."""
+@dataclass(frozen=True)
+class _Plan:
+    """One shape on one stream. Tensors are numbered: the inputs, the outputs, and then those inside."""
 
-    places: dict[str, int]  # of the tensors between the programs, in the block
-    size: int  # of the block
-    steps: list[tuple[Callable[[Sequence[int], Sequence[int], int, int], None], list[str], list[str]]]
+    stream: int
+    pool: cuda.Pool
+    nbytes: int  # of a block that begins with the workspace
+    places: list[int]  # in it, of the tensors inside
+    copies: list[tuple[int, int, int]]  # an output, the input that it is, and its bytes
+    steps: list[tuple[Callable[[Sequence[int], Sequence[int], int, int], None], list[int], list[int]]]
+
+    def __call__(self, given: Sequence[int]) -> None:
+        for to, source, nbytes in self.copies:
+            cuda.copy(given[to], given[source], nbytes, self.stream)
+        block = self.pool.take(self.nbytes, self.stream)
+        try:
+            addresses = [*given, *[block + place for place in self.places]]
+            for step, reads, writes in self.steps:
+                step([addresses[i] for i in reads], [addresses[i] for i in writes], block, self.stream)
+        finally:
+            self.pool.give_back(block, self.stream)
 
 
 class NativeModel(PipelinedModel):
@@ -141,6 +157,7 @@ class NativeModel(PipelinedModel):
         self._threads = threading.local()
         self._pool = cuda.Pool()
         self._plans: Plans[_Plan] = Plans()
+        self._repeats: Plans[torch_calls.Repeat | None] = Plans()
         self._types: dict[str, TensorType] = {}
         self._programs: list[tuple[Executor, list[str], list[str]]] = []
         for node in model.graph:
@@ -153,6 +170,15 @@ class NativeModel(PipelinedModel):
         self.max_batch = min(executor.program.max_batch for executor, _, _ in self._programs)
         workspace = max(executor.program.workspace_per_sample for executor, _, _ in self._programs)
         self._slice_rows = DEVICE_BYTES // (workspace + sum(tensor.nbytes for tensor in self._types.values()))
+
+    def __call__(self, /, *ordered: Any, stream: Any = None, out: Any = None, **named: Any) -> Any:
+        key = None if named or stream is not None else torch_calls.key(ordered, out)
+        if (repeat := self._repeats.get(key)) and (result := repeat(ordered, out)) is not None:
+            return result
+        result = super().__call__(*ordered, stream=stream, out=out, **named)
+        if key and key not in self._repeats:
+            self._repeats.keep(key, self._repeat(ordered, result))
+        return result
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
         cuda.gpu().enter()
@@ -182,35 +208,38 @@ class NativeModel(PipelinedModel):
             }
 
     def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
-        key = (stream, *[inputs[info.name].shape for info in self.inputs])
-        places, size, steps = self._plans.get(key) or self._plans.keep(key, self._plan(inputs, outputs))
-        addresses = {name: view.address for name, view in inputs.items()}
-        for name, view in outputs.items():
-            if name in inputs:
-                cuda.copy(view.address, addresses[name], view.nbytes, stream)
-            else:
-                addresses[name] = view.address
-        block = self._pool.take(size, stream)
-        try:
-            for name, place in places.items():
-                addresses[name] = block + place
-            for step, reads, writes in steps:
-                step([addresses[name] for name in reads], [addresses[name] for name in writes], block, stream)
-        finally:
-            self._pool.give_back(block, stream)
+        views = [inputs[info.name] for info in self.inputs] + [outputs[info.name] for info in self.outputs]
+        self._plan(views, stream)([view.address for view in views])
 
-    def _plan(self, inputs: Mapping[str, View], outputs: Mapping[str, View]) -> _Plan:
-        rows = self._rows(inputs)
-        for name in outputs.keys() & self._types:
-            if outputs[name].nbytes != rows[name] * self._types[name].nbytes:
+    def _plan(self, views: Sequence[View], stream: int) -> _Plan:
+        key = (stream, *[view.shape for view in views])
+        return self._plans.get(key) or self._plans.keep(key, self._new_plan(views, stream))
+
+    def _new_plan(self, views: Sequence[View], stream: int) -> _Plan:
+        names = [info.name for info in (*self.inputs, *self.outputs)]
+        rows = self._rows(dict(zip(names[: len(self.inputs)], views, strict=False)))
+        for name, view in zip(names, views, strict=True):
+            if name in self._types and view.nbytes != rows[name] * self._types[name].nbytes:
                 raise BnnrtError(f"output {name!r} has not the shape that the model declares")
-        plan = _Plan(*self._layout(rows, inputs.keys() | outputs.keys()), [])
+        places, nbytes = self._layout(rows, names)
+        number = [*names, *places].index
+        copies = [(i, number(name), views[i].nbytes) for i, name in enumerate(names) if number(name) != i]
+        plan = _Plan(stream, self._pool, nbytes, list(places.values()), copies, [])
         for executor, reads, writes in self._programs:
-            if 0 < (batch := rows[reads[0]]) <= _REPLAY_ROWS:
-                plan.steps.append((_Replay(executor, batch).enqueue, reads, writes))
-            else:
-                plan.steps.append((functools.partial(executor.enqueue, batch), reads, writes))
+            batch = rows[reads[0]]
+            step = _Replay(executor, batch).enqueue if 0 < batch <= _REPLAY_ROWS else partial(executor.enqueue, batch)
+            plan.steps.append((step, list(map(number, reads)), list(map(number, writes))))
         return plan
+
+    def _repeat(self, inputs: Sequence[Any], result: Any) -> torch_calls.Repeat | None:
+        """Where the call gave every input in order and a lone result, each with all its axes and the same rows."""
+        tensors, infos = (*inputs, result), (*self.inputs, *self.outputs)
+        if len(self.outputs) > 1 or [x.ndim for x in tensors] != [len(info.shape) for info in infos]:
+            return None
+        if any(x.shape[:1] != result.shape[:1] or not x.numel() for x in tensors):
+            return None
+        views = [View(0, tuple(x.shape), info.dtype) for x, info in zip(tensors, infos, strict=True)]
+        return torch_calls.Repeat(self._plan(views, device_arrays.torch_stream()), result, self._alignment)
 
     @property
     def _stream(self) -> cuda.Stream:

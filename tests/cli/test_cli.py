@@ -134,10 +134,11 @@ def test_bench_compares_with_the_source(cli):
     assert result["source"]["runs"] >= 9
 
 
-@pytest.mark.gpu
-def test_bench_times_each_layer(cli, converted):
-    result = json.loads(cli("bench", converted, "--batch", 64, "--layers", "--seconds", 0, "--json"))
-    assert result["backend"] == "native"
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("native", marks=pytest.mark.gpu)])
+def test_bench_times_each_layer(cli, converted, backend):
+    chosen = ["--backend", backend] if backend == "cpu" else []
+    result = json.loads(cli("bench", converted, *chosen, "--batch", 64, "--layers", "--seconds", 0, "--json"))
+    assert result["backend"] == backend
     assert [layer["name"] for layer in result["layers"]] == [node.name for node in onnx.load(converted).graph.node]
     assert all(layer["us"] > 0 and layer["floor_us"] > 0 for layer in result["layers"])
 

@@ -131,7 +131,7 @@ def test_pytorch_may_drop_an_input_at_once(native, expected, named):
     torch = pytest.importorskip("torch")
     images, stream = torch.from_numpy(IMAGES).cuda(), torch.cuda.Stream()
     with torch.cuda.stream(stream):
-        native(torch.zeros_like(images))
+        native(torch.zeros_like(images))  # so the next call repeats it
         torch.cuda.synchronize()
         torch.cuda._sleep(4 * SPIN)
         logits = None if named else native(images)
@@ -195,6 +195,30 @@ def test_threads_replay_while_others_wait_for_the_whole_gpu(native, expected, ow
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
+
+
+def test_a_repeated_call_is_checked_as_the_first_was(native, expected):
+    torch = pytest.importorskip("torch")
+    memory = torch.from_numpy(np.r_[np.float32(0), IMAGES[:4].ravel()]).cuda()
+    images, out = torch.from_numpy(IMAGES[:4]).cuda(), torch.zeros((4, 10), device="cuda")
+    for given in (images, images, memory[1:].view(images.shape)):
+        assert native(given, out=out.zero_()) is out
+        np.testing.assert_equal([out.cpu().numpy(), native(given).cpu().numpy()], [expected[:4]] * 2)
+    for cause, given, wrong in (
+        ("overlaps input", images, images.view(-1)[-40:].view(4, 10)),
+        ("read-only", images, out.clone().requires_grad_()),
+        ("not contiguous", images.transpose(2, 3), out),
+    ):
+        with pytest.raises(bnnrt.BnnrtError, match=cause):
+            native(given, out=wrong)
+
+
+def test_repeated_calls_keep_their_shapes():
+    torch, net = pytest.importorskip("torch"), Net(4, 1, 1)
+    squeezing = net.model(net.MatMul(net.sign(net.Squeeze(net.x)), net.signs(4, 5)))
+    model, on_cpu = (bnnrt.load(squeezing, backend) for backend in ("native", "cpu"))
+    for x in [net.inputs(1), net.inputs(3), net.inputs(1)[0]] * 2:
+        np.testing.assert_array_equal(model(torch.from_numpy(x).cuda()).cpu().numpy(), on_cpu(x), strict=True)
 
 
 @pytest.fixture(scope="module")
