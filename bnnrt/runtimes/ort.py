@@ -94,11 +94,11 @@ class CudaModel(Model):
 
     def _run_bound(self, binding: Any, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
         """A session has a stream of its own, so this waits for the caller's, and then for the run."""
+        cuda.synchronise(stream)  # binding already copies an input whose readers are on the CPU
         with reported():
             for bind, views in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
                 for name, view in views.items():
                     bind(name, "cuda", 0, view.dtype.type, view.shape, view.address)
-            cuda.synchronise(stream)
             self._session.run_with_iobinding(binding)
 
     def _open(self, graph: bool) -> Any:

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import bnnrt
+from bnnrt.converters.prepare.read import read
 from bnnrt.core.library import check, library
 from bnnrt.runtimes import cuda, pipeline
+from bnnrt.runtimes.ort import CudaModel
 from support.networks import Net
 
 gpu = pytest.mark.gpu
@@ -67,7 +69,7 @@ def pinned(array):
 @pytest.mark.parametrize("place", [np.array, pinned, np.asfortranarray, np.float64])
 def test_a_caller_may_reuse_its_input_at_once(model, wide, rows, place):
     _, x, y = wide
-    reused = place(x[:rows])
+    reused = place(x[:rows].copy())
     first = model(reused)
     reused[...] = x[-rows:]
     second = model(reused)
@@ -83,6 +85,14 @@ def test_pinned_arrays_are_not_staged(wide, monkeypatch):
     monkeypatch.delattr(pipeline, "_copy")
     model(pinned(x), out=out)
     assert np.array_equal(out, y)
+
+
+@gpu
+def test_an_input_that_onnx_runtime_reads_on_the_cpu_has_arrived():
+    net = Net(1000)
+    model = CudaModel(read(net.model(net.Hardmax(net.x))))  # which has no CUDA kernel
+    for x in (net.inputs(4000), net.inputs(4000)):
+        np.testing.assert_array_equal(model(pinned(x)).argmax(1), x.argmax(1))
 
 
 @gpu
