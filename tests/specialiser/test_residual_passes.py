@@ -196,13 +196,8 @@ def test_a_shortcut_that_is_read_later_is_not_written_over():
     assert schedule.tensors["values1"].home != schedule.tensors["values2"].home
 
 
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("seed", range(40))
-def test_no_tensor_is_written_over_before_its_last_reader(seed, fused):
+def assert_no_tensor_is_written_over(schedule, fused):
     """Each byte of the workspace remembers its tensor. A fused launch may write before any of its reads."""
-    calls = residual_block(seed, F16)
-    late = Call(make(Op.PACK_BITS, calls[0].layer.values), ["values0"], ["late"])
-    schedule = after([*calls, late] if seed % 2 else calls, *passes(), outputs=calls[-1].results)
     owners = np.full(schedule.workspace_per_sample, None)
 
     def place(key):
@@ -217,3 +212,21 @@ def test_no_tensor_is_written_over_before_its_last_reader(seed, fused):
         for key in made if len(group.calls) == 1 else made & schedule.boundary(group.calls):
             place(key)[:] = key
         assert all((place(key) == key).all() for key in reads - set(shortcut))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("seed", range(40))
+def test_no_tensor_is_written_over_before_its_last_reader(seed, fused):
+    calls = residual_block(seed, F16)
+    late = Call(make(Op.PACK_BITS, calls[0].layer.values), ["values0"], ["late"])
+    schedule = after([*calls, late] if seed % 2 else calls, *passes(), outputs=calls[-1].results)
+    assert_no_tensor_is_written_over(schedule, fused)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_block_s_separate_layers_use_the_place_of_its_operands(fused):
+    schedule = after(shortcut_tower(14, channels=32), *passes())
+    assert_no_tensor_is_written_over(schedule, fused)
+    middle = schedule.groups[1].calls
+    operands, inner = middle[0].operands, [key for call in middle[:-1] for key in call.results]
+    assert {schedule.tensors[key].home for key in operands} & {schedule.tensors[key].home for key in inner}

@@ -40,7 +40,7 @@ class _Placer:
             self._take(key for key in results if key not in inner)
             for call in calls:
                 self._take_results(call, inner)
-                self._release(key for key in self._dying([call]) if key in inner)
+                self._release(self._dying([call]))  # operands too, since only inner tensors are left to place
         elif groups[0].family == "product":
             self._take_results(calls[0], dying)
         self._take((*(key for key in results if groups[0].family != "block"), *unpooled))
