@@ -55,7 +55,7 @@ def stems():
 
 
 def blocks():
-    """The last two take clusters, where the GPU has them."""
+    """The third takes clusters, where the GPU has them, and the last begins with a float layer."""
     for seed, stored in ((0, F16), (1, F32), (18, F16), (26, F16)):
         calls, precision = residual_block(seed, stored), Precision.FP16 if stored is F16 else Precision.EXACT
         take_any_plan(pytest.MonkeyPatch(), seed)

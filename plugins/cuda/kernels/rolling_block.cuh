@@ -16,7 +16,7 @@ class RollingBlock {
   static constexpr int kConstantBytes = (sizeof(RollingConstants<Tile, Layers>) + ...);
   static constexpr int kCrewsEnd = kConstantBytes + Tile::crews * Tile::crew_bytes;
 
-  // In a cluster, a layer's barrier says that its bits have arrived from every block. The last layer's says that every
+  // In a cluster, a layer's barrier says that the other blocks' bits have arrived. The last layer's says that every
   // block has read the turn's bits, which those of the next turn wait for.
   struct Barriers {
     Barrier of_layers[Tile::crews][kCount];
@@ -91,10 +91,8 @@ class RollingBlock {
       task.run(values, meanwhile);
 
     __syncwarp();
-    if constexpr (Block::cluster > 1 && Layer::bits_ring.present())
-      barrier(Layer::index).wait(turn_.number);
-    else if constexpr (Layer::meets)
-      turn_.meet();
+    if constexpr (Layer::meets) turn_.meet();
+    if constexpr (Block::cluster > 1 && Layer::bits_ring.present()) barrier(Layer::index).wait(turn_.number);
     if constexpr (Block::cluster > 1 && Layer::index == kLast)
       if (const u32 lane = threadIdx.x % 32; lane < Block::cluster) barrier(kLast).arrive_in(lane);
     if constexpr (Layer::pooled_values.present())

@@ -44,12 +44,11 @@ class RingWriter {
   __forceinline__ RingWriter(const Turn<Tile>& turn, const Strip<Tile>& strip, Barrier& written)
       : turn_(turn), written_(written), first_(turn.place_in(most(1, kRows), strip.row)) {}
 
-  // By each warp, after its writes. The first of those with these rows expects so many words of each from elsewhere.
+  // By each warp. The first of those with these rows expects so many words of each from elsewhere.
   __forceinline__ void expect_the_rest(int words) const {
     constexpr int kStrip = Strip<Tile>::kRows;
     const auto within_strip = [](int rows) { return max(0, min(rows, kStrip)); };
     const int rows = kStrip + within_strip(kAfter - first_) + within_strip(first_ + kStrip - kRows + kBefore);
-    __syncwarp();
     if (threadIdx.x % 32 == 0) written_.arrive_expecting(turn_.share ? 0 : rows * (4 * words << kRing.doubled));
   }
 
