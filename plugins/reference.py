@@ -1,11 +1,13 @@
-"""What every layer computes, in plain NumPy. The CPU and GPU kernels are tested against this, bit for bit."""
+"""What every layer computes, in plain NumPy. The CPU and GPU kernels are tested against this: bit for bit, but for
+the transcendental steps."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, assert_never
 
 import numpy as np
 
-from bnnrt.core.layers import Array, Layer, Op, Reduce, Shortcut, Step, Window
+from bnnrt.core.curves import curve
+from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Layer, Op, Reduce, Shortcut, Step, Window
 from bnnrt.core.packing import decode, encode, filters, pack
 
 
@@ -35,13 +37,30 @@ def run(layer: Layer, operands: Sequence[Array]) -> list[Array]:
                 assert layer.shortcut
                 v = v + _shortcut(layer.shortcut, images[-1], layer.channels).astype(v.dtype)
             case Step.SIGN:
-                *thresholds, below, invert = rows
-                planes = [np.any(list(_taps((v >= t) ^ (below != 0), layer.pool, False)), axis=0) for t in thresholds]
-                bits = [np.concatenate([pack(plane ^ (invert != 0)) for plane in planes], axis=-1)]
+                assert layer.bits
+                bits = [_bits(v, rows, layer.bits.encoding, layer.pool)]
+            case Step.GATE:
+                v = v * images[len(layer.inputs)]
+            case Step.HARD_SWISH | Step.SIGMOID | Step.TANH | Step.SWISH | Step.GELU | Step.GELU_TANH:
+                v = curve(step, v)
             case _:
                 assert_never(step)
     values = [encode(v, layer.values).reshape(len(v), *layer.result_shapes[0])] if layer.values else []
     return values + bits
+
+
+def _bits(v: Array, rows: Array, encoding: Encoding, pool: Window) -> Array:
+    def pooled(codes: Array, ones: int) -> Array:
+        below, invert = ones * (rows[-2:] != 0)
+        return np.max(list(_taps(codes ^ below, pool, 0)), axis=0) ^ invert
+
+    tests = [(v >= threshold).astype(np.int64) for threshold in rows[:-2]]
+    if not encoding.positional:
+        return np.concatenate([pack(pooled(test, 1)) for test in tests], axis=-1)
+    # Digit d of a count changes at every 2^d-th threshold.
+    count = sum(sum(tests[2**digit - 1 :: 2**digit]) % 2 << digit for digit in encoding.exponents)
+    count = pooled(np.asarray(count), len(tests))
+    return np.concatenate([pack(count >> digit & 1) for digit in encoding.exponents], axis=-1)
 
 
 def _core(layer: Layer, image: Array) -> Array:
@@ -50,21 +69,45 @@ def _core(layer: Layer, image: Array) -> Array:
         logarithm = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
         return (np.exp(logarithm) if layer.op is Op.ROW_SOFTMAX else logarithm).astype(np.float32)
     if layer.weights is None:
-        return _pool(image, layer.window, layer.reduce)
-    weights = filters(layer).astype(np.float64).reshape(layer.groups, layer.channels // layer.groups, -1)
+        image = image[..., list(layer.picks)] if layer.picks else image
+        if not layer.border:
+            return _pool(image, layer.window, layer.reduce)
+        sides = [(0, 0), *((slide.before, slide.after) for slide in layer.window), (0, 0)]
+        return _pool(np.pad(image, sides, layer.border.name.lower()), UNIT_WINDOW, layer.reduce)  # type: ignore[call-overload]
+    if layer.is_few_bit:
+        return _few_bit_sums(layer, image)
     image = image.astype(np.float64) - (0 if layer.zero_points is None else layer.zero_points)
     fill = layer.pad_value if layer.fills is None else layer.fills
+    return _sums(layer, image, filters(layer), fill).astype(np.float32)
+
+
+def _sums(layer: Layer, image: Array, weights: Array, fill: float | Array = 0) -> Array:
+    weights = weights.astype(np.float64).reshape(layer.groups, layer.channels // layer.groups, -1)
     patches = np.stack(list(_taps(image, layer.window, fill)), axis=-2)
     sums = [
         group.reshape(-1, layer.fan_in) @ weights[index].T
         for index, group in enumerate(np.split(patches, layer.groups, axis=-1))
     ]
-    return np.concatenate(sums, axis=-1).reshape(len(image), *layer.extent, layer.channels).astype(np.float32)
+    return np.concatenate(sums, axis=-1).reshape(len(image), *layer.extent, layer.channels)
+
+
+def _few_bit_sums(layer: Layer, image: Array) -> Array:
+    """Σ (a − zero)(w − filter's zero), as two whole sums and a term that no input changes."""
+    weights, low = filters(layer), layer.inputs[0].encoding.low
+    ones, points = np.ones_like(weights), layer.zero_points
+    zero, zeros = (0.0, np.zeros(layer.channels, np.float32)) if points is None else (float(points[0]), points[1:])
+    products, inputs = (_sums(layer, image - low, own).astype(np.float32) for own in (weights, ones))
+    inside, outside = (
+        _sums(layer, taps, weights, fill) - _sums(layer, taps, ones, fill) * zeros
+        for taps, fill in ((np.ones_like(image[:1]), 0), (np.zeros_like(image[:1]), 1))
+    )
+    return products - zeros * inputs + ((low - zero) * inside + layer.pad_value * outside).astype(np.float32)
 
 
 def _shortcut(shortcut: Shortcut, image: Array, channels: int) -> Array:
     pooled = _pool(image, shortcut.window, shortcut.reduce)[..., np.arange(shortcut.span) % shortcut.port.channels]
-    return np.pad(pooled, [(0, 0)] * 3 + [(shortcut.first, channels - shortcut.first - shortcut.span)])
+    sides = max(shortcut.first, 0), channels - shortcut.first - shortcut.span
+    return np.pad(pooled, [(0, 0)] * 3 + [sides])[..., -channels:]
 
 
 def _pool(image: Array, window: Window, reduce: Reduce) -> Array:

@@ -20,6 +20,8 @@ Array = NDArray[Any]
 
 MAX_INPUTS = 32
 MAX_ZERO_POINT = 1024  # in size, so that a half holds any pixel less a whole zero point
+MAX_PLANE_PAIRS = 4  # each costs a binary product, and int8 costs eight
+MAX_FEW_BIT_FAN_IN = 1 << 18  # float32 holds every sum
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -55,7 +57,7 @@ class Op(enum.StrEnum):
 
 
 class Encoding(enum.IntEnum):
-    """How a tensor holds its values. A packed value is `low + gain * (number of its planes that are set)`."""
+    """How a tensor holds its values. A packed value is `low + gain * Σ plane << exponent`."""
 
     FLOAT32 = 0
     FLOAT16 = 1
@@ -63,22 +65,48 @@ class Encoding(enum.IntEnum):
     FLAGS = 3  # 0, 1
     TERNARY = 4  # −1, 0, +1
     UINT8 = 5  # an image from the host, which no layer writes
+    UINT2 = 6  # 0 to 3, with a plane for each binary digit
+    UINT3 = 7
+    UINT4 = 8
+
+    @classmethod
+    def holding(cls, levels: int) -> Encoding | None:
+        """The packed one with the fewest planes, for evenly spaced levels about any zero point."""
+        options = (cls.SIGNS, cls.TERNARY, cls.UINT2, cls.UINT3, cls.UINT4)
+        return next((own for own in options if len(own.levels) >= levels), None)
 
     @property
     def packed(self) -> bool:
-        return self in (Encoding.SIGNS, Encoding.FLAGS, Encoding.TERNARY)
+        return self.positional or self in (Encoding.SIGNS, Encoding.FLAGS, Encoding.TERNARY)
+
+    @property
+    def positional(self) -> bool:
+        return self >= Encoding.UINT2
 
     @property
     def planes(self) -> int:
-        return 2 if self is Encoding.TERNARY else 1
+        return 2 + self - Encoding.UINT2 if self.positional else 2 if self is Encoding.TERNARY else 1
+
+    @property
+    def exponents(self) -> tuple[int, ...]:
+        return tuple(plane * self.positional for plane in range(self.planes))
 
     @property
     def low(self) -> int:
-        return 0 if self is Encoding.FLAGS else -1
+        return 0 if self is Encoding.FLAGS or self.positional else -1
 
     @property
     def gain(self) -> int:
         return 2 if self is Encoding.SIGNS else 1
+
+    @property
+    def thresholds(self) -> int:
+        """One between each level and the next."""
+        return sum(1 << exponent for exponent in self.exponents)
+
+    @property
+    def levels(self) -> range:
+        return range(self.low, self.low + self.gain * self.thresholds + 1, self.gain)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -141,6 +169,12 @@ class Window(NamedTuple):
     def suits_winograd(self) -> bool:
         return all((slide.size, slide.stride, slide.dilation) == (3, 1, 1) for slide in self)
 
+    def only_pads(self, image: Port, border: Border) -> bool:
+        """And by no more than that border can take from the image."""
+        spare = {Border.REFLECT: -1, Border.WRAP: 0}.get(border, math.inf)
+        sides = zip(self, (image.height, image.width), strict=True)
+        return all(own[:3] == (1, 1, 1) and max(own.before, own.after) <= length + spare for own, length in sides)
+
     def outputs(self, height: int, width: int) -> tuple[int, int]:
         return self.y.outputs(height), self.x.outputs(width)
 
@@ -154,6 +188,15 @@ class Reduce(enum.IntEnum):
     MEAN_INSIDE = 2  # padding does not count
 
 
+class Border(enum.IntEnum):
+    """What lies outside the image, as ONNX's Pad names it."""
+
+    CONSTANT = 0
+    REFLECT = 1
+    EDGE = 2
+    WRAP = 3
+
+
 class Step(enum.IntEnum):
     SCALE = 0  # v * row
     SHIFT = 1  # v + row
@@ -161,10 +204,22 @@ class Step(enum.IntEnum):
     CEILING = 3  # v > row ? row : v
     PRELU = 4  # v < 0 ? v * row : v
     SHORTCUT = 5  # v + shortcut
-    SIGN = 6  # emits any(over the pool window, (v >= threshold) ^ below) ^ invert, and leaves v alone
+    SIGN = 6  # emits max(over the pool window, (the thresholds that v reaches) ^ below) ^ invert, and leaves v alone
+    GATE = 7  # v * gate
+    HARD_SWISH = 8
+    SIGMOID = 9
+    TANH = 10
+    SWISH = 11
+    GELU = 12
+    GELU_TANH = 13
     # The specialiser's own, which no model stores
-    AFFINE = 7  # v * row + next row, with one rounding
-    ROUND = 8  # v becomes a half, and so do the rows and the results of all later steps
+    AFFINE = 14  # v * row + next row, with one rounding
+    ROUND = 15  # v becomes a half, and so do the rows and the results of all later steps
+
+    @property
+    def is_curve(self) -> bool:
+        """A fixed function of v."""
+        return Step.HARD_SWISH <= self <= Step.GELU_TANH
 
 
 class Form(enum.StrEnum):
@@ -182,7 +237,10 @@ class Form(enum.StrEnum):
 
 
 class Shortcut(NamedTuple):
-    """A float tensor to add. After pooling, its channels repeat over output channels [first, first + span)."""
+    """A float tensor to add. After pooling, its channels repeat over output channels [first, first + span).
+
+    A negative `first` leaves out as many of them, for a slice, which then covers all the output channels.
+    """
 
     port: Port
     first: int
@@ -207,14 +265,19 @@ class Layer:
     bits: Port | None = None
     pool: Window = UNIT_WINDOW  # of the bits
     form: Form | None = None  # of a WinogradConv
-    # [channels, filter height, filter width, ...]: int32 words of signs, or float32
+    # [channels, filter height, filter width, ...]: int32 words of all planes, or float32
     weights: Array | None = field(default=None, compare=False, repr=False)
     # float32 [rows, channels], the steps' parameters in order
     table: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32), compare=False, repr=False)
-    # float32 [input channels], of a DirectConv on uint8: what it takes from each pixel before it pads and multiplies
+    # float32. Of a DirectConv on uint8, [input channels]: what it takes from each pixel before it pads and multiplies.
+    # Of a binary core, [1 + channels]: what it takes from each input, and from each filter's weights
     zero_points: Array | None = field(default=None, compare=False, repr=False)
     # The specialiser's own, which no model stores: float16 [input channels], what that layer pads with in place of zero
     fills: Array | None = field(default=None, compare=False, repr=False)
+    coding: Encoding = Encoding.SIGNS  # of packed weights
+    gate: Port | None = None  # floats to multiply by. Their channels, their pixels or both may be one for all
+    picks: tuple[int, ...] = ()  # of a core without weights: which of the inputs' channels it takes, if not all
+    border: Border = Border.CONSTANT  # of such a core, whose window then only pads
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -223,7 +286,7 @@ class Layer:
 
     @property
     def operands(self) -> tuple[Port, ...]:
-        return self.inputs + ((self.shortcut.port,) if self.shortcut else ())
+        return tuple(port for port in (*self.inputs, self.gate, self.shortcut and self.shortcut.port) if port)
 
     @property
     def results(self) -> tuple[Port, ...]:
@@ -241,12 +304,23 @@ class Layer:
     def reads_uint8(self) -> bool:
         return any(port.encoding is Encoding.UINT8 for port in self.inputs)
 
+    @property
+    def is_few_bit(self) -> bool:
+        """Whether a binary core has more than ±1 weights and inputs of at most ±1."""
+        plain = self.coding is Encoding.SIGNS and self.zero_points is None and not self.inputs[0].encoding.positional
+        return self.op.is_binary and not plain
+
+    @property
+    def counts_in_16_bits(self) -> bool:
+        """A GPU needs that of a few-bit core in groups."""
+        return self.fan_in * self.inputs[0].encoding.thresholds * self.coding.thresholds < 1 << 16
+
     def rows(self, step: Step) -> int:
-        """How many rows of the table a step takes. SIGN has a threshold for each plane, `below` and `invert`."""
+        """How many rows of the table a step takes. SIGN has its thresholds, `below` and `invert`."""
         if step is Step.SIGN:
             assert self.bits
-            return self.bits.encoding.planes + 2
-        return {Step.SHORTCUT: 0, Step.ROUND: 0, Step.AFFINE: 2}.get(step, 1)
+            return self.bits.encoding.thresholds + 2
+        return 2 if step is Step.AFFINE else int(step <= Step.PRELU)
 
     def epilogue(self) -> Iterator[tuple[Step, Array]]:
         """Each step with its rows of the table."""

@@ -8,8 +8,11 @@ import onnx_ir as ir
 
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import (
+    MAX_FEW_BIT_FAN_IN,
+    MAX_PLANE_PAIRS,
     MAX_ZERO_POINT,
     Array,
+    Border,
     Encoding,
     Form,
     Layer,
@@ -20,6 +23,7 @@ from bnnrt.core.layers import (
     Slide,
     Step,
     Window,
+    ceil_div,
 )
 
 DOMAIN = "bnnrt"
@@ -39,8 +43,16 @@ def is_compiled(node: ir.Node) -> bool:
 
 def version(graph: ir.Graph) -> int:
     """The oldest version of the domain that has all that the graph's portable nodes use."""
-    encodings = (node.attributes.get_ints("inputs", [])[::5] for node in graph if is_portable(node))
-    return 2 if any(Encoding.UINT8 in own for own in encodings) else 1
+    return max((_version(node) for node in graph if is_portable(node)), default=1)
+
+
+def _version(node: ir.Node) -> int:
+    def ints(key: str) -> Sequence[int]:
+        return node.attributes.get_ints(key, [])
+
+    encodings = (*ints("inputs")[::5], *ints("bits")[:1])
+    added = any(map(ints, ("coding", "picks", "border"))) or min(ints("shortcut"), default=0) < 0
+    return 2 if added or max(encodings) > Encoding.TERNARY or max(ints("steps"), default=0) > Step.SIGN else 1
 
 
 def host_ops(graph: ir.Graph) -> dict[str, int]:
@@ -113,21 +125,29 @@ def to_node(
 
 
 def attributes(layer: Layer) -> list[ir.Attr]:
-    shortcut = layer.shortcut
+    coded = layer.op.is_binary and (layer.coding is not Encoding.SIGNS or layer.zero_points is not None)
     lists: dict[str, Sequence[int] | None] = {
         "inputs": [field for port in layer.inputs for field in port],
         "core": [layer.channels, layer.groups, layer.pad_value, layer.reduce],
         "window": [*layer.window.y, *layer.window.x],
         "steps": layer.steps,
-        "shortcut": shortcut
-        and [*shortcut.port, shortcut.first, shortcut.span, *shortcut.window.y, *shortcut.window.x, shortcut.reduce],
+        "shortcut": layer.shortcut and _shortcut_fields(layer.shortcut),
         "values": layer.values,
         "values_shape": layer.values_shape,
         "bits": layer.bits,
         "pool": layer.bits and [*layer.pool.y, *layer.pool.x],
+        "coding": [layer.coding, layer.zero_points is not None] if coded else None,
+        "gate": layer.gate,
+        "picks": layer.picks,
+        "border": [layer.border] if layer.border else None,
     }
     numbers = [ir.AttrInt64s(key, [int(field) for field in fields]) for key, fields in lists.items() if fields]
     return [*numbers, ir.AttrString("form", layer.form.value)] if layer.form else numbers
+
+
+def _shortcut_fields(shortcut: Shortcut) -> list[int]:
+    port, first, span, (y, x), reduce = shortcut
+    return [*port, first, span, *y, *x, reduce]
 
 
 def to_layer(node: ir.Node) -> Layer:
@@ -153,15 +173,19 @@ def _parse(node: ir.Node) -> Layer:
     def window(fields: Sequence[int]) -> Window:
         return Window(Slide(*fields[:5]), Slide(*fields[5:]))
 
+    def shortcut(fields: Sequence[int]) -> Shortcut:
+        return Shortcut(port(fields[:5]), fields[5], fields[6], window(fields[7:17]), Reduce(fields[17]))
+
     op = Op(node.op_type)
-    inputs, added = ints("inputs"), ints("shortcut")
+    inputs, added, gate = ints("inputs"), ints("shortcut"), ints("gate")
+    coding, has_zero_points = ints("coding") or (Encoding.SIGNS, op is Op.DIRECT_CONV and inputs[0] == Encoding.UINT8)
     channels, groups, pad_value, reduce = ints("core")
     constants = [
         ir.convenience.get_const_tensor(value).numpy()  # type: ignore[arg-type,union-attr]
-        for value in node.inputs[len(inputs) // 5 + bool(added) :]
+        for value in node.inputs[len(inputs) // 5 + bool(gate) + bool(added) :]
     ]
     weights = constants.pop(0) if op.has_weights else None
-    zero_points = constants.pop(0) if op is Op.DIRECT_CONV and inputs[0] == Encoding.UINT8 else None
+    zero_points = constants.pop(0) if has_zero_points else None
     layer = Layer(
         op,
         tuple(port(inputs[first : first + 5]) for first in range(0, len(inputs), 5)),
@@ -171,7 +195,7 @@ def _parse(node: ir.Node) -> Layer:
         pad_value,
         Reduce(reduce),
         tuple(map(Step, ints("steps"))),
-        Shortcut(port(added[:5]), added[5], added[6], window(added[7:17]), Reduce(added[17])) if added else None,
+        shortcut(added) if added else None,
         port(ints("values")) if ints("values") else None,
         tuple(ints("values_shape")),
         port(ints("bits")) if ints("bits") else None,
@@ -180,30 +204,65 @@ def _parse(node: ir.Node) -> Layer:
         weights,
         constants[0] if constants else np.zeros((0, channels), np.float32),
         zero_points,
+        coding=Encoding(coding),
+        gate=port(gate) if gate else None,
+        picks=tuple(ints("picks")),
+        border=Border(*ints("border") or [0]),
     )
-    _check_uint8(layer)
+    _check_levels(layer)
+    _check_addressing(layer)
     if layer.table.shape != (sum(map(layer.rows, layer.steps)), channels):
         raise ValueError(f"its table has the shape {layer.table.shape}")
-    if max(layer.steps, default=0) > Step.SIGN:
+    if max(layer.steps, default=0) >= Step.AFFINE:
         raise ValueError(f"it has the step {max(layer.steps)}")
     if layer.form and (groups > 1 or not layer.window.suits_winograd):
         raise ValueError("it is not a 3×3 convolution of stride 1 in one group")
     if weights is not None:
         depth = layer.inputs[0].channels // groups
-        depth = depth if weights.dtype == np.float32 else (depth + 31) // 32
+        depth = depth if weights.dtype == np.float32 else layer.coding.planes * ceil_div(depth, 32)
         if weights.shape != (channels, layer.window.y.size, layer.window.x.size, depth):
             raise ValueError(f"its weights have the shape {weights.shape}")
     return layer
 
 
-def _check_uint8(layer: Layer) -> None:
+def _check_levels(layer: Layer) -> None:
     others = layer.operands[len(layer.inputs) :] + layer.results
     if any(port.encoding is Encoding.UINT8 for port in others):
         raise ValueError("only a data input may be uint8")
+    if not layer.coding.packed or (layer.coding is not Encoding.SIGNS and not layer.op.is_binary):
+        raise ValueError(f"its weights cannot be {layer.coding.name}")
+    pairs = layer.coding.planes * layer.inputs[0].encoding.planes
+    if layer.is_few_bit and (pairs > MAX_PLANE_PAIRS or layer.fan_in > MAX_FEW_BIT_FAN_IN):
+        raise ValueError(f"it multiplies {pairs} pairs of planes over {layer.fan_in} inputs")
+    if layer.reads_uint8 and layer.op.has_weights and layer.op is not Op.DIRECT_CONV:
+        raise ValueError("its input is uint8")
     if (zeros := layer.zero_points) is None:
-        if layer.reads_uint8 and layer.op.has_weights:
-            raise ValueError("its input is uint8")
-    elif zeros.dtype != np.float32 or zeros.shape != (layer.inputs[0].channels,):
+        return
+    count = 1 + layer.channels if layer.op.is_binary else layer.inputs[0].channels
+    if zeros.dtype != np.float32 or zeros.shape != (count,) or not (layer.op.is_binary or layer.reads_uint8):
         raise ValueError(f"its zero points are {zeros.dtype}{list(zeros.shape)}")
-    elif not (np.abs(zeros) <= MAX_ZERO_POINT).all():
+    if not (np.abs(zeros) <= MAX_ZERO_POINT).all():
         raise ValueError(f"a zero point is not within ±{MAX_ZERO_POINT}")
+
+
+def _check_addressing(layer: Layer) -> None:
+    """A GPU kernel would read out of bounds."""
+    gate, shortcut, channels = layer.gate, layer.shortcut, sum(port.channels for port in layer.inputs)
+    if layer.steps.count(Step.GATE) != bool(gate):
+        raise ValueError("its steps do not match its gate")
+    if gate and (gate.encoding.packed or gate.channels not in (1, layer.channels)):
+        raise ValueError("its gate does not match its channels")
+    if gate and (gate.height, gate.width) not in ((1, 1), layer.extent):
+        raise ValueError("its gate does not match its pixels")
+    if (
+        shortcut
+        and shortcut.first < 0
+        and not layer.channels - shortcut.first == shortcut.span <= shortcut.port.channels
+    ):
+        raise ValueError("its shortcut's slice does not match its channels")
+    if (layer.picks or layer.border) and (layer.op.has_weights or layer.op.is_softmax):
+        raise ValueError("only a pool may pick channels, or have such a border")
+    if layer.picks and (len(layer.picks) != layer.channels or not 0 <= min(layer.picks) <= max(layer.picks) < channels):
+        raise ValueError("its picks do not match its channels")
+    if layer.border and not layer.window.only_pads(layer.inputs[0], layer.border):
+        raise ValueError("its window does not suit its border")

@@ -46,7 +46,11 @@ def open_session(
         options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
     with reported():
         options.register_custom_ops_library(str(library_path()))
-        return onnxruntime().InferenceSession(model, options, [provider], enable_fallback=False)
+        # That optimiser would quantise the float weights of a host's layer between two quantisers.
+        unwanted = ["WeightBiasQuantization"]
+        return onnxruntime().InferenceSession(
+            model, options, [provider], enable_fallback=False, disabled_optimizers=unwanted
+        )
 
 
 def run_session(session: Any, feeds: Mapping[str, Array]) -> dict[str, Array]:

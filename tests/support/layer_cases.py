@@ -8,12 +8,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnnrt.core.layers import UNIT_WINDOW, Encoding, Form, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
-from bnnrt.core.packing import encode, pack
+from bnnrt.core.layers import (
+    UNIT_WINDOW,
+    Border,
+    Encoding,
+    Form,
+    Layer,
+    Op,
+    Port,
+    Reduce,
+    Shortcut,
+    Slide,
+    Step,
+    Window,
+)
+from bnnrt.core.packing import encode, filters, pack, pack_levels
 
-F32, F16, SIGNS, FLAGS, TERNARY, U8 = Encoding
+F32, F16, SIGNS, FLAGS, TERNARY, U8, UINT2, UINT3, UINT4 = Encoding
 SIGN, AFFINE = (Step.SIGN,), (Step.SCALE, Step.SHIFT)
 EVERY_STEP = (*AFFINE, Step.SHORTCUT, Step.PRELU, Step.SIGN, Step.FLOOR, Step.CEILING)
+GATED = (Step.SCALE, Step.GATE, Step.PRELU, Step.SHORTCUT, Step.SIGN)
 
 
 def square(size, stride=1, pad=0, dilation=1):
@@ -24,6 +38,7 @@ def make(op, inputs, channels=None, window=UNIT_WINDOW, *, steps=SIGN, bits=SIGN
          pool=UNIT_WINDOW, shortcut=None, float_weights=False, seed=0, **core):  # fmt: skip
     rng = np.random.default_rng(seed)
     inputs = (inputs,) if isinstance(inputs, Port) else inputs
+    channels = channels or len(core.get("picks", ()))
     layer = Layer(op, inputs, channels or sum(port.channels for port in inputs), window, steps=steps, pool=pool, **core)
     channels, extent = layer.channels, layer.extent
     if Step.SHORTCUT in steps:
@@ -40,14 +55,17 @@ def make(op, inputs, channels=None, window=UNIT_WINDOW, *, steps=SIGN, bits=SIGN
         weights = (
             (rng.integers(-4, 5, shape) / 4).astype(np.float32) if float_weights else pack(rng.random(shape) < 0.5)
         )
-        spread = np.sqrt(layer.fan_in)
+        weights = (
+            weights if layer.coding is SIGNS else pack_levels(rng.choice(layer.coding.levels, shape), layer.coding)
+        )
+        spread = np.sqrt(layer.fan_in) * (inputs[0].encoding.planes * layer.coding.planes if layer.is_few_bit else 1)
     rows = []
     for step in steps:
         if step is Step.SIGN:  # whole numbers, so that sums tie with them
-            thresholds = np.sort(np.round(rng.normal(0, spread, (bits.planes, channels))), axis=0)
+            thresholds = np.sort(np.round(rng.normal(0, spread, (bits.thresholds, channels))), axis=0)
             thresholds[:, 1::11], thresholds[:, 2::13], thresholds[:, 3::17] = np.nan, 1e9, -1e9
             rows += [*thresholds, *[rng.random(channels) < 0.3 for _ in range(2)]]
-        elif step is not Step.SHORTCUT:
+        elif layer.rows(step):
             rows.append(rng.normal({Step.FLOOR: -spread, Step.CEILING: spread}.get(step, 0), 1, channels))
     return replace(layer, weights=weights, table=np.array(rows, np.float32).reshape(-1, channels))
 
@@ -73,12 +91,33 @@ def on_pixels(image, channels, window, fractions=True, **options):
     return replace(layer, table=np.vstack([layer.table[:0], *table]))
 
 
+def about(layer, zero, filters_zero=None):
+    """With zero points: each filter's own, unless one is given. The table moves with the sums, so signs still vary."""
+    zeros = np.random.default_rng(0).normal(size=layer.channels) if filters_zero is None else filters_zero
+    zeros, table = np.broadcast_to(zeros, layer.channels), layer.table.copy()
+    weights = filters(layer).sum((1, 2, 3)) - zeros * layer.fan_in
+    middle = np.round((np.mean(layer.inputs[0].encoding.levels) - zero) * weights)
+    if layer.steps[:2] == AFFINE:
+        table[1] -= table[0] * middle
+    elif layer.steps in (SIGN, (Step.SHORTCUT, Step.SIGN)):
+        table[:-2] += middle
+    return replace(layer, table=table, zero_points=np.append(zero, zeros).astype(np.float32))
+
+
+def rising(layer):
+    """With no channel whose pool takes the smallest value, and none whose thresholds are beyond a half's range."""
+    table = np.where(np.abs(layer.table) > 1e6, 5, layer.table)
+    table[-2] = 0
+    return replace(layer, table=table)
+
+
 def planar(channels, height, width, encoding=F32):
     return Port(encoding, channels, height, width, False)
 
 
 SAME = square(3, pad=1)
 LOPSIDED = Window(Slide(2, 2, 1, 0, 1), Slide(5, 1, 2, 3, 1))
+MARGINS = Window(Slide(before=2, after=1), Slide(before=1, after=3))
 
 CASES = {
     "fc": dense(Port(SIGNS, 1024), 256),
@@ -123,6 +162,41 @@ CASES = {
         Port(SIGNS, 12, 7, 7), 27, square(3, 2, 1), steps=EVERY_STEP, values=F32,
         shortcut=Shortcut(planar(12, 7, 7), 1, 24, square(3, 2, 1), Reduce.MEAN_INSIDE),
     ),
+    "w1a2": conv(Port(UINT2, 128, 6, 7), 256, SAME, bits=UINT2),
+    "w1a2-pooled": conv(Port(UINT2, 64, 6, 6), 96, SAME, bits=UINT2, pool=square(2, 2)),
+    "w1a3-pooled-sums": rising(conv(Port(UINT3, 96, 6, 7), 96, SAME, bits=UINT3, pool=square(2, 2))),
+    "w2a2-pooled-sums": rising(
+        about(conv(Port(UINT2, 32, 4, 4), 32, SAME, coding=UINT2, bits=TERNARY, pool=square(2, 2)), 0, 2)
+    ),
+    "w1a2-odd": conv(Port(UINT2, 33, 7, 12), 45, LOPSIDED, bits=UINT3, pool=square(2, 2), pad_value=1),
+    "w1a3-signed": about(conv(Port(UINT3, 40, 7, 7), 32, SAME, bits=UINT4, pool=square(3, 2, 1)), 4, 0),
+    "w1a4-residual": conv(Port(UINT4, 96, 5, 5), 40, SAME, steps=EVERY_STEP, values=F16, bits=UINT4),
+    "w1a2-fc": dense(Port(UINT2, 512, 2, 2), 128, bits=UINT2),
+    "w2a1": conv(Port(SIGNS, 64, 6, 6), 64, SAME, coding=TERNARY),
+    "w2a2": about(conv(Port(UINT2, 512, 4, 5), 128, square(2, 1, 1), coding=UINT2, bits=UINT2), 0, 2),
+    "w2a2-halves": about(conv(Port(UINT2, 20, 6, 6), 50, SAME, coding=UINT2, steps=AFFINE, values=F32), 1.5, 1.5),
+    "w2a2-ternary-fc": dense(Port(TERNARY, 784), 64, coding=TERNARY, bits=TERNARY),
+    "w2a2-past-16-bit-sums": about(dense(Port(UINT2, 9216), 128, coding=UINT2, values=F32), 0, 0.5),
+    "w4a1": about(conv(Port(FLAGS, 32, 5, 5), 32, square(3, 2, 1), coding=UINT4, pad_value=-1), 0, 7),
+    "w1a2-groups": about(conv(Port(UINT2, 48, 6, 6), 36, SAME, groups=2, bits=UINT2), 2, 0),
+    "w2a2-groups": conv(Port(UINT2, 60, 5, 6), 96, square(3, 1, 2, 2), groups=3, coding=TERNARY, values=F32),
+    "w2a2-depthwise": about(conv(Port(TERNARY, 20, 6, 6), 40, SAME, groups=20, coding=UINT2, values=F32), 0.3),
+    "offsets": about(conv(Port(SIGNS, 48, 6, 6), 48, SAME, steps=EVERY_STEP, values=F32), -0.57),
+    "offsets-deep": about(conv(Port(UINT2, 512, 3, 3), 128, square(2, 1, 1), values=F32, pad_value=1), 0.21),
+    "gate": conv(Port(SIGNS, 64, 6, 6), 72, SAME, steps=GATED, values=F16, gate=Port(F32, 72)),
+    "gate-early": conv(Port(SIGNS, 64, 4, 8), 40, SAME, steps=GATED, values=F32, gate=Port(F16, 40)),
+    "gate-map": conv(Port(SIGNS, 32, 5, 7), 21, SAME, steps=GATED, values=F32, gate=Port(F16, 1, 5, 7)),
+    "gate-sample": direct(planar(3, 6, 6), 40, SAME, steps=GATED, values=F32, gate=Port(F32, 1), bits=UINT2),
+    "gate-whole": make(Op.POINTWISE, Port(F32, 20, 4, 5), steps=GATED, values=F32, gate=planar(20, 4, 5)),
+    "residual-sliced": conv(
+        Port(SIGNS, 32, 6, 6), 32, SAME, steps=EVERY_STEP, values=F32,
+        shortcut=Shortcut(Port(F32, 96, 6, 6), -48, 80),
+    ),
+    "residual-sliced-odd": conv(
+        Port(SIGNS, 32, 3, 3), 20, SAME, steps=EVERY_STEP, values=F32,
+        shortcut=Shortcut(Port(F16, 32, 6, 6), -11, 31, square(2, 2)),
+    ),
+    "direct-two-bits": rising(direct(planar(3, 8, 8), 128, SAME, bits=UINT2, pool=square(2, 2))),
     "direct": direct(planar(3, 9, 8), 128, SAME),
     "direct-pooled": direct(planar(1, 10, 10), 20, square(5), pool=square(2, 2)),
     "direct-ternary": direct(planar(3, 6, 6), 33, SAME, bits=TERNARY),
@@ -164,6 +238,19 @@ CASES = {
     "max-pool": make(Op.POINTWISE, Port(F32, 64, 9, 9), window=square(3, 2, 1), values=F32),
     "mean-pool": make(Op.POINTWISE, planar(9, 7, 7), window=square(3, 2, 1), reduce=Reduce.MEAN, steps=(), values=F32),
     "global-pool": make(Op.POINTWISE, Port(F16, 48, 7, 7), window=square(7), reduce=Reduce.MEAN, steps=(), values=F32),
+    "unpack-digits": make(Op.UNPACK_BITS, Port(UINT3, 45, 3, 2), steps=(*AFFINE, Step.HARD_SWISH), values=F32),
+    "slice": make(Op.POINTWISE, (Port(F32, 32, 3, 4), Port(F16, 24, 3, 4)), picks=(*range(16, 52),), values=F16),
+    "shuffle": make(
+        Op.POINTWISE, (planar(9, 6, 6), Port(F32, 16, 6, 6), Port(SIGNS, 7, 6, 6)), window=square(2, 2), values=F32,
+        picks=tuple(np.arange(32).reshape(2, 16).T.ravel().tolist()[:29]),
+    ),
+    "pad-reflect": make(Op.POINTWISE, Port(F32, 16, 3, 4), window=MARGINS, border=Border.REFLECT, values=F32),
+    "pad-edge": make(Op.POINTWISE, Port(UINT2, 9, 1, 2), window=MARGINS, border=Border.EDGE, values=F32),
+    "pad-wrap": make(Op.POINTWISE, planar(5, 2, 3), window=MARGINS, border=Border.WRAP, values=F32),
+    "large-mean": make(Op.POINTWISE, Port(F16, 72, 37, 37), window=square(37), reduce=Reduce.MEAN, values=F32),
+    "large-max": make(
+        Op.POINTWISE, (planar(5, 9, 9), Port(F32, 8, 9, 9)), window=square(9), picks=(12, 0, 3), values=F32
+    ),
     "softmax": make(Op.ROW_SOFTMAX, Port(F32, 1000), steps=(), values=F32),
     "log-softmax": make(Op.ROW_LOG_SOFTMAX, Port(F16, 10), steps=(), values=F16),
 }  # fmt: skip
@@ -175,7 +262,7 @@ def operands_of(layer, batch, seed=1):
     def sample(port):
         shape, encoding = (batch, port.height, port.width, port.channels), port.encoding
         if encoding.packed:
-            return encode(encoding.low + encoding.gain * rng.integers(0, encoding.planes + 1, shape), port)
+            return encode(encoding.low + encoding.gain * rng.integers(0, encoding.thresholds + 1, shape), port)
         return encode(rng.integers(0, 256, shape) if encoding is U8 else rng.integers(-512, 513, shape) / 256, port)
 
     return [sample(port) for port in layer.operands]

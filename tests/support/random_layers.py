@@ -2,11 +2,28 @@
 
 import numpy as np
 
-from bnnrt.core.layers import UNIT_WINDOW, Op, Port, Reduce, Shortcut, Slide, Step, Window
-from support.layer_cases import AFFINE, EVERY_STEP, F16, F32, FLAGS, SIGN, SIGNS, TERNARY, U8, make, on_pixels
+from bnnrt.core.layers import UNIT_WINDOW, Border, Encoding, Op, Port, Reduce, Shortcut, Slide, Step, Window
+from support.layer_cases import (
+    AFFINE,
+    EVERY_STEP,
+    F16,
+    F32,
+    FLAGS,
+    GATED,
+    SIGN,
+    SIGNS,
+    TERNARY,
+    U8,
+    about,
+    make,
+    on_pixels,
+)
+
+PACKED = [own for own in Encoding if own.packed]
 
 
-def random_layer(seed):
+def random_layer(seed, modern=False):
+    """A `modern` one may have several planes, zero points, a gate, picks or a border."""
     rng = np.random.default_rng(seed)
 
     def pick(*options):
@@ -26,12 +43,17 @@ def random_layer(seed):
         return Port(pick(F32, F32, F16), channels, *extent, pick(True, False))
 
     def packed(channels):
-        return Port(pick(SIGNS, SIGNS, FLAGS, TERNARY), channels, *extent)
+        return Port(pick(*PACKED) if modern else pick(SIGNS, SIGNS, FLAGS, TERNARY), channels, *extent)
 
     def build(**epilogue):
         if kind == "pixels":
             return on_pixels(image, channels, window, seed=seed, **epilogue)
-        return make(op, image, channels, window, seed=seed, **core, **epilogue)
+        layer = make(op, image, channels, window, seed=seed, **core, **epilogue)
+        return (
+            about(layer, pick(0, 2, 0.5, -0.37), pick(0, 1, 1.5, None))
+            if modern and op.is_binary and pick(0, 1)
+            else layer
+        )
 
     extent = pick((1, 1), (2, 3), (7, 7), (9, 20), (1, 700), (30, 1), (33, 21))
     window = Window(*(slide(length, pick(1, 1, 1, 2, 9)) for length in extent))
@@ -41,6 +63,8 @@ def random_layer(seed):
         channels = channels if groups == 1 else groups * pick(1, 1, 2, 12, 32)
         image = packed(groups * pick(1, 5, 16, 32, 40) if groups > 1 else pick(1, 9, 16, 32, 50, 192))
         op, core = Op.BINARY_CONV, {"groups": groups, "pad_value": pick(0, 0, 1, -1)}
+        if modern:
+            core["coding"] = pick(*(own for own in PACKED if own.planes * image.encoding.planes <= 4))
     elif kind == "direct":
         op, image, core = Op.DIRECT_CONV, floats(pick(1, 3, 8, 21), *extent), {"float_weights": pick(True, False)}
     elif kind == "pixels":
@@ -50,6 +74,12 @@ def random_layer(seed):
         image = tuple(pick(floats(n, *extent), floats(n, *extent), packed(n)) for n in widths)
         op, core, channels = Op.POINTWISE, {"reduce": pick(*Reduce)}, sum(widths)
         window = pick(UNIT_WINDOW, pool(*extent))
+        if modern and pick(0, 1):
+            picks = pick(range(channels // 3, channels), rng.integers(0, channels, 40).tolist())
+            core["picks"], channels = tuple(picks), len(picks)
+        if modern and pick(0, 1):
+            sides = (Slide(before=min(pick(0, 1, 4), own - 1), after=min(pick(0, 2), own - 1)) for own in extent)
+            core["border"], window = pick(*list(Border)[1:]), Window(*sides)
     height, width = window.outputs(*extent)
     steps, first = pick(SIGN, AFFINE, EVERY_STEP), pick(0, 0, channels // 3)
     source = pick(channels, channels, 16, 5)
@@ -57,9 +87,14 @@ def random_layer(seed):
         Shortcut(floats(source, height, width), first, channels - first),
         Shortcut(floats(source, 2 * height, width), 0, channels - first, Window(Slide(2, 2)), pick(*Reduce)),
     )
+    if modern and pick(0, 1):
+        skipped = pick(1, 16, 20)
+        shortcut = Shortcut(floats(channels + 20, height, width), -skipped, skipped + channels)
+    if modern and kind != "pixels" and pick(0, 1):
+        steps, core["gate"] = GATED, floats(pick(1, channels), *pick((1, 1), (height, width)))
     return build(
         steps=steps,
-        bits=pick(SIGNS, TERNARY),
+        bits=pick(*PACKED) if modern else pick(SIGNS, TERNARY),
         values=None if steps == SIGN else pick(F32, F32, F16),
         channels_last=pick(True, False),
         pool=pick(UNIT_WINDOW, pool(height, width)) if Step.SIGN in steps else UNIT_WINDOW,
