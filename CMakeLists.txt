@@ -11,6 +11,7 @@ include_directories(${native})
 add_library(bnnrt SHARED
   ${native}/cpu/binary_core.cpp
   ${native}/cpu/cpu_layer.cpp
+  ${native}/cpu/few_bit_cores.cpp
   ${native}/cpu/float_cores.cpp
   ${native}/cpu/kernels.cpp
   ${native}/cpu/layer.cpp

@@ -18,6 +18,7 @@ from support.layer_cases import CASES
 from support.random_layers import random_layer
 
 EDGES = [0, 1, 2, 3, 5, -1, 7, 31, 32, 33, 255, 65535, 65536, 2**24, 2**24 + 1, 2**30, 2**31 - 1, -(2**31)]
+ADDED = ["border", "coding", "gate", "picks"]
 
 
 def mutated(fields, rng, edges):
@@ -45,11 +46,14 @@ def mutations_of(program, rng):
 
 
 def layers(rng):
-    for layer, count in [*((own, 100) for own in CASES.values()), *((random_layer(seed), 3) for seed in range(300))]:
+    drawn = (random_layer(seed, modern=seed >= 250) for seed in range(450))
+    for layer, count in [*((own, 100) for own in CASES.values()), *((own, 3) for own in drawn)]:
         for index in range(count):
             fields = {own.name: own.value for own in nodes.attributes(layer) if own.name != "form"}
             for name in rng.sample(sorted(fields), rng.choice([1, 1, 2])) if index else ():
                 fields[name] = mutated(fields[name], rng, [*EDGES, 2**40, 2**62, -(2**62)])
+            if index % 10 == 9:  # one that the layer may not have had
+                fields[rng.choice(ADDED)] = [rng.choice(EDGES[:7]) for _ in range(rng.choice([1, 2, 5]))]
             yield " ".join(
                 [layer.op, *(f"{name} {len(own)} {' '.join(map(str, own))}" for name, own in fields.items())]
             )

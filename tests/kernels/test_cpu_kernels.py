@@ -33,9 +33,9 @@ def test_matches_the_reference(name, instruction_set):
         assert_same(run(model, operands), reference.run(layer, operands))
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(350))
 def test_a_random_layer_matches_the_reference(seed, instruction_set):
-    layer = random_layer(seed)
+    layer = random_layer(seed, modern=seed >= 200)
     operands = operands_of(layer, (1, 2, 5)[seed % 3] * (1 + 20 // layer.inputs[0].pixels))
     assert_same(run(CpuModel(model_of(layer)), operands), reference.run(layer, operands))
 

@@ -7,35 +7,11 @@
 // bits.
 #include <bitset>
 
+#include "cpu/bits.h"
 #include "cpu/core.h"
 
 namespace bnnrt {
 namespace {
-
-// Copies `count` bits from bit `first` on. It may write three bytes of zeros after them.
-void copy_bits(const uint32_t* words, int first, int count, uint8_t* to) {
-  const int shift = first % 32;
-  for (words += first / 32; count > 0; count -= 32, ++words, to += 4) {
-    uint32_t word = words[0] >> shift;
-    if (shift && shift + count > 32) word |= words[1] << (32 - shift);
-    if (count < 32) word &= (1u << count) - 1;
-    std::memcpy(to, &word, sizeof word);
-  }
-}
-
-// Along one axis, the outputs whose windows keep the same taps inside the image.
-struct Borders {
-  Borders(const Slide& slide, int inputs, int outputs) {
-    for (int output = 0; output < outputs; ++output) {
-      const std::pair kept(slide.tap_at(output, 0), slide.tap_at(output, inputs));
-      if (taps.empty() || kept != taps.back()) taps.push_back(kept);
-      class_of.push_back(taps.size() - 1);
-    }
-  }
-
-  std::vector<std::pair<int, int>> taps;
-  std::vector<int> class_of;
-};
 
 class BinaryCore final : public CpuCore {
  public:
@@ -97,19 +73,13 @@ class BinaryCore final : public CpuCore {
       copy_bits(tensor, group * inputs, inputs, to);
   }
 
-  // The taps inside the image are a rectangle, whose weights four corners of a summed-area table give.
   void tabulate(int channel, const int* ones) {
-    const int height = layer_.window.y.size, width = layer_.window.x.size;
-    std::vector<int> table((height + 1) * (width + 1));
-    const auto area = [&](int y, int x) -> int& { return table[y * (width + 1) + x]; };
-    for (int y = 0; y < height; ++y)
-      for (int x = 0; x < width; ++x)
-        area(y + 1, x + 1) = area(y, x + 1) + area(y + 1, x) - area(y, x) + 2 * *ones++ - inputs_;
-    const int all = area(height, width), population = (all + inputs_ * height * width) / 2;
+    const TapSums sums(layer_.window, [&](int tap) { return 2 * ones[tap] - inputs_; });
+    const int all = sums.all(), population = (all + inputs_ * layer_.window.taps()) / 2;
     int64_t place = channel;
-    for (const auto& [top, bottom] : down_.taps)
-      for (const auto& [left, right] : along_.taps) {
-        const int outside = all - (area(bottom, right) - area(top, right) - area(bottom, left) + area(top, left));
+    for (const auto& lines : down_.taps)
+      for (const auto& columns : along_.taps) {
+        const int outside = all - sums.within(lines, columns);
         offsets_[place] = input_.gain() * input_.planes() * population + input_.low() * all +
                           (layer_.pad_value - input_.low()) * outside;
         place += stride_;

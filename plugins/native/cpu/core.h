@@ -11,7 +11,7 @@ namespace bnnrt {
 struct Workspace {
   Stage<float> float_stage;
   Stage<uint8_t> bit_stage;
-  Scratch<float> floats;
+  Scratch<float> floats, unpicked;
   Scratch<int32_t> counts;
   Scratch<const int32_t*> offsets;
   Scratch<uint8_t> patches;
@@ -28,11 +28,14 @@ class CpuCore {
 // Each keeps a reference to the layer, and copies the constants into the kernels' own order.
 std::unique_ptr<CpuCore> binary_core(const Layer& layer, const uint32_t* weights, const Kernels& kernels);
 std::unique_ptr<CpuCore> depthwise_core(const Layer& layer, const uint32_t* weights, const Kernels& kernels);
+std::unique_ptr<CpuCore> few_bit_core(const Layer& layer, const uint32_t* weights, const float* zero_points,
+                                      const Kernels& kernels);
 std::unique_ptr<CpuCore> direct_core(const Layer& layer, const Tensor& weights, const float* zero_points,
                                      const Kernels& kernels);
-// The inputs, concatenated and pooled. It serves shortcuts too.
+// The inputs, concatenated and pooled. It serves shortcuts and gates too.
 std::unique_ptr<CpuCore> pool_core(std::vector<Port> inputs, const Window& window, Reduce reduce,
                                    const Kernels& kernels);
+std::unique_ptr<CpuCore> pool_core(const Layer& layer, const Kernels& kernels);
 std::unique_ptr<CpuCore> softmax_core(const Layer& layer, const Kernels& kernels);
 
 // Room for a tile, in whole vectors and groups of rows.

@@ -15,6 +15,20 @@ const float* zero_points_of(const Tensor& given, int channels) {
   return zeros;
 }
 
+// Each channel's higher level. From the top digit down, a number drops out at the first in which it is the lower.
+inline void keep_higher(const Port& port, uint32_t* own, const uint32_t* other, int64_t pixels) {
+  const int words = port.words(), depth = port.depth();
+  if (!port.positional()) return void(std::transform(own, own + pixels * depth, other, own, std::bit_or()));
+  for (int64_t first = 0; first < pixels * depth; first += depth)
+    for (int word = 0; word < words; ++word) {
+      uint32_t own_in = ~0u, other_in = ~0u;
+      for (int64_t i = first + depth - words + word; i >= first; i -= words) {
+        const uint32_t a = own[i] & own_in, b = other[i] & other_in;
+        own[i] = a | b, own_in &= a | ~b, other_in &= b | ~a;
+      }
+    }
+}
+
 // Calls work(first, last) for each task's share of `count`. A lone task needs no other thread.
 template <class Work>
 void in_shares(const ParallelFor& parallel_for, int64_t tasks, int64_t count, Work work) {
@@ -25,16 +39,17 @@ void in_shares(const ParallelFor& parallel_for, int64_t tasks, int64_t count, Wo
 }  // namespace
 
 struct CpuLayer::Task {
-  Workspace core, shortcut;
+  Workspace core, shortcut, gate;
   Scratch<float> spread, values;
 };
 
 CpuLayer::CpuLayer(Layer layer, const std::vector<Tensor>& constants) : layer_(std::move(layer)) {
   const int rows = layer_.table_rows();
-  require(constants.size() == size_t(layer_.has_weights() + layer_.has_zero_points() + (rows > 0)),
+  require(constants.size() == size_t(layer_.has_weights() + layer_.has_zero_points + (rows > 0)),
           "wrong number of inputs");
   core_ = make_core(constants);
   if (const auto& added = layer_.shortcut) shortcut_ = pool_core({added->port}, added->window, added->reduce, kernels_);
+  if (layer_.gate) gate_ = pool_core({*layer_.gate}, {}, Reduce::kMax, kernels_);
   if (rows > 0) {
     const Tensor& table = constants.back();
     require(table.element == Element::kFloat32 && table.shape == std::vector<int64_t>{rows, layer_.channels},
@@ -44,19 +59,21 @@ CpuLayer::CpuLayer(Layer layer, const std::vector<Tensor>& constants) : layer_(s
 }
 
 std::unique_ptr<CpuCore> CpuLayer::make_core(const std::vector<Tensor>& constants) const {
-  if (layer_.core == Core::kPool) return pool_core(layer_.inputs, layer_.window, layer_.reduce, kernels_);
+  if (layer_.core == Core::kPool) return pool_core(layer_, kernels_);
   if (!layer_.has_weights()) return softmax_core(layer_, kernels_);
   const Tensor& weights = constants[0];
   const bool packed = weights.element == Element::kInt32;
   const int inputs = layer_.inputs[0].channels / layer_.groups;
   const std::vector<int64_t> shape{layer_.channels, layer_.window.y.size, layer_.window.x.size,
-                                   packed ? ceil_div(inputs, 32) : inputs};
+                                   packed ? layer_.coding.planes() * ceil_div(inputs, 32) : inputs};
   require(packed || (layer_.core == Core::kDirect && weights.element == Element::kFloat32),
           "the weights have the wrong type");
   require(weights.shape == shape, "the weights have the wrong shape");
-  if (layer_.core == Core::kDirect)
-    return direct_core(layer_, weights, layer_.has_zero_points() ? zero_points_of(constants[1], inputs) : nullptr,
-                       kernels_);
+  const int zeros = layer_.core == Core::kDirect ? inputs : 1 + layer_.channels;
+  const float* zero_points = layer_.has_zero_points ? zero_points_of(constants[1], zeros) : nullptr;
+  if (layer_.core == Core::kDirect) return direct_core(layer_, weights, zero_points, kernels_);
+  if (layer_.is_few_bit())
+    return few_bit_core(layer_, static_cast<const uint32_t*>(weights.data), zero_points, kernels_);
   const auto make = layer_.groups > 1 && inputs == 1 ? depthwise_core : binary_core;
   return make(layer_, static_cast<const uint32_t*>(weights.data), kernels_);
 }
@@ -70,7 +87,7 @@ void CpuLayer::arrange_table(const float* table) {
   if (!layer_.bits) return;
 
   for (auto step = layer_.steps.begin(); *step != Step::kSign; ++step) table += layer_.rows(*step) * channels;
-  const float *below = table + layer_.bits->planes() * channels, *invert = below + channels;
+  const float *below = table + layer_.bits->thresholds() * channels, *invert = below + channels;
   below_.resize(layer_.bits->words());
   invert_.resize(layer_.bits->depth());
   for (int c = 0; c < channels; ++c) {
@@ -105,6 +122,10 @@ void CpuLayer::run_tile(const std::vector<Tensor>& operands, void* values, uint3
   const Sums sums = core_->compute(operands.data(), tile, task.core);
   EpilogueTile work{layer_, tile.pixels.count, tile.columns, {table_.data(), stride_}, below_.data(), sums, {}, {}, {}};
   if (shortcut_) work.shortcut = shortcut(operands.back(), tile, task);
+  if (gate_) {
+    work.gate = gate(operands[layer_.inputs.size()], tile, task);
+    work.gate_rows = layer_.gate->pixels() == 1 ? tile.height * tile.width : 1;
+  }
   const bool converts = layer_.values && !is_rows(*layer_.values);
   if (converts)
     work.values = rows_in(task.values, tile, layer_.channels);
@@ -121,13 +142,20 @@ void CpuLayer::run_tile(const std::vector<Tensor>& operands, void* values, uint3
 
 Rows<const float> CpuLayer::shortcut(const Tensor& tensor, const Tile& tile, Task& task) const {
   const Shortcut& added = *layer_.shortcut;
-  const Rows<const float> pooled = shortcut_->compute(&tensor, tile, task.shortcut).floats;
-  if (added.count == layer_.channels && added.count <= added.port.channels) return pooled;
+  const int skipped = std::max(0, -added.first), first = added.first + skipped, count = added.count - skipped;
+  const Rows<const float> pooled = shortcut_->compute(&tensor, tile, task.shortcut).floats.from(skipped);
+  const bool aligned = skipped % kWidestVector == 0;  // or the last vector might reach past the tensor
+  if (count == layer_.channels && count <= added.port.channels && aligned) return pooled;
   const Rows<float> spread = rows_in(task.spread, tile, layer_.channels);  // the other columns stay zero
   for (int row = 0; row < tile.pixels.count; ++row)
-    for (int done = 0; done < added.count; done += added.port.channels)
-      std::copy_n(pooled[row], std::min(added.port.channels, added.count - done), spread[row] + added.first + done);
+    for (int done = 0; done < count; done += added.port.channels)
+      std::copy_n(pooled[row], std::min(added.port.channels, count - done), spread[row] + first + done);
   return spread;
+}
+
+Rows<const float> CpuLayer::gate(const Tensor& tensor, const Tile& tile, Task& task) const {
+  const Tile samples{tile.image, 0, 0, tile.images, 1, 1, {tile.image, tile.images}, tile.columns};
+  return gate_->compute(&tensor, layer_.gate->pixels() == 1 ? samples : tile, task.gate).floats;
 }
 
 // Down the height first, where a line is one long run of words.
@@ -144,14 +172,14 @@ void CpuLayer::pool_bits(const uint32_t* unpooled, uint32_t* bits, int64_t first
     std::fill(any.begin(), any.end(), 0);
     for (int tap = down.tap_at(y, 0), last = down.tap_at(y, layer_.height); tap < last; ++tap) {
       const uint32_t* seen = unpooled + (line / height * layer_.height + down.input(y, tap)) * length;
-      std::transform(any.begin(), any.end(), seen, any.begin(), std::bit_or());
+      keep_higher(*layer_.bits, any.data(), seen, layer_.width);
     }
-    for (int x = 0; x < width; ++x)
-      for (int word = 0; word < depth; ++word) {
-        uint32_t set = 0;
-        for (int tap = taps[x].first; tap < taps[x].second; ++tap) set |= any[along.input(x, tap) * depth + word];
-        *bits++ = set ^ invert_[word];
-      }
+    std::fill_n(bits, width * depth, 0);
+    for (int x = 0; x < width; ++x, bits += depth) {
+      for (int tap = taps[x].first; tap < taps[x].second; ++tap)
+        keep_higher(*layer_.bits, bits, &any[along.input(x, tap) * depth], 1);
+      for (int word = 0; word < depth; ++word) bits[word] ^= invert_[word];
+    }
   }
 }
 

@@ -27,13 +27,14 @@ class CpuLayer {
   void arrange_table(const float* table);
   void run_tile(const std::vector<Tensor>& operands, void* values, uint32_t* bits, const Tile& tile, Task& task) const;
   Rows<const float> shortcut(const Tensor& tensor, const Tile& tile, Task& task) const;
+  Rows<const float> gate(const Tensor& tensor, const Tile& tile, Task& task) const;
   void pool_bits(const uint32_t* unpooled, uint32_t* bits, int64_t first_line, int64_t last_line) const;
 
   const Layer layer_;
   const Kernels& kernels_ = cpu_kernels();
   const int64_t stride_ = round_up(layer_.channels, kWidestVector);
   const bool pools_ = layer_.bits && !layer_.pool.is_unit();
-  std::unique_ptr<CpuCore> core_, shortcut_;
+  std::unique_ptr<CpuCore> core_, shortcut_, gate_;
   Buffer<float> table_;                   // [row][stride]
   std::vector<uint32_t> below_, invert_;  // the sign step's masks; with no pool between them, below_ is both
 };

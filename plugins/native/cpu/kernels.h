@@ -57,6 +57,24 @@ struct Sums {
   int shift = 0;
 };
 
+// The counts of each pair of planes, which lie `apart`.
+struct PlaneCounts {
+  int pairs;
+  int64_t apart;
+  int exponents[4];
+  int gain;
+  Columns columns;
+
+  // Twice M, as few_bit_cores.cpp names it, is gain * (base - counts) + middle.
+  struct Row {
+    const int32_t *counts, *bases;
+    int middle;
+    float inputs;  // P
+    const float *zero_points, *offsets;
+    float* sums;
+  };
+};
+
 struct EpilogueTile {
   const Layer& layer;
   int rows;
@@ -67,6 +85,8 @@ struct EpilogueTile {
   Rows<const float> shortcut;
   Rows<float> values;
   Rows<uint32_t> bits;
+  Rows<const float> gate = {};
+  int gate_rows = 1;  // that share one of its own
 };
 
 // Products, pools and the epilogue work in whole vectors and groups of rows, so scratch rows must have room for those.
@@ -89,6 +109,8 @@ struct Kernels {
   // Counts the bits in which each window differs from each filter, for whole words of columns.
   void (*count)(const Windows<uint8_t>& windows, const uint8_t* filters, Columns columns, Rows<int32_t> counts,
                 Scratch<uint8_t>& scratch);
+
+  void (*combine)(const PlaneCounts& counts, const PlaneCounts::Row& row);
 
   void (*finish)(const EpilogueTile& tile);
 };

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kMaxSize = 1 << 24;          // of any one axis; float32 holds every sum of this many signs
 constexpr int64_t kMaxElements = 1 << 30;  // of one sample, so that an int indexes it
+constexpr int kMaxPlanePairs = 4, kMaxFewBitFanIn = 1 << 18;
 
 // Reads the integers of one attribute in order, each within its bounds.
 class Fields {
@@ -29,7 +30,7 @@ class Fields {
   }
 
   Port port() {
-    const Port port{choice(Encoding::kUint8), next(1), next(1), next(1), next(0, 1) != 0};
+    const Port port{{choice(Encoding::kUint4)}, next(1), next(1), next(1), next(0, 1) != 0};
     require(product({port.channels, port.height, port.width}) <= kMaxElements, "a sample has over 2^30 elements");
     require(port.channels_last || !port.packed(), "packed tensors are channels-last");
     return port;
@@ -76,12 +77,26 @@ void check_core(const Layer& layer) {
     require(input.height == first.height && input.width == first.width, "the inputs differ in height or width");
     channels += input.channels;
   }
-  if (!layer.has_weights()) return require(channels == layer.channels, "inputs and outputs differ in channels");
+  require(layer.core == Core::kPool || (layer.picks.empty() && layer.border == Border::kConstant),
+          "only a pool may pick channels, or have such a border");
+  for (int pick : layer.picks) require(pick < channels, "attribute 'picks' holds ", pick, ", which is out of range");
+  if (!layer.has_weights())
+    return require((layer.picks.empty() ? channels : int64_t(layer.picks.size())) == layer.channels,
+                   "inputs and outputs differ in channels");
   require(layer.inputs.size() == 1 && first.packed() == (layer.core == Core::kBinary), "wrong kind of input");
   require(channels % layer.groups == 0 && layer.channels % layer.groups == 0, "groups do not divide the channels");
   require(layer.core == Core::kBinary || (layer.groups == 1 && layer.pad_value == 0),
           "a float convolution has one group and zero padding");
   require(channels * layer.window.taps() <= kMaxSize, "a filter has over 2^24 weights");
+  require(!layer.is_few_bit() || (first.planes() * layer.coding.planes() <= kMaxPlanePairs &&
+                                  channels / layer.groups * layer.window.taps() <= kMaxFewBitFanIn),
+          "a few-bit layer has over 4 pairs of planes, or over 2^18 weights in a filter");
+}
+
+void check_border(const Slide& slide, int length, Border border) {
+  const int most = border == Border::kEdge ? kMaxSize : length - (border == Border::kReflect);
+  require(slide.size == 1 && slide.stride == 1 && slide.dilation == 1 && std::max(slide.before, slide.after) <= most,
+          "the window does not suit the border");
 }
 
 void check_epilogue(const Layer& layer) {
@@ -89,6 +104,11 @@ void check_epilogue(const Layer& layer) {
   const auto count = [&](Step step) { return std::count(layer.steps.begin(), layer.steps.end(), step); };
   require(count(Step::kSign) == layer.bits.has_value() && count(Step::kShortcut) == layer.shortcut.has_value(),
           "the steps do not match the shortcut and the bits");
+  require(count(Step::kGate) == layer.gate.has_value(), "the steps do not match the gate");
+  if (const auto& port = layer.gate)
+    require(port->floats() && (port->channels == 1 || port->channels == layer.channels) &&
+                (port->pixels() == 1 || std::pair(port->height, port->width) == extent),
+            "attribute 'gate' does not match the core");
   require(layer.values || layer.bits, "the layer has no result");
   if (const auto& port = layer.values)
     require(port->floats() && port->channels == layer.channels && std::pair(port->height, port->width) == extent &&
@@ -100,6 +120,8 @@ void check_epilogue(const Layer& layer) {
             "attribute 'bits' does not match the core");
   if (const auto& added = layer.shortcut)
     require(added->port.floats() && added->first + added->count <= layer.channels &&
+                (added->first >= 0 ||
+                 (added->first + added->count == layer.channels && added->count <= added->port.channels)) &&
                 outputs(added->window, added->port.height, added->port.width) == extent,
             "attribute 'shortcut' does not match the core");
 }
@@ -115,12 +137,24 @@ Layer::Layer(std::string_view op, const Attributes& attributes) : core(core_of(o
   reduce = numbers.choice(Reduce::kMeanInside);
   window = Fields(attributes, "window").window();
   if (!inputs.empty()) std::tie(height, width) = outputs(window, inputs[0].height, inputs[0].width);
+  has_zero_points = core == Core::kDirect && !inputs.empty() && inputs[0].encoding == Encoding::kUint8;
+  if (Fields fields(attributes, "coding"); fields.more()) {
+    coding = {fields.choice(Encoding::kUint4)};
+    has_zero_points = fields.next(0, 1);
+    require(core == Core::kBinary && coding.packed(), "attribute 'coding' is for a binary core's packed weights");
+  }
+  for (Fields fields(attributes, "picks"); fields.more();) picks.push_back(fields.next(0));
+  if (Fields fields(attributes, "border"); fields.more()) border = fields.choice(Border::kWrap);
   check_core(*this);
+  if (border != Border::kConstant)
+    check_border(window.y, inputs[0].height, border), check_border(window.x, inputs[0].width, border);
   require(op != "WinogradConv" || inputs[0].floats(), "wrong kind of input");
 
   for (Fields fields(attributes, "steps"); fields.more();) steps.push_back(fields.choice(kLastStep));
   if (Fields fields(attributes, "shortcut"); fields.more())
-    shortcut = {fields.port(), fields.next(0), fields.next(1), fields.window(), fields.choice(Reduce::kMeanInside)};
+    shortcut = {fields.port(), fields.next(-kMaxSize), fields.next(1), fields.window(),
+                fields.choice(Reduce::kMeanInside)};
+  if (Fields fields(attributes, "gate"); fields.more()) gate = fields.port();
   if (Fields fields(attributes, "values"); fields.more()) {
     values = fields.port();
     for (Fields axes(attributes, "values_shape"); axes.more();) values_shape.push_back(axes.next(1, kMaxElements));
@@ -144,6 +178,7 @@ int Layer::table_rows() const {
 
 std::vector<Port> Layer::operands() const {
   std::vector<Port> ports = inputs;
+  if (gate) ports.push_back(*gate);
   if (shortcut) ports.push_back(shortcut->port);
   return ports;
 }

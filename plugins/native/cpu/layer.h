@@ -11,22 +11,36 @@
 namespace bnnrt {
 
 enum class Core { kBinary, kDirect, kPool, kSoftmax, kLogSoftmax };
-enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kUint8 };
+enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kUint8, kUint2, kUint3, kUint4 };
 enum class Reduce { kMax, kMean, kMeanInside };
-enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign };
-constexpr Step kLastStep = Step::kSign;
+enum class Border { kConstant, kReflect, kEdge, kWrap };
+// clang-format off
+enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kGate,
+                  kHardSwish, kSigmoid, kTanh, kSwish, kGelu, kGeluTanh };
+// clang-format on
+constexpr Step kLastStep = Step::kGeluTanh;
 
-struct Port {
+// A packed value is low + gain * sum(plane << exponent).
+struct Coding {
   Encoding encoding;
+
+  bool packed() const { return encoding >= Encoding::kSigns && encoding != Encoding::kUint8; }
+  bool positional() const { return encoding >= Encoding::kUint2; }
+  int planes() const {
+    return positional() ? 2 + int(encoding) - int(Encoding::kUint2) : 1 + (encoding == Encoding::kTernary);
+  }
+  int exponent(int plane) const { return positional() ? plane : 0; }
+  int thresholds() const { return positional() ? (1 << planes()) - 1 : planes(); }
+  int low() const { return encoding == Encoding::kFlags || positional() ? 0 : -1; }
+  int gain() const { return encoding == Encoding::kSigns ? 2 : 1; }
+};
+
+struct Port : Coding {
   int channels, height, width;
   bool channels_last;
 
-  bool packed() const { return encoding >= Encoding::kSigns && encoding <= Encoding::kTernary; }
   bool floats() const { return encoding <= Encoding::kFloat16; }
   bool interleaved() const { return channels_last || channels == 1 || pixels() == 1; }
-  int planes() const { return encoding == Encoding::kTernary ? 2 : 1; }
-  int low() const { return encoding == Encoding::kFlags ? 0 : -1; }
-  int gain() const { return encoding == Encoding::kSigns ? 2 : 1; }
   int words() const { return ceil_div(channels, 32); }  // of one plane
   int depth() const { return packed() ? planes() * words() : channels; }
   int64_t pixels() const { return int64_t(height) * width; }
@@ -71,8 +85,10 @@ struct Layer {
   Layer(std::string_view op, const Attributes& attributes);
 
   bool has_weights() const { return core == Core::kBinary || core == Core::kDirect; }
-  bool has_zero_points() const { return core == Core::kDirect && inputs[0].encoding == Encoding::kUint8; }
-  int rows(Step step) const { return step == Step::kSign ? bits->planes() + 2 : step != Step::kShortcut; }
+  bool is_few_bit() const {
+    return core == Core::kBinary && (coding.encoding != Encoding::kSigns || has_zero_points || inputs[0].positional());
+  }
+  int rows(Step step) const { return step == Step::kSign ? bits->thresholds() + 2 : step <= Step::kPrelu; }
   int table_rows() const;
   std::vector<Port> operands() const;
   std::vector<TensorType> results(int64_t batch) const;
@@ -85,8 +101,12 @@ struct Layer {
   Window window, pool;
   std::vector<Step> steps;
   std::optional<Shortcut> shortcut;
-  std::optional<Port> values, bits;
+  std::optional<Port> values, bits, gate;
   std::vector<int64_t> values_shape;
+  Coding coding{Encoding::kSigns};  // of packed weights
+  bool has_zero_points;
+  std::vector<int> picks;
+  Border border = Border::kConstant;
 };
 
 }  // namespace bnnrt

@@ -50,9 +50,12 @@ void try_layer(const std::string& op, std::istream& in) {
   std::vector<Tensor> constants, operands;
   std::vector<void*> results;
   if (layer.has_weights())
-    constants.push_back(tensor(Element::kInt32, {layer.channels, layer.window.y.size, layer.window.x.size,
-                                                 ceil_div(layer.inputs[0].channels / layer.groups, 32)}));
-  if (layer.has_zero_points()) constants.push_back(tensor(Element::kFloat32, {layer.inputs[0].channels}));
+    constants.push_back(
+        tensor(Element::kInt32, {layer.channels, layer.window.y.size, layer.window.x.size,
+                                 layer.coding.planes() * ceil_div(layer.inputs[0].channels / layer.groups, 32)}));
+  if (layer.has_zero_points)
+    constants.push_back(
+        tensor(Element::kFloat32, {layer.core == Core::kBinary ? 1 + layer.channels : layer.inputs[0].channels}));
   if (layer.table_rows()) constants.push_back(tensor(Element::kFloat32, {layer.table_rows(), layer.channels}));
   for (const Port& port : layer.operands()) operands.push_back(tensor(port.element(), {port.elements()}));
   for (const TensorType& type : layer.results(1)) results.push_back(tensor(type.element, type.shape).data);

@@ -14,15 +14,17 @@ Floats add_exact(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, 
 unsigned at_least(Floats v, Floats threshold) { return _mm256_movemask_ps(_mm256_cmp_ps(v, threshold, _CMP_GE_OQ)); }
 
 #include "cpu/simd/avx_blocks.h"
+#include "cpu/simd/curves.h"
 #include "cpu/simd/floats.h"
 #include "cpu/simd/nibbles.h"
+#include "cpu/simd/planes.h"
 #include "cpu/simd/ports.h"
 #include "cpu/simd/steps.h"
 
 BNNRT_END_TARGET
 }  // namespace
 
-const Kernels kAvx2Kernels{"avx2", kFloatPanel, read,  write, multiply, multiply_depthwise,
-                           pool,   arrange,     count, finish};
+const Kernels kAvx2Kernels{"avx2", kFloatPanel, read,  write,   multiply, multiply_depthwise,
+                           pool,   arrange,     count, combine, finish};
 
 }  // namespace bnnrt

@@ -45,7 +45,9 @@ void count_rows(Rows<const uint8_t> patches, const uint8_t* panel, int words, Ro
 }
 
 #include "cpu/simd/avx_blocks.h"
+#include "cpu/simd/curves.h"
 #include "cpu/simd/floats.h"
+#include "cpu/simd/planes.h"
 #include "cpu/simd/ports.h"
 #include "cpu/simd/steps.h"
 #include "cpu/simd/words.h"
@@ -53,7 +55,7 @@ void count_rows(Rows<const uint8_t> patches, const uint8_t* panel, int words, Ro
 BNNRT_END_TARGET
 }  // namespace
 
-const Kernels kAvx512Kernels{"avx512",           kFloatPanel, read,    write, multiply,
-                             multiply_depthwise, pool,        arrange, count, finish};
+const Kernels kAvx512Kernels{"avx512", kFloatPanel, read,  write,   multiply, multiply_depthwise,
+                             pool,     arrange,     count, combine, finish};
 
 }  // namespace bnnrt

@@ -37,14 +37,16 @@ void count_rows(Rows<const uint8_t> patch, const uint8_t* panel, int words, Rows
   }
 }
 
+#include "cpu/simd/curves.h"
 #include "cpu/simd/floats.h"
+#include "cpu/simd/planes.h"
 #include "cpu/simd/ports.h"
 #include "cpu/simd/steps.h"
 #include "cpu/simd/words.h"
 
 }  // namespace
 
-const Kernels kPortableKernels{"portable",         kFloatPanel, read,    write, multiply,
-                               multiply_depthwise, pool,        arrange, count, finish};
+const Kernels kPortableKernels{"portable", kFloatPanel, read,  write,   multiply, multiply_depthwise,
+                               pool,       arrange,     count, combine, finish};
 
 }  // namespace bnnrt

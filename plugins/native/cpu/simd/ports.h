@@ -63,13 +63,16 @@ void read_numbers(const Port& port, const T* tensor, Pixels pixels, Rows<float> 
 inline void read_bits(const Port& port, const uint32_t* tensor, Pixels pixels, Rows<float> to) {
   Ints lane_bit;
   for (int lane = 0; lane < kLanes; ++lane) lane_bit[lane] = 1 << lane;
-  const int channels = port.channels, depth = port.depth(), second = depth - port.words();
-  const Floats low = splat(port.low()), gain = splat(port.gain());
+  const int channels = port.channels, depth = port.depth(), words = port.words(), planes = port.planes();
+  const Floats low = splat(port.low());
+  Floats gains[4];
+  for (int plane = 0; plane < planes; ++plane) gains[plane] = splat(port.gain() << port.exponent(plane));
   for (int r = 0; r < pixels.count; ++r)
     for (int c = 0; c < channels; c += kLanes) {
       const uint32_t* word = tensor + (pixels.first + r) * depth + c / 32;
-      const auto gained = [&](uint32_t plane) { return (int32_t(plane >> c % 32) & lane_bit) == 0 ? Floats{} : gain; };
-      const Floats levels = second ? low + gained(word[0]) + gained(word[second]) : low + gained(word[0]);
+      Floats levels = low;
+      for (int plane = 0; plane < planes; ++plane)
+        levels += (int32_t(word[plane * words] >> c % 32) & lane_bit) == 0 ? Floats{} : gains[plane];
       if (c + kLanes <= channels)
         store(to[r] + c, levels);
       else

@@ -15,10 +15,26 @@ inline void put_bits(uint32_t* words, int channel, unsigned bits) {
     std::memcpy(byte, &bits, kLanes / 8);
 }
 
+// Digit d of the number of thresholds that a value reaches changes at every 2^d-th.
+template <int Count>
+void put_digits(const EpilogueTile& tile, const Floats (&v)[Count], const float* thresholds, int row, int c) {
+  const int planes = tile.layer.bits->planes(), words = tile.layer.bits->words();
+  unsigned digits[Count];
+  std::fill_n(digits, Count, tile.flips[c / 32] >> c % 32 & ((1 << kLanes) - 1));
+  for (int plane = planes - 1; plane >= 0; --plane) {
+    for (int number = 1 << plane; number < 1 << planes; number += 2 << plane) {
+      const Floats threshold = load(thresholds + (number - 1) * tile.table.stride);
+      for (int r = 0; r < Count; ++r) digits[r] ^= at_least(v[r], threshold);
+    }
+    for (int r = 0; r < Count; ++r) put_bits(tile.bits[row + r] + plane * words, c, digits[r]);
+  }
+}
+
 template <int Count>
 void finish_rows(const EpilogueTile tile, int row) {
   const Step *const steps = tile.layer.steps.data(), *const end = steps + tile.layer.steps.size();
   const int planes = tile.bits.data ? tile.layer.bits->planes() : 0, words = ceil_div(tile.layer.channels, 32);
+  const bool positional = planes && tile.layer.bits->positional();
   for (int c = tile.columns.first; c < tile.columns.last; c += kLanes) {
     Floats v[Count];
     const auto each = [&](auto action) {
@@ -54,8 +70,32 @@ void finish_rows(const EpilogueTile tile, int row) {
         case Step::kShortcut:
           each([&](Floats& x, int r) { x += load(tile.shortcut[r] + c); });
           break;
+        case Step::kGate:
+          each([&, one = tile.layer.gate->channels == 1](Floats& x, int r) {
+            const float* gate = tile.gate[r / tile.gate_rows];
+            x *= one ? splat(*gate) : load(gate + c);
+          });
+          break;
+        case Step::kHardSwish:
+        case Step::kSigmoid:
+        case Step::kTanh:
+        case Step::kSwish:
+        case Step::kGelu:
+        case Step::kGeluTanh: {
+          Floats copy[Count];
+          each([&](Floats x, int r) { copy[r - row] = x; });
+          apply_curve(*step, copy, Count);
+          each([&](Floats& x, int r) { x = copy[r - row]; });
+          break;
+        }
         case Step::kSign:
-          for (int plane = 0; plane < planes; ++plane)
+          if (positional) {
+            Floats copy[Count];
+            each([&](Floats x, int r) { copy[r - row] = x; });
+            put_digits(tile, copy, table, row, c);
+            table += ((1 << planes) - 1) * tile.table.stride;
+          }
+          for (int plane = 0; !positional && plane < planes; ++plane)
             each([&, k = constants(), flips = tile.flips[c / 32] >> c % 32 & ((1 << kLanes) - 1)](Floats x, int r) {
               put_bits(tile.bits[r] + plane * words, c, at_least(x, k) ^ flips);
             });
