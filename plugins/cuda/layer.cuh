@@ -53,9 +53,13 @@ enum class Unit { kWarpgroup, kWarp, kTuring };  // sm_90a; sm_80 and later; sm_
 
 BNNRT_CONCEPT(BlockShape, Its::threads, Its::unit, Its::shared_bytes, Its::blocks_per_sm, Its::cluster);
 
-enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kUint8, kAbsent };
+enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kUint8, kUint2, kUint3, kUint4, kAbsent };
 enum class Reduce { kMax, kMean, kMeanInside };
-enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kAffine, kRound, kEnd };
+enum class Border { kConstant, kReflect, kEdge, kWrap };
+// clang-format off
+enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kGate,
+                  kHardSwish, kSigmoid, kTanh, kSwish, kGelu, kGeluTanh, kAffine, kRound, kEnd };
+// clang-format on
 
 struct Port {
   Encoding encoding = Encoding::kAbsent;
@@ -66,11 +70,16 @@ struct Port {
   constexpr bool packed() const { return encoding >= Encoding::kSigns && !uint8(); }
   constexpr bool uint8() const { return encoding == Encoding::kUint8; }
   constexpr bool half() const { return encoding == Encoding::kFloat16; }
-  constexpr int planes() const { return encoding == Encoding::kTernary ? 2 : 1; }
-  constexpr int low() const { return encoding == Encoding::kFlags ? 0 : -1; }
+  constexpr bool positional() const { return encoding >= Encoding::kUint2 && present(); }  // a plane for each digit
+  constexpr int planes() const {
+    return positional() ? 2 + int(encoding) - int(Encoding::kUint2) : encoding == Encoding::kTernary ? 2 : 1;
+  }
+  constexpr int thresholds() const { return positional() ? (1 << planes()) - 1 : planes(); }
+  constexpr int low() const { return encoding == Encoding::kFlags || positional() ? 0 : -1; }
   constexpr int gain() const { return encoding == Encoding::kSigns ? 2 : 1; }
   constexpr int words() const { return ceil_div(channels, 32); }  // of one plane
   constexpr int depth() const { return packed() ? planes() * words() : channels; }
+  constexpr int term_depth() const { return positional() ? words() : depth(); }  // that one product takes
   constexpr int element_bytes() const { return uint8() ? 1 : half() ? 2 : 4; }
   constexpr i64 bytes() const { return i64(height) * width * depth() * element_bytes(); }
   constexpr bool contains(int y, int x) const { return u32(y) < u32(height) && u32(x) < u32(width); }
@@ -107,17 +116,21 @@ struct Source {
   Window window;
   Reduce reduce = Reduce::kMax;
   bool read_once = false;  // by this layer, and by no other
+  Border border = Border::kConstant;
 };
 
 template <int Inputs>
 struct Buffers {
   const char* filters;
-  const int* offsets;  // [border class][Layer::columns]
+  union {
+    const int* offsets;  // of a binary layer: [border class][Layer::columns]
+    char* transformed;   // of a float one: a result in Winograd's domain, or the samples' ranges
+  };
   const float* table;  // [row][Layer::columns]
   const u32* masks;    // [below, invert][Layer::columns / 32]
   char* values;
   u32* bits;
-  char* transformed;  // a result in Winograd's domain, or the samples' ranges
+  const char* gate;
   const char* shortcut;
   const char* inputs[Inputs];
 };
@@ -128,7 +141,9 @@ struct Batch {
 
 // The executor fills the pointers in this order, from a launch's list.
 template <int Inputs>
-struct Arguments : Batch, Buffers<Inputs> {};
+struct Arguments : Batch, Buffers<Inputs> {
+  float* strips;  // the sums of the values, sixteen pixels at a time, for a launch that lists it
+};
 
 // For a kernel that does several layers.
 template <int Layers>

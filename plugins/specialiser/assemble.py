@@ -13,6 +13,7 @@ from bnnrt.plugins.specialiser.passes import (
     emit,
     forms,
     halves,
+    means,
     memory,
     pixels,
     pools,
@@ -35,9 +36,9 @@ def passes(choose: tiles.Chooser = tiles.choose, merge: bool = True) -> list[Pas
     """Layers are merged before they get their launches, since that makes neighbours of those on either side."""
     rewriting = [halves.compute_in_halves, pixels.centre_pixels, stems.normalise_stems]
     merging = [siblings.merge_siblings, shortcuts.store_shortcuts_pooled] if merge else []
-    fusing = [pools.fuse_pools, towers.fuse_transforms, blocks.fuse_blocks, chains.chain_small_layers] if merge else []
+    fusing = [pools.fuse_pools, towers.fuse_transforms, blocks.fuse_blocks, chains.chain_small_layers, means.sum_strips]
     placing: list[Pass] = [partial(tiles.choose_tiles, choose=choose), memory.place_memory]
-    return [*rewriting, *merging, forms.choose_forms, *fusing, *placing]
+    return [*rewriting, *merging, forms.choose_forms, *(fusing if merge else []), *placing]
 
 
 @dataclass

@@ -32,9 +32,10 @@ Tile = (
 )
 Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in rising order
 # A product's tile says which of the *_conv kernels it is.
-Family = Literal[
-    "product", "weightless", "pool_bits", "pooled_stem", "chain", "block", "range", "winograd", "transform", "multiply"
-]
+Family = (
+    Literal["product", "weightless", "pool_bits", "pool_strips", "pooled_stem", "chain", "block", "range"]
+    | Literal["winograd", "transform", "multiply"]
+)
 
 
 class Call(NamedTuple):
@@ -62,7 +63,7 @@ class Group:
     family: Family | None = None
     tiles: Mapping[Target, Choices] = field(default_factory=dict)  # none, if the family has one for each shape
     rolling: Mapping[Target, rolling_block.Rolling] = field(default_factory=dict)  # of a block
-    domain_in: Hashable = None  # the tensors that it reads and writes between the launches of one layer or tower
+    domain_in: Hashable = None  # the tensors that it reads and writes between the launches of a layer, tower or mean
     domain_out: Hashable = None
     fallback: tuple["Group", ...] = ()  # for the GPUs and batches that a fused kernel does not take
     why: str = ""  # it was fused
@@ -116,7 +117,8 @@ class Schedule:
 
     def problem(self, call: Call) -> Problem:
         layout, _, pooled_by = self.tensors[call.results[0]]
-        return Problem(call.layer, self.precision, None if pooled_by is None else Pooled(layout, pooled_by))
+        pooled = None if pooled_by is None else Pooled(layout, pooled_by)
+        return Problem(call.layer, self.precision, pooled, scratch(call, "strips") in self.tensors)
 
     def block(self, calls: Sequence[Call]) -> Block:
         writers = {key: index for index, call in enumerate(calls) for key in call.results}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bnnrt.plugins import reference
+from bnnrt.plugins.specialiser.passes.halves import in_halves
 from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.target import Precision, Unit
 from support.gpu_harness import every_kind_of_tile, here, launcher, tuners_tiles
@@ -18,9 +19,9 @@ PRODUCTS = [name for name, layer in CASES.items() if layer.op.has_weights and no
 FLOAT_PRODUCTS = [name for name in PRODUCTS if not CASES[name].op.is_binary]
 
 
-def check(layer, launchers, batches):
+def check(layer, launchers, batches, precision=Precision.EXACT):
     operands = operands_of(layer, max(batches))
-    expected = reference.run(layer, operands)
+    expected = reference.run(in_halves(layer) if precision is Precision.FP16 else layer, operands)
     for launch, batch in itertools.product(launchers, batches):
         assert_same(launch([operand[:batch] for operand in operands]), [result[:batch] for result in expected])
 
@@ -46,11 +47,13 @@ def test_every_kind_of_tile(name, unit):
 def test_every_tile_that_the_tuner_may_choose(name, precision, unit):
     layer, target = CASES[name], here(unit)
     choices = tuners_tiles(Problem(layer, precision), target)
-    check(layer, [launcher(layer, target, precision, tile) for tile in choices], (1, 131))
+    check(layer, [launcher(layer, target, precision, tile) for tile in choices], (1, 131), precision)
 
 
 @pytest.mark.parametrize("unit", Unit)
-@pytest.mark.parametrize("name", ["fc", "fc-odd", "conv-128-channels", "conv-pooled", "residual", "direct"])
+@pytest.mark.parametrize(
+    "name", ["fc", "fc-odd", "conv-128-channels", "conv-pooled", "residual", "direct", "w1a2", "w2a2", "gate"]
+)
 def test_teams_that_walk_many_tiles(name, unit):
     layer, target = CASES[name], here(unit)
     kinds = every_kind_of_tile(Problem(layer, Precision.EXACT), target)
@@ -60,7 +63,7 @@ def test_teams_that_walk_many_tiles(name, unit):
 @pytest.mark.parametrize("unit", Unit)
 @pytest.mark.parametrize("name", FLOAT_PRODUCTS)
 def test_half_precision_is_exact_on_what_half_holds(name, unit):
-    check(CASES[name], [launcher(CASES[name], here(unit), Precision.FP16)], (2, 300))
+    check(CASES[name], [launcher(CASES[name], here(unit), Precision.FP16)], (2, 300), Precision.FP16)
 
 
 @pytest.mark.parametrize("float_weights", [False, True])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bnnrt.core.layers import Port, Reduce, Slide, Step, Window
+from bnnrt.core.layers import Op, Port, Reduce, Slide, Step, Window
 from bnnrt.core.packing import pack
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.kernels.split_conv import SPLIT_BATCHES
@@ -23,13 +23,25 @@ from support.layer_cases import (
     F32,
     SIGNS,
     U8,
+    UINT2,
     assert_same,
     conv,
+    make,
     operands_of,
     planar,
     square,
 )
-from support.runs import doubling, downsampling, perceptron, pooled_pixels, pooled_stem, residual_block, shortcut_tower
+from support.runs import (
+    doubling,
+    downsampling,
+    few_bit_perceptron,
+    gated,
+    perceptron,
+    pooled_pixels,
+    pooled_stem,
+    residual_block,
+    shortcut_tower,
+)
 from support.schedules import after, computed, take_any_plan
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +61,30 @@ def test_small_layers_in_one_launch(widths, unit):
     if here(unit).sm < 90:
         pytest.skip("needs the clusters of sm_90 and later")
     check(in_a_row(perceptron(widths)), [edge + side for edge in SPLIT_BATCHES for side in (-1, 0, 1)], unit)
+
+
+@pytest.mark.parametrize(("stored", "precision"), [(F16, Precision.FP16), (F32, Precision.EXACT)])
+@pytest.mark.parametrize("sizes", [(72, 12, 20), (13, 16, 5), (128, 64, 65)])
+def test_a_mean_from_strips_gives_the_bits_of_its_layers_apart(sizes, stored, precision):
+    calls = gated(stored, *sizes)
+    assert "pool_strips" in [group.family for group in assembled(calls, here(), precision).schedule.groups]
+    merged, apart = run_launcher(calls, here(), precision), [launcher(own.layer, here(), precision) for own in calls]
+    for batch in (1, 1 + 40_000 // (sizes[1] * sizes[2])):
+        values, bits = apart[0](operands := operands_of(calls[0].layer, batch))
+        (gate,) = apart[1]([values])
+        np.testing.assert_allclose(gate, *reference.run(calls[1].layer, [values]), 1e-4, 1e-4)
+        assert_same(merged(operands), apart[2]([bits, gate, values]))
+
+
+def test_small_few_bit_layers_in_one_launch():
+    check(in_a_row(few_bit_perceptron()), (1, SPLIT_BATCHES[0] + 1))
+
+
+def test_a_stem_takes_a_curve_before_its_pool():
+    stem, pool = pooled_stem(planar(3, 24, 224), 64, square(7, 2, 3), square(3, 2, 1), (*AFFINE, Step.HARD_SWISH))
+    pool = make(Op.POINTWISE, stem.values, window=pool.window, bits=UINT2, values=F16)
+    for first in (stem, replace(stem, steps=AFFINE)):
+        check(in_a_row([first, pool]), (1, 301), precision=Precision.FP16)
 
 
 @pytest.mark.parametrize("unit", Unit)
@@ -195,11 +231,12 @@ def test_sums_in_halves_are_exact_at_both_ends_of_their_range(channels, monkeypa
     assert_same(run_launcher(calls, here(), Precision.FP16)(operands), apart[::-1])
 
 
-@pytest.mark.parametrize("seed", range(45))
+@pytest.mark.parametrize("seed", range(75))
 def test_a_rolling_block(seed, monkeypatch):
     """The seeds go round the instruction sets, the stream's types and the ways to share a block."""
     stored, precision = F32 if seed % 4 == 1 else F16, Precision.EXACT if seed % 2 else Precision.FP16
-    calls, unit = residual_block(seed, stored), list(Unit)[seed % 3]
+    calls, unit = residual_block(seed, stored, few_bits=seed >= 45), list(Unit)[seed % 3]
     take_any_plan(monkeypatch, seed)
-    assert "block" in [group.family for group in assembled(calls, here(unit), precision).schedule.groups]
+    fused = "block" in [group.family for group in assembled(calls, here(unit), precision).schedule.groups]
+    assert fused or (seed >= 45 and unit is Unit.TURING)  # where long few-bit layers keep their own kernels
     check(calls, (1, 2, 7, 263, 600), unit, precision)

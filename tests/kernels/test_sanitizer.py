@@ -21,7 +21,16 @@ from bnnrt.runtimes.native import Executor
 from support import ROOT
 from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row
 from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, U8, direct, operands_of, planar, square
-from support.runs import SPLIT_STEM, block_on_pixels, perceptron, pooled_pixels, pooled_stem, residual_block, winograd
+from support.runs import (
+    SPLIT_STEM,
+    block_on_pixels,
+    gated,
+    perceptron,
+    pooled_pixels,
+    pooled_stem,
+    residual_block,
+    winograd,
+)
 from support.schedules import take_any_plan
 
 
@@ -40,6 +49,31 @@ def small_kernels():
     for name in ("pack-concatenated", "unpack", "max-pool", "softmax", "conv-overlapping-pool"):
         yield CASES[name], assemble_alone(CASES[name], here(), Precision.EXACT)
     yield merged(perceptron((70, 300, 9)), Precision.EXACT)
+
+
+def between_layers():
+    for name in (
+        "gate-map",
+        "gate-whole",
+        "residual-sliced",
+        "slice",
+        "shuffle",
+        "pad-reflect",
+        "pad-wrap",
+        "large-mean",
+    ):
+        yield CASES[name], assemble_alone(CASES[name], here(), Precision.EXACT)
+    calls = gated(F16)
+    yield calls[0].layer, assembled(calls, here(), Precision.FP16).compiled()
+
+
+def few_bits():
+    for name in ("w2a2", "w1a3-signed", "w2a2-depthwise"):
+        for tile in every_kind_of_tile(Problem(CASES[name], Precision.EXACT), here()):
+            yield CASES[name], assemble_alone(CASES[name], here(), Precision.EXACT, tile)
+    calls = residual_block(48, F16, few_bits=True)
+    take_any_plan(pytest.MonkeyPatch(), 48)
+    yield calls[0].layer, assembled(calls, here(), Precision.FP16).compiled()
 
 
 def stems():
@@ -94,6 +128,8 @@ FAMILIES = {
     "binary": lambda: products("conv-pooled-odd", "residual-half"),
     "streamed": lambda: products("fc-streamed"),
     "direct": lambda: products("direct-7x7", "direct-1x1"),
+    "few-bits": few_bits,
+    "between": between_layers,
     "stems": stems,
     "blocks": blocks,
     "halos": halos,

@@ -25,6 +25,7 @@ from bnnrt.plugins.specialiser.target import Precision, Target
 from support.gpu_harness import assembled, in_a_row
 from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, direct, planar, square
 from support.runs import SPLIT_STEM, perceptron, pooled_stem, shortcut_tower, winograd
+from support.schedules import take_any_plan
 
 INSTRUCTIONS = {
     "sm_75": r"BMMA\.88128\.XOR",
@@ -56,6 +57,8 @@ def test_every_kernel_family_compiles_and_binary_layers_use_tensor_cores(arch, t
         "direct-stem": "HG?MMA",
         "winograd": "HMMA",
         "pack": "STG",
+        "w2a2-depthwise": r"BG?MMA|IMMA",
+        "large-mean": "SHFL",
         "softmax": "STG",
     }
     for name, instruction in instructions.items():
@@ -68,7 +71,8 @@ def test_every_kernel_family_compiles_and_binary_layers_use_tensor_cores(arch, t
 
 
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
-def test_the_kernels_of_merged_runs_compile(arch):
+def test_the_kernels_of_merged_runs_compile(arch, monkeypatch):
+    take_any_plan(monkeypatch)
     tower = [winograd(Form.F4X4, Port(F16, 32, 6, 6), 32, values=F16)] * 2
     stem = pooled_stem(planar(3, 21, 20), 40, square(7, 2, 3), square(3, 2, 1))
     target = Target.parse(arch)
@@ -79,6 +83,7 @@ def test_the_kernels_of_merged_runs_compile(arch):
         (in_a_row(SPLIT_STEM), Precision.EXACT, "SampleRange"),
         (in_a_row(tower), Precision.FP16, "WinogradProducts"),
         (shortcut_tower(2, channels=32), Precision.FP16, "RollingBlock"),
+        ([own._replace(layer=CASES["offsets"]) for own in shortcut_tower(2)], Precision.EXACT, "RollingBlock"),
     ):
         assembly = assembled(calls, target, precision, widest_of_each_family)
         assert any(kernel in source for source in assembly.sources(target))
@@ -139,7 +144,9 @@ def early_overwrites(listing):
                 yield f"{op} {operands}"
 
 
-@pytest.mark.parametrize("name", ["conv-256-channels", "conv-512-channels", "direct-7x7", "direct-1x1", "uint8-7x7"])
+@pytest.mark.parametrize(
+    "name", ["conv-256-channels", "conv-512-channels", "direct-7x7", "direct-1x1", "uint8-7x7", "w2a2"]
+)
 def test_overlapped_stages_leave_the_products_registers_alone(name, tmp_path):
     """Nothing in the source can promise this, and a breach shows on the GPU only now and then."""
     target, problem = Target.parse("sm_90"), Problem(centred(CASES[name]), Precision.EXACT)

@@ -16,7 +16,7 @@ from support.layer_cases import AFFINE, CASES, F32, SAME, U8, assert_same, on_pi
 from support.runs import block_on_pixels, pooled_pixels
 from support.schedules import HOPPER, families
 
-ON_PIXELS = [name for name, layer in CASES.items() if layer.zero_points is not None]
+ON_PIXELS = [name for name, layer in CASES.items() if layer.reads_uint8 and layer.op.has_weights]
 
 
 @pytest.mark.parametrize("name", ON_PIXELS)

@@ -15,6 +15,10 @@ from support.layer_cases import (
     SAME,
     SIGNS,
     TERNARY,
+    UINT2,
+    UINT3,
+    UINT4,
+    about,
     conv,
     dense,
     direct,
@@ -30,6 +34,12 @@ def perceptron(widths):
     for seed, width in enumerate(widths[1:-1]):
         layers.append(dense(layers[-1].bits, width, bits=TERNARY if width == 70 else SIGNS, seed=seed))
     return [*layers, dense(layers[-1].bits, widths[-1], steps=AFFINE, values=F32)]
+
+
+def few_bit_perceptron():
+    first = make(Op.PACK_BITS, Port(F32, 300), bits=UINT2)
+    second = about(dense(first.bits, 96, coding=UINT2, bits=UINT3), 0, 2)
+    return [first, second, about(dense(second.bits, 10, steps=AFFINE, values=F32), 0.3)]
 
 
 def pooled_stem(image, channels, window, pool, steps=AFFINE, stored=F16):
@@ -83,23 +93,30 @@ def shortcut_tower(count, stored=F16, side=12, channels=64):
     return [Call(layer, [f"bits{i}", f"values{i}"], [f"values{i + 1}", f"bits{i + 1}"]) for i in range(count)]
 
 
-def residual_block(seed, stored):
+def residual_block(seed, stored, few_bits=False):
     """A seeded run of layers of one size, as Bi-Real Net, ReActNet or TC-BNN have them, with odd sizes of all kinds."""
     rng = np.random.default_rng(seed)
 
     def pick(*options):
         return options[rng.integers(len(options))]
 
+    def offset(layer):
+        return about(layer, pick(0, 1, 1.5, -0.3), pick(0, 0.5, 2, None)) if few_bits and pick(0, 1, 1) else layer
+
     pooled, stride = pick(None, None, Reduce.MAX, Reduce.MEAN), pick(1, 1, 2)
     height, width = (2 * pick(1, 2, 7, 17) - (not pooled and pick(0, 1)) + 2 for _ in range(2))
     channels, bits = pick(20, 32, 33, 64, 96, 128), pick(SIGNS, SIGNS, FLAGS, TERNARY)
+    bits = pick(UINT2, UINT2, UINT3, UINT4, bits) if few_bits else bits
     options = {"steps": pick(EVERY_STEP, (*AFFINE, Step.SIGN)), "values": stored, "bits": bits, "seed": seed}
     if pick(0, 0, 1):
         image = Port(F32, pick(3, 8), height * stride, width * stride, pick(False, True))
         first = direct(image, channels, square(3, stride, 1), **options)
     else:
         first = conv(
-            Port(SIGNS, pick(32, 40, 128), height * stride, width * stride), channels, square(3, stride, 1), **options
+            Port(UINT2 if few_bits else SIGNS, pick(32, 40, 128), height * stride, width * stride),
+            channels,
+            square(3, stride, 1),
+            **options,
         )
     calls = [Call(first, ["x", "shortcut"][: len(first.operands)], ["values0", "bits0"])]
     stream, key = first.values, "values0"
@@ -108,15 +125,22 @@ def residual_block(seed, stored):
         image, seed = calls[-1].layer.bits, seed + 1
         window = pick(SAME, SAME, SAME, square(1), square(5, pad=2), Window(Slide(2, 1, 2, 0, 2), Slide(2, 1, 1, 1, 0)))
         options = {"bits": pick(SIGNS, SIGNS, SIGNS, TERNARY), "pad_value": pick(0, 0, 1), "seed": seed}
+        if few_bits:
+            options["bits"] = pick(SIGNS, TERNARY, UINT2, UINT2, UINT3)
+            options["coding"] = pick(
+                *(own for own in (SIGNS, TERNARY, UINT2, UINT4) if own.planes * image.encoding.planes <= 4)
+            )
         if index < count and pick(0, 0, 1):
-            calls.append(Call(conv(image, pick(32, 70), window, **options), [f"bits{index - 1}"], [f"bits{index}"]))
+            calls.append(
+                Call(offset(conv(image, pick(32, 70), window, **options)), [f"bits{index - 1}"], [f"bits{index}"])
+            )
             continue
         wider = stream.channels in (32, 64) and pick(0, 0, 1)
         channels = stream.channels * (1 + wider)
         shortcut = pick(Shortcut(stream, 0, channels), Shortcut(stream, 32 * wider, stream.channels))
         options["groups"] = pick(1, 1, 1, 2) if image.channels % 2 == channels % 2 == 0 else 1
         steps = pick(EVERY_STEP, (Step.SHORTCUT, Step.SIGN))
-        layer = conv(image, channels, window, steps=steps, values=stored, shortcut=shortcut, **options)
+        layer = offset(conv(image, channels, window, steps=steps, values=stored, shortcut=shortcut, **options))
         calls.append(Call(layer, [f"bits{index - 1}", key], [f"values{index}", f"bits{index}"]))
         stream, key = layer.values, f"values{index}"
     if pooled:
@@ -126,6 +150,20 @@ def residual_block(seed, stored):
         )
         calls.append(Call(last, [f"bits{count}", key], ["y", "z"]))
     return calls
+
+
+def gated(stored, channels=72, height=12, width=20):
+    """Real-to-Binary's layer, after one whose values its gate is made from."""
+    first = conv(Port(SIGNS, 64, height, width), channels, SAME, steps=EVERY_STEP, values=stored)
+    whole = Window(Slide(height), Slide(width))
+    mean = make(Op.POINTWISE, first.values, window=whole, reduce=Reduce.MEAN, steps=AFFINE, values=F32)
+    steps = (*AFFINE, Step.GATE, Step.SHORTCUT, Step.SIGN)
+    second = conv(first.bits, channels, SAME, steps=steps, values=stored, gate=mean.values)
+    return [
+        Call(first, ["x", "s"], ["values", "bits"]),
+        Call(mean, ["values"], ["gate"]),
+        Call(second, ["bits", "gate", "values"], ["y", "z"]),
+    ]
 
 
 def doubling(stored, count=2):

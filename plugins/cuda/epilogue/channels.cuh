@@ -87,7 +87,8 @@ __forceinline__ float read_value(const char* tensor, Site site, int channel) {
   if constexpr (kPort.packed()) {
     const u32* words = reinterpret_cast<const u32*>(tensor + offset_of<kPort>(site, channel / 32));
     int set = 0;
-    for (int plane = 0; plane < kPort.planes(); ++plane) set += words[plane * kPort.words()] >> channel % 32 & 1;
+    for (int plane = 0; plane < kPort.planes(); ++plane)
+      set += (words[plane * kPort.words()] >> channel % 32 & 1) << (kPort.positional() ? plane : 0);
     return kPort.low() + kPort.gain() * set;
   } else if constexpr (kPort.uint8()) {
     return u8(tensor[offset_of<kPort>(site, channel)]);
@@ -97,15 +98,24 @@ __forceinline__ float read_value(const char* tensor, Site site, int channel) {
   }
 }
 
-// Sets those of output channels [channel, channel + 8) that the source covers, and leaves the others.
-template <Source kSource>
+// The place inside the image that a border repeats.
+template <Border kBorder>
+__forceinline__ int repeated(int place, int length) {
+  if constexpr (kBorder == Border::kReflect) return length - 1 - abs(length - 1 - abs(place));
+  if constexpr (kBorder == Border::kEdge) return max(0, min(place, length - 1));
+  return kBorder == Border::kWrap ? u32(place + length) % length : place;
+}
+
+// Sets those of output channels [channel, channel + Count) that the source covers, and leaves the others.
+template <Source kSource, int Count = 8>
 __forceinline__ void read_pooled(EightChannels& v, const char* tensor, Site site, int channel) {
   constexpr Port kPort = kSource.port;
   constexpr Window kWindow = kSource.window;
-  constexpr bool kVectors = !kPort.packed() && kWholeEights<kPort> && kSource.first % 8 == 0 && kSource.span % 8 == 0;
+  constexpr bool kVectors =
+      Count == 8 && !kPort.packed() && kWholeEights<kPort> && (kSource.first | kSource.span) % 8 == 0;
   const int first = channel - kSource.first;
   if (first <= -8 || first >= kSource.span) return;
-  const auto covers = [&](int i) { return kVectors || u32(first + i) < kSource.span; };
+  const auto covers = [&](int i) { return kVectors || (i < Count && u32(first + i) < kSource.span); };
   const auto source_channel = [&](int i) {
     return kSource.span > kPort.channels ? (first + i) % kPort.channels : first + i;
   };
@@ -115,8 +125,8 @@ __forceinline__ void read_pooled(EightChannels& v, const char* tensor, Site site
   int inside = 0;
 #pragma unroll 9
   for (int place = 0; place < kWindow.area(); ++place) {
-    const Site from{site.image, kWindow.y.input(site.y, place / kWindow.x.size),
-                    kWindow.x.input(site.x, place % kWindow.x.size)};
+    const Site from{site.image, repeated<kSource.border>(kWindow.y.input(site.y, place / kWindow.x.size), kPort.height),
+                    repeated<kSource.border>(kWindow.x.input(site.x, place % kWindow.x.size), kPort.width)};
     if (kWindow.padded() && !kPort.contains(from.y, from.x)) continue;
     ++inside;
     EightChannels seen = {};
@@ -160,6 +170,19 @@ __forceinline__ void read_pooled(EightChannels (&v)[Pixels], const char* tensor,
   } else {
 #pragma unroll
     for (int i = 0; i < Pixels; ++i) read_pooled<kSource>(v[i], tensor, sites[i], channel);
+  }
+}
+
+// A gate that has one pixel, or one channel, has it for all. Past the layer's channels it reads its last ones.
+template <Port kPort>
+__forceinline__ void read_gate(EightChannels& v, const char* tensor, Site site, int channel) {
+  const Site from{site.image, kPort.height > 1 ? site.y : 0, kPort.width > 1 ? site.x : 0};
+  if constexpr (kWholeEights<kPort>) {
+    StoredEight<kPort> stored;
+    stored.load(tensor, from, min(channel, kPort.channels - 8));
+    stored.read(v);
+  } else {
+    for (int i = 0; i < 8; ++i) v[i] = read_value<kPort>(tensor, from, min(channel + i, kPort.channels - 1));
   }
 }
 

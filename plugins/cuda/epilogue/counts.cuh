@@ -1,4 +1,4 @@
-// From what the tensor cores count in a rolling block to a binary layer's sums, which are as in epilogue.cuh.
+// From what the tensor cores count in a rolling block to a binary layer's sums, which are as in sums.cuh.
 //
 // An integer's bits are a subnormal float, which a fused multiply-add takes at full speed. So a sum is two of those:
 // one adds the offset, at 2^-24 of its size, and a second the row's term. Doubled bits have no such term, and where a
@@ -14,23 +14,31 @@
 template <class Layer, class Constants, int Pixels>
 class Counts {
   static constexpr bool kDoubled = Layer::input_ring.doubled;
-  static constexpr int kGain = kDoubled ? 2 : kMatchGain<Layer>, kFanIn = Layer::window.area() * Layer::input.channels;
+  static constexpr int kGain = kDoubled ? 2 : Layer::gains.match, kFanIn = Layer::window.area() * Layer::input.channels;
+  static constexpr float kUnit = 1.f / Layer::gains.denominator;
   static constexpr bool kStaysSmall = Layer::prescaled || Layer::integer_sign;
 
  public:
-  static constexpr bool kNeedsOnes = Layer::math == Math::kBits && !Fragments<Layer>::kGrouped && !kDoubled;
+  static constexpr bool kNeedsOnes = counts_ones<Layer>() && !kDoubled;
 
   // `column` is the lane's first.
   __forceinline__ void complete(EightChannels (&v)[Pixels], const Constants& constants, int column) const {
-    u32 offsets[8];
+    u32 offsets[8], zero_points[8];
     for (u32& offset : offsets) offset = __float_as_uint(-0x1p-24f * kFanIn);
+    for (int i = 0; Layer::gains.real && i < 8; i += 4)
+      load<16>(zero_points + i, shared_address(&constants.table[Constants::kRows + Constants::kClasses][column + i]));
 #pragma unroll
     for (int pixel = 0; pixel < Pixels; ++pixel) {
       read_offsets(offsets, constants, column, pixel);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        v[pixel][i] = __fmaf_rn(v[pixel][i], 0x1p125f * kGain, __uint_as_float(offsets[i]));
-        if (kNeedsOnes || !kStaysSmall) v[pixel][i] = __fmaf_rn(v[pixel][i], 0x1p24f, row_term(pixel));
+        float& own = v[pixel][i];
+        if constexpr (Layer::gains.real) {
+          own = real_sum<Layer>(__float_as_uint(own), ones_of(pixel), zero_points[i], offsets[i]);
+        } else {
+          own = __fmaf_rn(own, 0x1p125f * (kGain * kUnit), __uint_as_float(offsets[i]));
+          if (kNeedsOnes || !kStaysSmall) own = __fmaf_rn(own, 0x1p24f, row_term(pixel));
+        }
       }
     }
   }
@@ -59,7 +67,8 @@ class Counts {
   int classes[Pixels];
 
  private:
-  float row_term(int pixel) const { return -Layer::input.gain() * int(ones[pixel / 2][pixel % 2 * 2]); }
+  int ones_of(int pixel) const { return ones[pixel / 2][pixel % 2 * 2]; }
+  float row_term(int pixel) const { return kUnit * (Layer::gains.row * ones_of(pixel)); }
 
   // Most of a lane's pixels share theirs.
   template <int Words>

@@ -1,34 +1,27 @@
 // From a warp's accumulators to the layer's results.
 //
-// With activation bits p and weight bits q, a packed value is low + gain * p, so a binary layer's sum is
-//   gain * (2 pop(p & q) - pop(p)) + offset,   offset = low * sum(w inside the image) + pad_value * sum(w outside it),
-// and the offset depends only on the channel and the pixel's border class. With XOR the bracket is pop(q) - pop(p ^ q),
-// and the offset takes in its first term.
+// Where a binary layer's sums (see sums.cuh) fit in 16 bits (Layer::narrow), a lane's two rows share a register, biased
+// by 2^15. Where the layer only thresholds (Layer::integer_sign), the offset also takes away the first threshold, and
+// the answer is the top bit of each half: two instructions a sum, all told. Its table holds the gaps to the others.
 //
-// Where sums fit in 16 bits (Layer::narrow), a lane's two rows share a register, biased by 2^15. Where the layer only
-// thresholds (Layer::integer_sign), the offset also takes away the threshold, and the answer is the top bit of each
-// half: two instructions a sum, all told.
+// Several thresholds cost more than the sums. So where they follow a pool (Layer::pools_sums), a register holds two
+// channels, four apart, and only the larger of the lane's two rows is compared.
 #pragma once
 
 #include "epilogue/steps.cuh"
-#include "mainloop/operand.cuh"
+#include "epilogue/sums.cuh"
 #include "mainloop/rows.cuh"
 
 BNNRT_CONCEPT(ProductLayer, Its::fused_pool, Its::window_rows, Its::pooled_values, Its::pooled_by, Its::narrow,
-              Its::integer_sign, Its::interior_y, Its::interior_x, Its::slot_bytes) and
+              Its::integer_sign, Its::interior_y, Its::interior_x, Its::slot_bytes, Its::gains, Its::pools_sums,
+              Its::sums_strips) and
     (EpilogueLayer<Its> and GatheredLayer<Its>);
-
-// What each bit that a product counts adds to the sum.
-template <class Layer>
-constexpr int kMatchGain = Layer::input.gain() * (Layer::math == Math::kXorBits ? -1
-                                                  : Fragments<Layer>::kGrouped  ? 1
-                                                                                : 2);
 
 // Whether the shortcut is one load for each pixel and eight channels, which can then be issued early.
 template <class Layer, Source kSource = Layer::shortcut>
 constexpr bool kPlainShortcut = kSource.port.present() && kWholeEights<kSource.port> && kSource.window.area() == 1 &&
                                 kSource.port.height == Layer::height && kSource.port.width == Layer::width &&
-                                !kSource.window.padded() && kSource.first % 8 == 0 && kSource.span % 8 == 0;
+                                !kSource.window.padded() && (kSource.first | kSource.span) % 8 == 0;
 
 // For a channel below Columns.
 template <class Layer, int Columns = Layer::columns, Port kPort>
@@ -36,19 +29,24 @@ __forceinline__ void load_shortcut(StoredEight<kPort>& to, const char* tensor, S
   constexpr Source kSource = Layer::shortcut;
   const u32 own = channel - kSource.first;
   to.load(tensor, site, kSource.span > kSource.port.channels ? own % kSource.port.channels : own,
-          kSource.span == Columns || own < kSource.span);
+          (kSource.first == 0 && kSource.span == Columns) || own < kSource.span);
 }
 
 template <ProductLayer Layer, int Columns, int TableStride>
 class Epilogue {
   static constexpr int kGroups = Columns / 32, kPairs = ceil_div(kGroups, 2), kPlanes = Layer::bits.planes();
   static constexpr bool kBinary = Operand<Layer>::kBits;
-  static constexpr u32 kGain = Layer::input.gain(), kMatchGain = ::kMatchGain<Layer>;
+  static constexpr u32 kMatchGain = u32(Layer::gains.match), kDenominator = Layer::gains.denominator;
   // A first layer that only thresholds has registers to spare for the thresholds, and no time to reload them.
   static constexpr bool kFloatSign =
       !kBinary && kStepCount<Layer> == 1 && Layer::bits.present() && kPlanes == 1 && !Layer::values.present();
   static constexpr Source kShortcut = Layer::shortcut;
   static constexpr bool kEarlyShortcut = kPlainShortcut<Layer>;
+  static constexpr bool kRowsShare = Layer::narrow && !Layer::pools_sums;
+  // A gate of channels, where a warp's rows are of one sample, and the sums leave registers for it.
+  static constexpr bool kEarlyGate = Layer::gate.channels > 1 &&
+                                     kWholeEights<Layer::gate>&& Layer::gate.height* Layer::gate.width == 1 &&
+                                     Rows<Layer>::kPerImage % 16 == 0 && Columns <= 64;
   static_assert(!Layer::integer_sign || Layer::narrow);
 
  public:
@@ -65,13 +63,17 @@ class Epilogue {
       for (int i = 0; i < 8 * kGroups; i += 4) {
         u32 rows[2][4];
         load<16>(rows[0], offsets[0] + i / 8 * 32 + i % 8);
-        if constexpr (Layer::interior_y.classes * Layer::interior_x.classes > 1)
+        if constexpr (kBorderClasses<Layer> > 1)
           load<16>(rows[1], offsets[1] + i / 8 * 32 + i % 8);
         else
           for (int j = 0; j < 4; ++j) rows[1][j] = rows[0][j];
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          if constexpr (Layer::narrow)
+          if constexpr (Layer::pools_sums)
+            for (int half = 0; half < 2; ++half)
+              offsets_[half][i / 8 * 4 + j] =
+                  i % 8 ? offsets_[half][i / 8 * 4 + j] + (rows[half][j] << 16) : rows[half][j] + 0x80008000;
+          else if constexpr (Layer::narrow)
             offsets_[0][i + j] = rows[0][j] + (rows[1][j] << 16) + 0x80008000;
           else
             offsets_[0][i + j] = rows[0][j], offsets_[1][i + j] = rows[1][j];
@@ -100,6 +102,9 @@ class Epilogue {
   __forceinline__ void prefetch(const Site (&sites)[2], int images_ahead = 0) {
     if constexpr (kShortcut.port.present())
       if (images_ahead) request_shortcut(sites, images_ahead);
+    if constexpr (kEarlyGate)
+      for (int group = 0; group < kGroups; ++group)
+        read_gate<Layer::gate>(gates_[group], arguments_.gate, sites[0], channel_ + 32 * group);
     if constexpr (kEarlyShortcut) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
@@ -112,12 +117,12 @@ class Epilogue {
   // `ones` is this lane's share of pop(a). Only rows that are `live` are stored.
   __forceinline__ void finish(const Sums& sums, const int (&ones)[2], const Site (&sites)[2],
                               const bool (&live)[2]) const {
-    u32 row_terms[2] = {Layer::narrow ? u32(ones[0]) + (u32(ones[1]) << 16) : u32(ones[0]), u32(ones[1])};
-    if constexpr (Layer::math == Math::kBits && !Operand<Layer>::kGrouped) {
-      for (int i = 0; i < (Layer::narrow ? 1 : 2); ++i) {
+    u32 row_terms[2] = {kRowsShare ? u32(ones[0]) + (u32(ones[1]) << 16) : u32(ones[0]), u32(ones[1])};
+    if constexpr (counts_ones<Layer>()) {
+      for (int i = 0; i < (kRowsShare ? 1 : 2); ++i) {
         row_terms[i] += __shfl_xor_sync(kWholeWarp, row_terms[i], 1);
         row_terms[i] += __shfl_xor_sync(kWholeWarp, row_terms[i], 2);
-        row_terms[i] *= -kGain;
+        if constexpr (!Layer::gains.real) row_terms[i] *= u32(Layer::gains.row);
       }
     }
 
@@ -125,11 +130,10 @@ class Epilogue {
     for (int pair = 0; pair < kPairs; ++pair) {
       const int first = 2 * pair, last = least(first + 1, kGroups - 1);
       u32 signs[kPlanes] = {};  // a byte for each row of the first group, then of the last
-      if constexpr (Layer::integer_sign) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          signs[0] |= top_bits_as_bytes(both_rows(sums, row_terms, first, i), both_rows(sums, row_terms, last, i)) &
-                      0x01010101 << i;
+      if constexpr (Layer::pools_sums) {
+        pooled_groups(signs, sums, row_terms, first, last);
+      } else if constexpr (Layer::integer_sign) {
+        whole_groups(signs, sums, row_terms, first, last);
       } else {
 #pragma unroll
         for (int group = last; group >= first; --group) float_group(signs, sums, row_terms, group, sites, live);
@@ -164,14 +168,64 @@ class Epilogue {
     return sum_at(sums, group, 0, i) * kMatchGain + second + row_terms[0];
   }
 
+  __forceinline__ void whole_groups(u32 (&signs)[kPlanes], const Sums& sums, const u32 (&row_terms)[2], int first,
+                                    int last) const {
+#pragma unroll
+    for (int four = 0; four < 8; four += 4) {
+      const auto reached = [&](int threshold) BNNRT_INLINE {
+        Words<8> differences;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const int group = i % 2 ? last : first;
+          const uint4 gaps = threshold
+                                 ? *reinterpret_cast<const uint4*>(table_ + threshold * TableStride + 32 * group + four)
+                                 : uint4{};
+          differences.at[i] = both_rows(sums, row_terms, group, four + i / 2) - (&gaps.x)[i / 2];
+        }
+        return differences;
+      };
+      count_thresholds<Layer::bits>(reached, [&](int plane, const Words<8>& own) BNNRT_INLINE {
+        for (int i = 0; i < 4; ++i)
+          signs[plane] |= top_bits_as_bytes(own.at[2 * i], own.at[2 * i + 1]) & 0x01010101 << (four + i);
+      });
+    }
+  }
+
+  __forceinline__ void pooled_groups(u32 (&signs)[kPlanes], const Sums& sums, const u32 (&row_terms)[2], int first,
+                                     int last) const {
+    const auto both_channels = [&](int group, int half, int i) BNNRT_INLINE {
+      const u32 second = sum_at(sums, group, half, i + 4) * (kMatchGain << 16) + offsets_[half][4 * group + i];
+      return sum_at(sums, group, half, i) * kMatchGain + second + row_terms[half] * 0x10001;
+    };
+    const auto reached = [&](int threshold) BNNRT_INLINE {
+      Words<8> differences;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int group = i % 2 ? last : first;
+        const uint4 gaps =
+            threshold ? *reinterpret_cast<const uint4*>(table_ + threshold * TableStride + 32 * group) : uint4{};
+        differences.at[i] =
+            larger_shorts(both_channels(group, 0, i / 2), both_channels(group, 1, i / 2)) - (&gaps.x)[i / 2];
+      }
+      return differences;
+    };
+    count_thresholds<Layer::bits>(reached, [&](int plane, const Words<8>& own) BNNRT_INLINE {
+      u32 nibbles = 0;
+      for (int i = 0; i < 4; ++i) nibbles |= top_bits_as_bytes(own.at[2 * i], own.at[2 * i + 1]) & 0x10011001 << i;
+      signs[plane] = __byte_perm(nibbles | nibbles >> 8, 0, 0x2200);
+    });
+  }
+
   __forceinline__ float value(const Sums& sums, const u32 (&row_terms)[2], int group, int half, int i) const {
     if constexpr (!kBinary)
       return __uint_as_float(sum_at(sums, group, half, i));
-    else if constexpr (Layer::narrow)  // sixteen bits set into the significand of 2^23
-      return __uint_as_float(__byte_perm(both_rows(sums, row_terms, group, i), 0x4B000000, half ? 0x7632 : 0x7610)) -
-             float((1 << 23) + (1 << 15));
+    else if constexpr (Layer::narrow)  // sixteen bits set into the significand of 2^23, over the denominator
+      return __uint_as_float(__byte_perm(both_rows(sums, row_terms, group, i), __float_as_uint(0x1p23f / kDenominator),
+                                         half ? 0x7632 : 0x7610)) -
+             (0x1p23f + 0x1p15f) / kDenominator;
     else
-      return int(sum_at(sums, group, half, i) * kMatchGain + offsets_[half][8 * group + i] + row_terms[half]);
+      return __fmul_rn(int(sum_at(sums, group, half, i) * kMatchGain + offsets_[half][8 * group + i] + row_terms[half]),
+                       1.f / kDenominator);
   }
 
   __forceinline__ void float_group(u32 (&signs)[kPlanes], const Sums& sums, const u32 (&row_terms)[2], int group,
@@ -179,19 +233,34 @@ class Epilogue {
     const int channel = channel_ + 32 * group;
     EightChannels v[2];
     uint4 halves[2];
+    u32 zero_points[8];
+    if constexpr (Layer::gains.real)
+      for (int i = 0; i < 8; i += 4)
+        load<16>(zero_points + i, arguments_.offsets + kBorderClasses<Layer> * Layer::columns + channel + i);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) v[i / 8][i % 8] = value(sums, row_terms, group, i / 8, i % 8);
+    for (int i = 0; i < 16; ++i)
+      v[i / 8][i % 8] = Layer::gains.real ? real_sum<Layer>(sum_at(sums, group, i / 8, i % 8), row_terms[i / 8],
+                                                            zero_points[i % 8], offsets_[i / 8][8 * group + i % 8])
+                                          : value(sums, row_terms, group, i / 8, i % 8);
     if constexpr (kFloatSign) {
-      signs[0] = shift_in_signs(shift_in_signs(signs[0], v[1], thresholds_[group]), v[0], thresholds_[group]);
+      signs[0] = shift_in_signs<false>(signs[0], reaching(v, thresholds_[group]));
     } else {
-      apply_steps<Layer, TableStride>(v, halves, signs, table_ + 32 * group, [&](int half, EightChannels& added) {
+      const auto gate = [&](int half, auto& factors) BNNRT_INLINE {
+        if constexpr (kEarlyGate)
+          for (int i = 0; i < 8; ++i) factors[i] = gates_[group][i];
+        else
+          read_gate<Layer::gate>(factors, arguments_.gate, sites[half], channel);
+      };
+      const auto shortcut = [&](int half, EightChannels& added) {
         if (kEarlyShortcut) return shortcuts_[group][half].read(added);
         for (float& x : added) x = 0;
         if constexpr (kShortcut.port.present())
           read_pooled<kShortcut>(added, arguments_.shortcut, sites[half], channel);
         return as_halves(added);
-      });
+      };
+      apply_steps<Layer, TableStride>(v, halves, signs, table_ + 32 * group, shortcut, gate);
     }
+    if constexpr (Layer::sums_strips) store_strip(v, halves, sites[0], channel, live[0]);
     if constexpr (Layer::pooled_values.present()) {
       store_pooled(v, sites[0], channel, live[0]);
     } else if constexpr (Layer::values.present()) {
@@ -199,6 +268,26 @@ class Epilogue {
       for (int half = 0; half < 2; ++half)
         if (live[half]) write_eight<Layer::values>(arguments_.values, sites[half], channel, v[half], halves[half]);
     }
+  }
+
+  // Stores the sum of the warp's sixteen values, in the order of pool_image.cuh. At each step a lane passes on half of
+  // its channels, so quad g ends with the g-th.
+  __forceinline__ void store_strip(EightChannels (&v)[2], const uint4 (&halves)[2], Site site, int channel,
+                                   bool live) const {
+    if constexpr (Layer::values.half()) widen(v[0], halves[0]), widen(v[1], halves[1]);
+    EightChannels sums;
+    for (int i = 0; i < 8; ++i) sums[i] = __fadd_rn(v[0][i], v[1][i]);
+#pragma unroll
+    for (int kept = 4; kept > 0; kept /= 2)
+#pragma unroll
+      for (int i = 0; i < kept; ++i) {
+        const bool upper = threadIdx.x & 4 * kept;
+        const float other = __shfl_xor_sync(kWholeWarp, upper ? sums[i] : sums[kept + i], 4 * kept);
+        sums[i] = __fadd_rn(upper ? sums[kept + i] : sums[i], other);
+      }
+    const i64 strip = i64(site.image) * (Rows<Layer>::kPerImage / 16) + (site.y * Layer::width + site.x) / 16;
+    if (const int own = channel + threadIdx.x % 32 / 4; live && own < Layer::channels)
+      arguments_.strips[strip * Layer::channels + own] = sums[0];
   }
 
   // Stores the 2x2 pool of the values, just as a reader would have made it from the stored ones.
@@ -226,26 +315,30 @@ class Epilogue {
     const int t = threadIdx.x % 4;
     u32* to = bits_ + (t % 2 ? sites[1].image : sites[0].image) * (Layer::bits.bytes() / 4) + 2 * pair;
     const bool real = Layer::bits.words() % kGroups == 0 || word_ + 2 * pair < Layer::bits.words();
+    u32 words[kPlanes], beside[kPlanes];
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
       u32 word = signs[plane];  // the quad transposes its 4x4 bytes
       word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 1), selectors_[0]);
       word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), selectors_[1]);
-      word ^= below_[pair];
-      if constexpr (Layer::fused_pool) {
-        word |= __shfl_xor_sync(kWholeWarp, word, 1);
-        word |= __shfl_xor_sync(kWholeWarp, word, 4);
-        word ^= invert_[pair];
-      }
-      store_if(to + plane * Layer::bits.words(), word, stores_ && real && (t % 2 ? live[1] : live[0]));
+      words[plane] = word ^ below_[pair];
     }
+#pragma unroll
+    for (int distance = Layer::pools_sums ? 4 : 1; Layer::fused_pool && distance <= 4; distance *= 4) {
+      for (int plane = 0; plane < kPlanes; ++plane) beside[plane] = __shfl_xor_sync(kWholeWarp, words[plane], distance);
+      keep_higher<Layer::bits>(words, beside);
+    }
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane)
+      store_if(to + plane * Layer::bits.words(), Layer::fused_pool ? words[plane] ^ invert_[pair] : words[plane],
+               stores_ && real && (t % 2 ? live[1] : live[0]));
   }
 
   const Arguments<1>& arguments_;
   const float* table_;
   int channel_;  // this lane's first
   u32 offsets_[2][8 * kGroups];
-  EightChannels thresholds_[kGroups];
+  EightChannels thresholds_[kGroups], gates_[kGroups];
   StoredEight<kShortcut.port> shortcuts_[kGroups][2];
   u32* bits_;
   int word_;

@@ -18,14 +18,15 @@ BNNRT_CONCEPT(RollingLayer, Its::index, Its::constants_offset, Its::lag, Its::gr
 // One block's share, as `RollingLayout.constants` in plugins/specialiser/kernels/rolling_block.py lays it out.
 template <class Tile, class Layer>
 struct alignas(128) RollingConstants {
-  static constexpr int kColumns = 32 * Layer::groups * Tile::across, kChunks = 2 * Layer::slices * Layer::filter_parts;
+  static constexpr int kColumns = 32 * Layer::groups * Tile::across,
+                       kChunks = 2 * Layer::slices * Layer::filter_parts * Layer::filter_planes;
   static constexpr int kRows = Layer::integer_sign ? 0 : kTableRows<Layer>;
   static constexpr int kClasses = !Fragments<Layer>::kBits    ? 0
                                   : Layer::input_ring.doubled ? Layer::integer_sign
-                                                              : Layer::interior_y.classes * Layer::interior_x.classes;
+                                                              : kBorderClasses<Layer>;
 
   uint4 filters[(kColumns + Layer::counting_columns * Tile::across) * kChunks];
-  float table[most(1, kRows + kClasses)][kColumns];  // the offsets follow the steps' rows
+  float table[most(1, kRows + kClasses + Layer::gains.real)][kColumns];  // the offsets follow the steps' rows
   u32 below[kColumns / 32];
 };
 
@@ -114,7 +115,7 @@ class RollingTask {
       u32 sums[Tile::tiles][kColumns / 2];
       fetch(kFirst);
       if constexpr (A::kBits)
-        Products::template from_ring<decltype(counts)::kNeedsOnes && pass == 0 && !kCounting>(
+        Products::template from_ring<Block::unit, decltype(counts)::kNeedsOnes && pass == 0 && !kCounting>(
             product, sums, counts.ones, turn_, strip_);
       else
         Products::from_image(product, sums, arguments_.inputs[0], turn_, strip_);
@@ -172,13 +173,15 @@ class RollingTask {
   __forceinline__ void store_bits(const u32 (&words)[kPlanes][Layer::groups]) const {
     constexpr Ring kRing = Layer::bits_ring;
     constexpr int kWords = Layer::bits.words(), kTogether = gcd(Tile::unit, kWords);
+    constexpr int kRingWords = Layer::bits.positional() ? 4 * kRing.chunks() : kWords;
     const RingWriter<Tile, kRing, Block::cluster> ring(turn_, strip_, written_);
     const int pixel = strip_.pixel(threadIdx.x % 4), own = strip_.row + pixel;
 #pragma unroll
     for (int i = 0; i < kPlanes * Layer::groups; i += kTogether) {
       const int plane = i / Layer::groups, group = i % Layer::groups, word = turn_.word(group, Block::cluster);
       if (threadIdx.x % 4 >= kPixels || (Layer::groups * kOwners > kWords && word >= kWords)) continue;
-      if constexpr (kRing.present()) ring.template write<kTogether>(pixel, plane * kWords + word, words[plane] + group);
+      if constexpr (kRing.present())
+        ring.template write<kTogether>(pixel, plane * kRingWords + word, words[plane] + group);
       if constexpr (Layer::stores_bits)
         if (turn_.segment.stores(own))
           store_words<kTogether>(arguments_.bits + i64(own) * Layer::bits.depth() + plane * kWords + word,

@@ -2,18 +2,21 @@
 #pragma once
 
 #include "epilogue/channels.cuh"
+#include "epilogue/curves.cuh"
+#include "epilogue/levels.cuh"
 #include "ptx/halves.cuh"
 
 BNNRT_CONCEPT(EpilogueLayer, Its::channels, Its::columns, Its::height, Its::width, Its::steps, Its::shortcut,
-              Its::values, Its::bits);
+              Its::values, Its::bits, Its::gate);
 
 // The table's first row for a step. On the GPU the sign's `below` and `invert` are masks, not rows.
 template <class Layer>
 constexpr int first_row(int step) {
   int row = 0;
   for (int i = 0; i < step; ++i)
-    if (const Step own = Layer::steps[i]; own != Step::kShortcut && own != Step::kRound)
-      row += own == Step::kSign ? Layer::bits.planes() : own == Step::kAffine ? 2 : 1;
+    row += Layer::steps[i] == Step::kSign     ? Layer::bits.thresholds()
+           : Layer::steps[i] == Step::kAffine ? 2
+                                              : Layer::steps[i] <= Step::kPrelu;
   return row;
 }
 
@@ -50,21 +53,38 @@ __forceinline__ u32 shift_in_top_bits(u32 bits, uint4 v) {
   return __dp4a(int(top_bits_as_bytes(v.z, v.w)), int(0x80C0E0F0), low);
 }
 
-// The table holds the float just below each threshold, so v >= threshold is the sign of a difference; NaN gives 0.
-__forceinline__ u32 shift_in_signs(u32 bits, const EightChannels& v, const EightChannels& just_below) {
-  EightChannels differences;
-  for (int i = 0; i < 8; ++i) differences[i] = just_below[i] - v[i];
-  return shift_in_top_bits(bits, differences);
+// The table holds the float just below each threshold, so v >= threshold is the top bit of a difference; NaN gives 0.
+template <int Pixels>
+__forceinline__ Words<8 * Pixels> reaching(const EightChannels (&v)[Pixels], const EightChannels& just_below) {
+  Words<8 * Pixels> differences;
+  for (int i = 0; i < 8 * Pixels; ++i) differences.at[i] = __float_as_uint(just_below[i % 8] - v[i / 8][i % 8]);
+  return differences;
 }
 
-__forceinline__ u32 shift_in_signs(u32 bits, uint4 v, uint4 just_below) {
-  for (int i = 0; i < 4; ++i) (&v.x)[i] = subtract_halves((&just_below.x)[i], (&v.x)[i]);
-  return shift_in_top_bits(bits, v);
+template <int Pixels>
+__forceinline__ Words<4 * Pixels> reaching(const uint4 (&v)[Pixels], uint4 just_below) {
+  Words<4 * Pixels> differences;
+  for (int i = 0; i < 4 * Pixels; ++i)
+    differences.at[i] = subtract_halves((&just_below.x)[i % 4], (&v[i / 4].x)[i % 4]);
+  return differences;
+}
+
+// A byte for each pixel, the first lowest.
+template <bool Halves, int Count>
+__forceinline__ u32 shift_in_signs(u32 bits, const Words<Count>& differences) {
+  const u32* own = differences.at;
+#pragma unroll
+  for (int i = Count - (Halves ? 4 : 1); i >= 0; i -= Halves ? 4 : 1)
+    if constexpr (Halves)
+      bits = shift_in_top_bits(bits, uint4{own[i], own[i + 1], own[i + 2], own[i + 3]});
+    else
+      bits = __funnelshift_l(own[i], bits, 1);
+  return bits;
 }
 
 template <Step kStep>
 __forceinline__ float stepped(float x, float p) {
-  if constexpr (kStep == Step::kScale)
+  if constexpr (kStep == Step::kScale || kStep == Step::kGate)
     return __fmul_rn(x, p);
   else if constexpr (kStep == Step::kShift || kStep == Step::kShortcut)
     return __fadd_rn(x, p);
@@ -74,6 +94,8 @@ __forceinline__ float stepped(float x, float p) {
     return x > p ? p : x;
   else if constexpr (kStep == Step::kPrelu)
     return x < 0 ? __fmul_rn(x, p) : x;
+  else if constexpr (is_curve(kStep))
+    return curve<kStep>(x);
   else
     static_assert(kStep == Step::kSign, "apply_steps does not know this step");
 }
@@ -94,18 +116,25 @@ __forceinline__ u32 stepped(u32 x, u32 p) {
     static_assert(kStep == Step::kSign, "apply_steps does not know this step for halves");
 }
 
+// For a kernel that is given no layer with a gate.
+struct NoGate {
+  void operator()(int, EightChannels&) const { __trap(); }
+};
+
 // Takes the same eight channels of several pixels through the steps, and leaves them both in v and as `halves`.
 // `table` points at them in the first row. A row that follows kRound holds halves, in the first 16 bytes of each 32.
-// `shortcut(pixel, added)` fetches what to add, and returns it as halves too. Each plane of `signs` is shifted up by a
-// byte for each pixel, with the first pixel lowest. If the sums are `Rounded` already, they come in `halves`.
-template <class Layer, int TableStride, bool Rounded = false, int Pixels, class Shortcut>
+// `shortcut(pixel, added)` fetches what to add, and returns it as halves too, and `gate(pixel, factors)` likewise. Each
+// plane of `signs` is shifted up by a byte for each pixel, with the first pixel lowest. If the sums are `Rounded`
+// already, they come in `halves`.
+template <class Layer, int TableStride, bool Rounded = false, int Pixels, class Shortcut, class Gate = NoGate>
 __forceinline__ void apply_steps(EightChannels (&v)[Pixels], uint4 (&halves)[Pixels],
-                                 u32 (&signs)[Layer::bits.planes()], const float* table, Shortcut shortcut) {
+                                 u32 (&signs)[Layer::bits.planes()], const float* table, Shortcut shortcut,
+                                 Gate gate = {}) {
   unrolled<kStepCount<Layer>>([&](auto index) BNNRT_INLINE {
     constexpr Step kStep = Layer::steps[index];
     constexpr bool kHalves = follows_rounding<Layer>(index);
     constexpr int kRow = first_row<Layer>(index);
-    EightChannels p;
+    EightChannels p = {};
     uint4 p_halves;
     const auto read_row = [&](int row) BNNRT_INLINE {
       if constexpr (kHalves)
@@ -114,14 +143,15 @@ __forceinline__ void apply_steps(EightChannels (&v)[Pixels], uint4 (&halves)[Pix
         read_eight(p, table + row * TableStride);
     };
     if constexpr (kStep == Step::kSign) {
-#pragma unroll
-      for (int plane = 0; plane < Layer::bits.planes(); ++plane) {
-        read_row(kRow + plane);
-#pragma unroll
-        for (int pixel = Pixels - 1; pixel >= 0; --pixel)
-          signs[plane] = kHalves ? shift_in_signs(signs[plane], halves[pixel], p_halves)
-                                 : shift_in_signs(signs[plane], v[pixel], p);
-      }
+      count_thresholds<Layer::bits>(
+          [&](int threshold) BNNRT_INLINE {
+            read_row(kRow + threshold);
+            if constexpr (kHalves)
+              return reaching(halves, p_halves);
+            else
+              return reaching(v, p);
+          },
+          [&](int plane, const auto& own) BNNRT_INLINE { signs[plane] = shift_in_signs<kHalves>(signs[plane], own); });
     } else if constexpr (kStep == Step::kAffine && kHalves) {
       read_row(kRow);
       const uint4 shift = *reinterpret_cast<const uint4*>(table + (kRow + 1) * TableStride);
@@ -139,10 +169,11 @@ __forceinline__ void apply_steps(EightChannels (&v)[Pixels], uint4 (&halves)[Pix
       if constexpr (!Rounded || index > 0)
         for (int pixel = 0; pixel < Pixels; ++pixel) halves[pixel] = as_halves(v[pixel]);
     } else {
-      if constexpr (kStep != Step::kShortcut) read_row(kRow);
+      if constexpr (kStep <= Step::kPrelu) read_row(kRow);
 #pragma unroll
       for (int pixel = 0; pixel < Pixels; ++pixel) {
         if constexpr (kStep == Step::kShortcut) p_halves = shortcut(pixel, p);
+        if constexpr (kStep == Step::kGate) gate(pixel, p);
         u32* own = &halves[pixel].x;
         if constexpr (kHalves)
           for (int i = 0; i < 4; ++i) own[i] = stepped<kStep>(own[i], (&p_halves.x)[i]);
@@ -173,9 +204,12 @@ __forceinline__ void finish_eight(const Buffers<Inputs>& buffers, const float* t
     read_pooled<Layer::shortcut>(shortcuts, buffers.shortcut, sites, 8 * eight);
   u32 signs[Layer::bits.planes()] = {};
   uint4 halves[Pixels];
-  apply_steps<Layer, TableStride>(v, halves, signs, table, [&](int pixel, EightChannels& added) {
+  const auto shortcut = [&](int pixel, EightChannels& added) {
     for (int i = 0; i < 8; ++i) added[i] = shortcuts[pixel][i];
     return as_halves(added);
+  };
+  apply_steps<Layer, TableStride>(v, halves, signs, table, shortcut, [&](int pixel, auto& factors) BNNRT_INLINE {
+    read_gate<Layer::gate>(factors, buffers.gate, sites[pixel], 8 * eight);
   });
 #pragma unroll
   for (int pixel = 0; pixel < Pixels; ++pixel) {

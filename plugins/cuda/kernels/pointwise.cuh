@@ -1,12 +1,33 @@
 // Layers without weights.
 //
-// Mapping: a thread pools and concatenates eight channels of one output pixel, and takes them through the epilogue.
-// Bound: memory.
+// Mapping: a thread pools, concatenates and picks eight channels of one output pixel, and takes them through the
+// epilogue. Bound: memory.
 #pragma once
 
 #include "epilogue/steps.cuh"
 
-BNNRT_CONCEPT(PointwiseLayer, Its::sources) and EpilogueLayer<Its>;
+BNNRT_CONCEPT(PointwiseLayer, Its::sources, Its::picks, Its::picks_eights) and EpilogueLayer<Its>;
+
+// Sets the eight output channels of a pixel, as far as the layer has them.
+template <PointwiseLayer Layer, int Inputs>
+__forceinline__ void read_inputs(EightChannels& v, const Buffers<Inputs>& buffers, Site site, int eight) {
+  const auto read = [&](auto count, EightChannels& to, int channel) BNNRT_INLINE {
+    unrolled<Inputs>([&](auto i) BNNRT_INLINE {
+      read_pooled<Layer::sources[i], decltype(count){}>(to, buffers.inputs[i], site, channel);
+    });
+  };
+  if constexpr (Layer::picks[0] < 0) {
+    read(Index<8>{}, v, 8 * eight);
+  } else if constexpr (Layer::picks_eights) {
+    read(Index<8>{}, v, Layer::picks[8 * eight]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      EightChannels one = {};
+      read(Index<1>{}, one, Layer::picks[8 * eight + i]), v[i] = one[0];
+    }
+  }
+}
 
 template <BlockShape Block, PointwiseLayer Layer>
 struct Pointwise {
@@ -28,8 +49,7 @@ struct Pointwise {
     if (site.image >= arguments.batch) return;
 
     EightChannels v[1] = {};
-    unrolled<kInputs>([&](auto i)
-                          BNNRT_INLINE { read_pooled<Layer::sources[i]>(v[0], arguments.inputs[i], site, 8 * eight); });
+    read_inputs<Layer>(v[0], arguments, site, eight);
     finish_eight<Layer>(arguments, v, {site}, {true}, eight);
   }
 };

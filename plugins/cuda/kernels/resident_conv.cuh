@@ -7,9 +7,9 @@
 // image goes in or out.
 //
 // While one team is in its epilogue or waits for a load, the others keep the tensor cores busy. K goes in stages of
-// Tile::stage_slices, and each stage's loads are issued a stage ahead, across tiles too. Teams that start together stay
-// together, and so leave the tensor cores idle together; with Tile::stagger, each starts as the one before it first
-// finishes.
+// Tile::stage_slices, a term after another, and each stage's loads are issued a stage ahead, across tiles too. Teams
+// that start together stay together, and so leave the tensor cores idle together; with Tile::stagger, each starts as
+// the one before it first finishes.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
@@ -30,6 +30,10 @@ class ResidentConv {
                 "a stage is a whole number of loads");
   // With one stage, ptxas gives the next tile's loads the very registers that the products are still reading.
   static_assert(kStages > 1 || !Tile::overlap);
+  // A shallow layer of one or two planes loads them once, for all its terms.
+  static constexpr int kPlanes = Layer::input.depth() / Layer::input.term_depth();
+  static constexpr bool kHolds = kStages == 1 && kPlanes <= 2;
+  static constexpr int kPlaneRegisters = kStageLoads * Gather<Layer>::kLoadRegisters, kHeld = kHolds ? kPlanes : 1;
 
   struct Shared {
     uint4 filters[Tile::columns * A::kChunks];
@@ -49,7 +53,8 @@ class ResidentConv {
     release_next_kernel();
     shared.copy.start(shared.filters, arguments.filters + blockIdx.y * sizeof shared.filters, sizeof shared.filters);
     if (threadIdx.x % 128 == 32) shared.rings[team].initialise();
-    if constexpr (!Layer::integer_sign) copy_table<Layer>(shared.table, arguments.table + first_column);
+    if constexpr (!Layer::integer_sign || kTableRows<Layer> > 1)
+      copy_table<Layer>(shared.table, arguments.table + first_column);
     __syncthreads();
 
     const Scheduler scheduler(arguments.batch, Tile::waves * teams);
@@ -73,12 +78,16 @@ class ResidentConv {
     const Product<Block::unit, Layer::math, Tile::columns, A::kChunks> product(shared.filters);
 
     // With one stage, a register is padding in every tile or in none, so its zero lasts.
-    u32 loaded[2][kStageLoads * Gather<Layer>::kLoadRegisters] = {};
+    u32 loaded[2][kHeld * kPlaneRegisters] = {};
     constexpr bool kClear = kStages > 1;
     typename Loader::Address inputs[2];
+    const auto fetch = [&](auto step) BNNRT_INLINE {
+      constexpr int kPlane = kHolds ? 0 : Layer::terms[step / kStages].plane;
+      gather.template fetch<step % kStages * kStageLoads, kStageLoads, kClear, kPlane, kHeld>(loaded, inputs);
+    };
     await_previous_kernel();
     loader.start(inputs);
-    gather.template fetch<0, kStageLoads, kClear>(loaded, inputs);
+    fetch(Index<0>{});
     shared.copy.wait();
     if (starting_team > 0) await_baton(starting_team);
 
@@ -93,28 +102,33 @@ class ResidentConv {
         images[half] += Scheduler::kImageStride;
       }
       int ones[2] = {};
-      unrolled<kStages>([&](auto stage) BNNRT_INLINE {
-        constexpr int kFirst = stage * Tile::stage_slices, kCount = least(Tile::stage_slices, A::kSlices - kFirst);
-        constexpr int kNext = (stage + 1) % kStages;
-        constexpr bool kLast = kNext == 0;
+      unrolled<A::kTerms * kStages>([&](auto step) BNNRT_INLINE {
+        constexpr int kNext = (step + 1) % (A::kTerms * kStages), kFirst = step % kStages * Tile::stage_slices;
+        constexpr int kCount = least(Tile::stage_slices, A::kSlices - kFirst);
+        constexpr Term kTerm = Layer::terms[step / kStages], kNextTerm = Layer::terms[kNext / kStages];
+        constexpr bool kLast = kNext == 0, kShifts = kNext % kStages == 0 && kNextTerm.shift > 0;
         const auto fetch_next = [&]() BNNRT_INLINE {
           if constexpr (kLast) loader.advance(inputs);
-          gather.template fetch<kNext * kStageLoads, kStageLoads, kClear>(loaded, inputs);
+          if constexpr (kLast || !kHolds) fetch(Index<kNext>{});
         };
         u32 a[kCount][A::kParts][4];
 #pragma unroll
-        for (int slice = 0; slice < kCount; ++slice) A::split(a[slice], loaded, slice, ones);
-        if constexpr (stage == 0) epilogue.prefetch(sites, Tile::lookahead * Scheduler::kImageStride);
+        for (int slice = 0; slice < kCount; ++slice) {
+          A::split(a[slice], loaded, kHolds * kTerm.plane * kPlaneRegisters / 2 + slice);
+          if constexpr (kTerm.counted) A::count_ones(ones, a[slice]);
+        }
+        if constexpr (step == 0) epilogue.prefetch(sites, Tile::lookahead * Scheduler::kImageStride);
         if constexpr (!Tile::overlap) fetch_next();
-        A::template multiply<kFirst, (stage > 0)>(product, sums, a);
+        A::template multiply<kTerm.filter_plane * A::kSlices + kFirst, (step > 0)>(product, sums, a);
         if constexpr (Tile::overlap) {
-          if constexpr (stage > 0) product.template wait<1>();
+          if constexpr (step > 0) product.template wait<1>();
           fetch_next();
         }
         if constexpr (kLast) loader.release();
         if (kLast && tile == 0 && u32(starting_team) < Tile::teams - 1) pass_baton(starting_team);
-        if constexpr (kLast || !Tile::overlap) product.finish(sums);
-        if constexpr (kStages > 1) end_basic_block(A::kBits ? ones[0] | ones[1] : tile);
+        if constexpr (kLast || kShifts || !Tile::overlap) product.finish(sums);
+        if constexpr (kShifts) shift_up(sums, kNextTerm), shift_up(ones, kNextTerm);
+        if constexpr (A::kTerms * kStages > 1) end_basic_block(A::kBits ? ones[0] | ones[1] : tile);
       });
       epilogue.finish(sums, ones, sites, live);
     }

@@ -32,31 +32,39 @@ class SplitConv {
     Rows<Layer>::clamped_sites(first_row, arguments.batch, sites, live);
     Epilogue<Layer, 32, Layer::columns> epilogue(arguments, arguments.table + first_column, first_column, sites);
     typename A::Filters b[kSlices];
-    const auto fetch_filters = [&](int stage) BNNRT_INLINE {
+    const auto fetch_filters = [&](int plane, int stage) BNNRT_INLINE {
       const char* filters = arguments.filters + i64(first_column) * A::kChunks * 16 + 4 * lane;
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
-        A::template fetch_filters<A::kChunks>(b[slice], filters, stage * kSlices + slice);
+        A::template fetch_filters<A::kChunks>(b[slice], filters, plane * A::kSlices + stage * kSlices + slice);
     };
-    fetch_filters(warp);
+    fetch_filters(Layer::terms[0].filter_plane, warp);
     await();
     if (warp == 0) epilogue.prefetch(sites);
 
     u32 sums[16] = {};
     int ones[2] = {};
+    unrolled<A::kTerms>([&](auto index) BNNRT_INLINE {
+      constexpr Term kTerm = Layer::terms[index];
+      constexpr bool kHeld =
+          index == 0 || (kTurns == 1 && Layer::terms[most(0, index - 1)].filter_plane == kTerm.filter_plane);
+      const char* input = arguments.inputs[0] + kTerm.plane * Gather<Layer>::kPlaneBytes;
+      shift_up(sums, kTerm), shift_up(ones, kTerm);
 #pragma unroll 2
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int stage = turn * Tile::warps + warp;
-      if (turn > 0) fetch_filters(stage);
-      u32 loaded[2][kLoads * kRegisters];
-      Gather<Layer>::template fetch_from<kLoads>(loaded, arguments.inputs[0], sites, stage * kLoads);
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const int stage = turn * Tile::warps + warp;
+        if (turn > 0 || !kHeld) fetch_filters(kTerm.filter_plane, stage);
+        u32 loaded[2][kLoads * kRegisters];
+        Gather<Layer>::template fetch_from<kLoads>(loaded, input, sites, stage * kLoads);
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        u32 a[A::kParts][4];
-        A::split(a, loaded, slice, ones);
-        A::template multiply_alone<Block::unit>(sums, a, b[slice]);
+        for (int slice = 0; slice < kSlices; ++slice) {
+          u32 a[A::kParts][4];
+          A::split(a, loaded, slice);
+          if constexpr (kTerm.counted) A::count_ones(ones, a);
+          A::template multiply_alone<Block::unit>(sums, a, b[slice]);
+        }
       }
-    }
+    });
     if constexpr (Tile::warps > 1) gather_in_first_warp(sums, ones, warp, lane);
     if (warp == 0) epilogue.finish(sums, ones, sites, live);
   }

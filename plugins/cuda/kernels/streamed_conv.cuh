@@ -19,8 +19,23 @@ class StreamedConv {
   static constexpr int kBlocks = Tile::paired ? 2 : 1, kBandRows = 16 / kBlocks;
   static_assert(A::kSlices % kSlices == 0 && kSlices * A::kElements % Layer::vector == 0);
 
+  // The stages of all terms, which may read a plane of the filters again.
+  struct Order {
+    static constexpr int kCount = A::kTerms * kStages, kStored = Layer::filter_planes * kStages;
+
+    static __forceinline__ Term term(int stage) {
+      Term own{};
+      unrolled<A::kTerms>([&](auto index) BNNRT_INLINE {
+        if (constexpr Term kLater = Layer::terms[index]; stage >= index * kStages) own = kLater;
+      });
+      return own;
+    }
+    static __forceinline__ int within(u32 stage) { return A::kTerms > 1 ? stage % kStages : stage; }
+    static __forceinline__ int stored(int stage) { return term(stage).filter_plane * kStages + within(stage); }
+  };
+
   using Ring =
-      Choose<Block::unit == Unit::kWarpgroup, BulkRing<Tile, kStages, kChunks>, ThreadRing<Tile, kStages, kChunks>>;
+      Choose<Block::unit == Unit::kWarpgroup, BulkRing<Tile, Order, kChunks>, ThreadRing<Tile, Order, kChunks>>;
   static_assert(sizeof(Ring) <= Block::shared_bytes);
 
  public:
@@ -50,16 +65,24 @@ class StreamedConv {
     Rows<Layer>::clamped_sites(first_row, arguments.batch, sites, live);
     u32 loaded[2][kLoads * kRegisters], sums[Tile::columns / 2] = {};
     int ones[2] = {};
+    const auto fetch = [&](int stage) BNNRT_INLINE {
+      const char* input = arguments.inputs[0] + Order::term(stage).plane * Gather<Layer>::kPlaneBytes;
+      Gather<Layer>::template fetch_from<kLoads>(loaded, input, sites, Order::within(stage) * kLoads);
+    };
     await_previous_kernel();
-    Gather<Layer>::template fetch_from<kLoads>(loaded, arguments.inputs[0], sites, 0);
+    fetch(0);
 
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) {
+    for (int stage = 0; stage < Order::kCount; ++stage) {
+      const Term term = Order::term(stage);
+      if (term.shift && Order::within(stage) == 0) shift_up(sums, term), shift_up(ones, term);
       u32 a[kSlices][A::kParts][4];
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) A::split(a[slice], loaded, slice, ones);
-      Gather<Layer>::template fetch_from<kLoads>(loaded, arguments.inputs[0], sites,
-                                                 min(stage + 1, kStages - 1) * kLoads);
+      for (int slice = 0; slice < kSlices; ++slice) {
+        A::split(a[slice], loaded, slice);
+        if (term.counted) A::count_ones(ones, a[slice]);
+      }
+      fetch(min(stage + 1, Order::kCount - 1));
       const Product<Block::unit, Layer::math, Tile::columns, kChunks> product(ring.acquire(stage));
       A::template multiply<0, true>(product, sums, a);
       ring.refill(filters, warp, stage);

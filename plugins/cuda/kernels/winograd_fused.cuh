@@ -138,11 +138,10 @@ class WinogradFused {
 #pragma unroll
     for (int block = 0; block < kRows / 16; ++block) {
       u32 loaded[2][Stored::kRegisters], a[A::kParts][4];
-      int unused[2];
       for (int half = 0; half < 2; ++half)
         load<4 * Stored::kBytes>(
             loaded[half], rows + (16 * block + 8 * half) * Stored::kSlabBytes + threadIdx.x % 32 * 4 * Stored::kBytes);
-      A::split(a, loaded, 0, unused);
+      A::split(a, loaded, 0);
       A::template multiply_alone<Block::unit>(sums[block], a, b);
     }
   }

@@ -83,9 +83,8 @@ class WinogradProducts {
 #pragma unroll 1
       for (int stage = 0; stage < kStages; ++stage) {
         u32 a[kSlices][A::kParts][4];
-        int unused[2];
 #pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice) A::split(a[slice], loaded, slice, unused);
+        for (int slice = 0; slice < kSlices; ++slice) A::split(a[slice], loaded, slice);
         for (int half = 0; half < 2; ++half)
           from[half] = stage + 1 < kStages ? from[half] + kSlices * kSliceBytes : address(next + quad + 8 * half);
         fetch(loaded, from);

@@ -1,8 +1,8 @@
 // The bits that a layer of a rolling block reads, in shared memory.
 //
-// Each 16-byte chunk of a pixel lies in a plane of its own, with the rows in order, so that ldmatrix reads eight rows
-// at once and a tap is a constant distance away. A tap outside the image reads the start of the plane, which holds
-// padding, from the same banks that it would have used.
+// Each 16-byte chunk of a pixel lies in a column of its own, with the rows in order, so that ldmatrix reads eight rows
+// at once and a tap is a constant distance away. A tap outside the image reads the start of the column, which holds
+// padding, from the same banks that it would have used. Each plane that is a term's has whole chunks.
 //
 // A shallow layer's bits are `doubled`: they are followed by their complement, and its filters likewise. Its product
 // then counts the signs that agree, and padding of alternate bits agrees with just half of any filter's, so its sums
@@ -18,12 +18,13 @@ struct Ring {
   static constexpr int kPaddingBytes = 256;
   int offset = 0, rows = 0, before = 0, after = 0, depth = 0;
   bool doubled = false, staged = false;
+  int planes = 1;  // of that depth each
 
   constexpr bool present() const { return rows > 0; }
   constexpr int chunks() const { return ceil_div(depth << doubled, 4); }
-  constexpr int plane_bytes() const { return kPaddingBytes + ceil_div(before + rows + after, 8) * 128; }
+  constexpr int column_bytes() const { return kPaddingBytes + ceil_div(before + rows + after, 8) * 128; }
   constexpr int place(u32 index, u32 word) const {
-    return offset + kPaddingBytes + word / 4 * plane_bytes() + index * 16 + word % 4 * 4;
+    return offset + kPaddingBytes + word / 4 * column_bytes() + index * 16 + word % 4 * 4;
   }
 };
 
@@ -31,7 +32,7 @@ template <Ring kRing>
 __forceinline__ void fill_with_padding(char* crew, int thread, int threads) {
   constexpr Ring kCopy = kRing;
   constexpr u32 kWord = kCopy.doubled ? 0x55555555 : 0;
-  for (int i = thread; i < kCopy.chunks() * kCopy.plane_bytes() / 16; i += threads)
+  for (int i = thread; i < kCopy.planes * kCopy.chunks() * kCopy.column_bytes() / 16; i += threads)
     reinterpret_cast<uint4*>(crew + kCopy.offset)[i] = {kWord, kWord, kWord, kWord};
 }
 
@@ -85,7 +86,8 @@ template <RollingTile Tile, class Layer>
 class StagedRows {
   static constexpr Ring kRing = Layer::input_ring;
   static constexpr Port kInput = Layer::input;
-  static constexpr int kWords = gcd(4, kRing.depth), kPieces = kRing.depth / kWords, kThreads = 128 * Tile::teams;
+  static constexpr int kWords = gcd(4, kRing.depth), kDepth = kRing.planes * kRing.depth, kPieces = kDepth / kWords,
+                       kThreads = 128 * Tile::teams;
   static constexpr int kStrideY = Layer::window.y.stride, kStrideX = Layer::window.x.stride;
 
  public:
@@ -100,7 +102,7 @@ class StagedRows {
     const int first = under(band) - kRing.before;
     for_each_piece(turn, [&](char* to, int index, int word) BNNRT_INLINE {
       if (const u32 row = first + index; row < arguments.batch * kInput.height * kInput.width)
-        copy_soon<4 * kWords>(to, arguments.inputs[0] + (i64(row) * kRing.depth + word) * 4);
+        copy_soon<4 * kWords>(to, arguments.inputs[0] + (i64(row) * kDepth + word) * 4);
     });
   }
 
@@ -122,9 +124,10 @@ class StagedRows {
     constexpr int kCount = (kCopy.before + kCopy.rows + kCopy.after) * kPieces;
 #pragma unroll 4
     for (int first = 0; first < kCount; first += kThreads)
-      if (const u32 piece = first + turn.thread; first + kThreads <= kCount || piece < kCount)
-        body(turn.memory + kCopy.place(piece / kPieces, piece % kPieces * kWords), piece / kPieces,
-             piece % kPieces * kWords);
+      if (const u32 piece = first + turn.thread; first + kThreads <= kCount || piece < kCount) {
+        const u32 word = piece % kPieces * kWords, spare = word / kCopy.depth * (-kCopy.depth & 3);
+        body(turn.memory + kCopy.place(piece / kPieces, kCopy.planes > 1 ? word + spare : word), piece / kPieces, word);
+      }
   }
 };
 
@@ -137,7 +140,7 @@ class RingGather {
   static constexpr int kChunks = kWindow.area() * kRing.chunks();
 
   struct Chunk {
-    int plane, distance;  // in bytes
+    int start, distance;  // in bytes
     u32 losing;           // see Edges
 
     static constexpr Chunk at(int index) {
@@ -145,7 +148,7 @@ class RingGather {
       const int line = tap / kWindow.x.size, column = tap % kWindow.x.size;
       const u32 losing = Tile::edges_y.losing(kWindow.y, line, Layer::input.height) |
                          Tile::edges_x.losing(kWindow.x, column, Layer::input.width);
-      return {own % kRing.chunks() * kRing.plane_bytes(),
+      return {own % kRing.chunks() * kRing.column_bytes(),
               16 * (line * kWindow.y.dilation * Layer::input.width + column * kWindow.x.dilation),
               index < kChunks || kRing.doubled ? losing : kEveryPixel};
     }
@@ -165,13 +168,14 @@ class RingGather {
     edges_ = (kWindow.padded() ? pure_shuffle(strip.edges, pixel) : kEveryPixel) << 16 * second();
   }
 
-  template <int Slice>
+  template <int Plane, int Slice>
   __forceinline__ void fetch(u32 (&a)[4]) const {
+    constexpr int kPlane = Plane * kRing.chunks() * kRing.column_bytes();
     constexpr Chunk kFirst = Chunk::at(2 * Slice), kSecond = Chunk::at(2 * Slice + 1);
     constexpr u32 kLosing = kFirst.losing | kSecond.losing << 16;
-    const u32 own = corner_ + second() * (kSecond.plane + kSecond.distance - kFirst.plane - kFirst.distance);
+    const u32 own = corner_ + second() * (kSecond.start + kSecond.distance - kFirst.start - kFirst.distance);
     const u32 padding = padding_ + own % 128 - kFirst.distance / 128 * 128;
-    load_matrices(a, (edges_ & kLosing ? padding : own) + kFirst.plane + kFirst.distance);
+    load_matrices(a, (edges_ & kLosing ? padding : own) + kPlane + kFirst.start + kFirst.distance);
   }
 
  private:

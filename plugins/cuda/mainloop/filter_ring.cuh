@@ -5,13 +5,14 @@
 #include "layer.cuh"
 #include "ptx/copy.cuh"
 
-// `Stages` stages of `Chunks` chunks. A piece is one block of eight columns, and is contiguous in global memory.
-template <class Tile, int Stages, int Chunks>
+// Order::kCount stages of `Chunks` chunks, each of which is one of the Order::kStored in global memory. A piece is one
+// block of eight columns, and is contiguous there.
+template <class Tile, class Order, int Chunks>
 struct RingSlots {
   static constexpr int kPieces = Tile::columns / 8, kPieceBytes = 128 * Chunks;
 
   static const char* piece(const char* filters, int index, int stage) {
-    return filters + (i64(index) * Stages + stage) * kPieceBytes;
+    return filters + (i64(index) * Order::kStored + Order::stored(stage)) * kPieceBytes;
   }
 
   uint4 slots[Tile::slots][kPieces][kPieceBytes / 16];
@@ -19,12 +20,12 @@ struct RingSlots {
 
 // Filled by the copy engine of sm_90, so that teams need not wait for each other. With Tile::paired, two blocks of a
 // cluster take the same columns, and each fetches half of every stage for both.
-template <class Tile, int Stages, int Chunks>
-class BulkRing : RingSlots<Tile, Stages, Chunks> {
-  using Slots = RingSlots<Tile, Stages, Chunks>;
+template <class Tile, class Order, int Chunks>
+class BulkRing : RingSlots<Tile, Order, Chunks> {
+  using Slots = RingSlots<Tile, Order, Chunks>;
   static constexpr int kBlocks = Tile::paired ? 2 : 1;
   // Stages that are requested ahead. The two slots to spare mean that a request seldom waits for the slowest team.
-  static constexpr int kLead = least(Tile::slots - 2, Stages);
+  static constexpr int kLead = least(Tile::slots - 2, Order::kCount);
   static_assert(Slots::kPieces <= 32 && kLead <= 4 * Tile::teams);
 
  public:
@@ -46,7 +47,7 @@ class BulkRing : RingSlots<Tile, Stages, Chunks> {
   }
 
   __forceinline__ void refill(const char* filters, int warp, int stage) {
-    if (stage + kLead < Stages && stage % (4 * Tile::teams) == warp) request(filters, stage + kLead);
+    if (stage + kLead < Order::kCount && stage % (4 * Tile::teams) == warp) request(filters, stage + kLead);
   }
 
   __forceinline__ void release(int stage) {
@@ -79,9 +80,9 @@ class BulkRing : RingSlots<Tile, Stages, Chunks> {
 
 // Filled by all threads, on sm_80 and later. One barrier a stage says both that it has arrived and that the one before
 // it is free.
-template <class Tile, int Stages, int Chunks>
-class ThreadRing : RingSlots<Tile, Stages, Chunks> {
-  using Slots = RingSlots<Tile, Stages, Chunks>;
+template <class Tile, class Order, int Chunks>
+class ThreadRing : RingSlots<Tile, Order, Chunks> {
+  using Slots = RingSlots<Tile, Order, Chunks>;
   static constexpr int kLead = Tile::slots - 1;
 
  public:
@@ -106,7 +107,7 @@ class ThreadRing : RingSlots<Tile, Stages, Chunks> {
 #pragma unroll
     for (int first = 0; first < Slots::kPieces * kPerPiece; first += kThreads) {
       const u32 piece = (first + threadIdx.x) / kPerPiece, at = (first + threadIdx.x) % kPerPiece;
-      if (stage < Stages)
+      if (stage < Order::kCount)
         copy_16(&this->slots[stage % Tile::slots][piece][at], Slots::piece(filters, piece, stage) + 16 * at);
     }
     commit_copies();

@@ -12,18 +12,24 @@
 #include "layer.cuh"
 #include "mainloop/pixels.cuh"
 
+// One plane of the input against one of the filters: see plugins/specialiser/problems/planes.py. Most layers have one.
+struct Term {
+  int plane, filter_plane, shift;
+  bool counted;  // towards pop(a)
+};
+
 BNNRT_CONCEPT(GatheredLayer, Its::input, Its::window, Its::math, Its::filter_parts, Its::vector, Its::lanes_along_x,
-              Its::run, Its::centring);
+              Its::run, Its::centring, Its::terms, Its::filter_planes);
 
 template <GatheredLayer Layer>
 class Gather {
   static constexpr Port kPort = Layer::input;
   static constexpr Window kWindow = Layer::window;
-  static constexpr int kChannelCells = kPort.depth() / Layer::vector;
+  static constexpr int kChannelCells = kPort.term_depth() / Layer::vector;
   static constexpr int kCells = Layer::run * kWindow.y.size * (Layer::lanes_along_x ? kChannelCells : kWindow.x.size);
   // Then a lane's cells lie a constant distance from its quad's, and every load's offset is an immediate.
   static constexpr bool kRegular = Layer::run % 4 == 0;
-  static_assert(kPort.depth() % Layer::vector == 0 && (Layer::vector == 1 || kPort.channels_last));
+  static_assert(kPort.term_depth() % Layer::vector == 0 && (Layer::vector == 1 || kPort.channels_last));
 
   struct Cell {
     int row, column, channel;
@@ -46,6 +52,7 @@ class Gather {
 
  public:
   static constexpr int kLoads = ceil_div(kCells, 4);
+  static constexpr int kPlaneBytes = 4 * kPort.words();
   static constexpr int kLoadBytes = Layer::vector * kPort.element_bytes();
   static constexpr int kLoadRegisters = ceil_div(kLoadBytes, 4) + (kPort.uint8() ? ceil_div(Layer::vector, 2) : 0);
 
@@ -65,20 +72,23 @@ class Gather {
     }
   }
 
-  // Loads [First, First + Count) of both rows, given where their images are. Without Clear, padding is left as it is.
-  template <int First, int Count, bool Clear, class Address>
-  __forceinline__ void fetch(u32 (&to)[2][Count * kLoadRegisters], const Address (&images)[2]) const {
+  // Loads [First, First + Count) of both rows, given where their images are, for some planes one after the other.
+  // Without Clear, padding is left as it is.
+  template <int First, int Count, bool Clear, int FirstPlane = 0, int Planes = 1, class Address>
+  __forceinline__ void fetch(u32 (&to)[2][Planes * Count * kLoadRegisters], const Address (&images)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Address corner = images[half] + corner_[half];
       if constexpr (sizeof corner == 8) pin(corner);
 #pragma unroll
-      for (int load = First; load < First + Count; ++load) {
-        u32* registers = to[half] + (load - First) * kLoadRegisters;
+      for (int index = 0; index < Count * Planes; ++index) {  // the planes share a predicate
+        const int load = First + index / Planes, plane = index % Planes;
+        u32* registers = to[half] + (plane * Count + load - First) * kLoadRegisters;
         if (Clear || load >= kLoads)
           for (int i = 0; i < kLoadRegisters; ++i) registers[i] = 0;
         if (load >= kLoads) continue;
-        const Address from = corner + (kRegular ? Cell::at(4 * load).offset() : offsets_[load]);
+        const Address from =
+            corner + (FirstPlane + plane) * kPlaneBytes + (kRegular ? Cell::at(4 * load).offset() : offsets_[load]);
         if (always_readable(load))
           ::load<kLoadBytes>(registers, from);
         else

@@ -1,9 +1,9 @@
 // From loaded registers to the fragments of a slice, and which products a slice takes.
 //
 // An operand may come in parts, as may the filters:
-//   bits, one group    one product, pop(a & w); the epilogue also needs pop(a), counted here
+//   bits               one product, pop(a & w), for each term; the epilogue may also need pop(a), counted here
 //   bits, on sm_75     one product, pop(a ^ w), and nothing to count
-//   bits, in groups    a filter is zero beyond its group: pop(a & plus) + pop(~a & minus)
+//   signs, in groups   a filter is zero beyond its group: pop(a & plus) + pop(~a & minus)
 //   half               one product
 //   float32            a = a0 + a1 + a2 exactly, in bfloat16. Weights of ±1 are one part; float32 weights are three,
 //                      and the products below 2^-24 of the whole are left out
@@ -14,6 +14,13 @@
 
 #include "mainloop/gather.cuh"
 #include "ptx/mma.cuh"
+
+// Before a term, what the higher ones have counted.
+template <int Count>
+__forceinline__ void shift_up(auto (&counts)[Count], Term term) {
+#pragma unroll
+  for (auto& count : counts) count <<= term.shift;
+}
 
 template <class Layer, bool Uint8 = Layer::input.uint8()>
 struct Fragments {
@@ -28,18 +35,19 @@ struct Fragments {
     return kGrouped ? part == filter_part : part + filter_part < most(kParts, Layer::filter_parts);
   }
 
-  // `ones` gathers pop(a) of this lane's words, for each row.
+  // Adds pop(a) of this lane's words, for each row.
+  static __forceinline__ void count_ones(int (&ones)[2], const u32 (&a)[kParts][4]) {
+    for (int i = 0; i < 4; ++i) ones[i % 2] += __popc(a[0][i]);
+  }
+
   template <int Registers>
-  static __forceinline__ void split(u32 (&a)[kParts][4], const u32 (&loaded)[2][Registers], int slice, int (&ones)[2]) {
+  static __forceinline__ void split(u32 (&a)[kParts][4], const u32 (&loaded)[2][Registers], int slice) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int half = i % 2, word = 2 * slice + i / 2;
       if constexpr (kBits) {
         a[0][i] = loaded[half][word];
-        if constexpr (kGrouped)
-          a[1][i] = ~a[0][i];
-        else if constexpr (Layer::math == Math::kBits)
-          ones[half] += __popc(a[0][i]);
+        if constexpr (kGrouped) a[1][i] = ~a[0][i];
       } else if constexpr (Layer::input.uint8()) {
         const u32* cell = loaded[half] + (Layer::vector == 1 ? 4 * word : 3 * slice);
         a[0][i] = Layer::vector == 1 ? centred_halves(cell[0], 0, cell[2], 0, cell[1] | cell[3] << 16)
@@ -120,7 +128,8 @@ struct Fragments {
 template <class Layer, bool Uint8 = Layer::input.uint8()>
 struct Operand : Fragments<Layer, Uint8> {
   static constexpr int kSlices = ceil_div(Gather<Layer>::kLoads * Layer::vector, Fragments<Layer>::kElements);
-  static constexpr int kChunks = 2 * kSlices * Layer::filter_parts;
+  static constexpr int kTerms = sizeof Layer::terms / sizeof(Term);
+  static constexpr int kChunks = 2 * kSlices * Layer::filter_parts * Layer::filter_planes;
 
   static constexpr int loads(int slices) { return ceil_div(slices * Fragments<Layer>::kElements, Layer::vector); }
 };

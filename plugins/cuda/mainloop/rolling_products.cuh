@@ -9,25 +9,37 @@ struct RollingProducts {
   using A = Fragments<Layer>;
 
   // A stage is fetched while the one before it multiplies.
-  template <bool CountsOnes>
+  template <Unit kUnit, bool CountsOnes>
   static __forceinline__ void from_ring(const auto& product, auto& sums, u32 (&ones)[Tile::tiles][4],
                                         const Turn<Tile>& turn, const Strip<Tile>& strip) {
     static_assert(RingGather<Tile, Layer>::kSlices == Layer::slices);
     RingGather<Tile, Layer> gathers[Tile::tiles];
     for (int tile = 0; tile < Tile::tiles; ++tile) gathers[tile] = {turn, strip, tile};
     constexpr int kSteps = ceil_div(Layer::slices, Layer::stage_slices) * Tile::tiles;
-    unrolled<kSteps>([&](auto step) BNNRT_INLINE {
-      constexpr int kTile = step % Tile::tiles, kFirst = step / Tile::tiles * Layer::stage_slices;
+    unrolled<Operand<Layer>::kTerms * kSteps>([&](auto index) BNNRT_INLINE {
+      constexpr Term kTerm = Layer::terms[index / kSteps];
+      constexpr int kTile = index % Tile::tiles, kFirst = index % kSteps / Tile::tiles * Layer::stage_slices;
       constexpr int kCount = least(Layer::stage_slices, Layer::slices - kFirst);
+      if constexpr (index % kSteps == 0 && kTerm.shift > 0)
+        for (int tile = 0; tile < Tile::tiles; ++tile) {
+          product.finish(sums[tile]), shift_up(sums[tile], kTerm);
+          if constexpr (CountsOnes) shift_up(ones[tile], kTerm);  // otherwise they are an earlier pass's, and whole
+        }
       u32 a[kCount][A::kParts][4];
+      constexpr int kPlane = kTerm.plane;
+      constexpr bool kCounts = CountsOnes && kTerm.counted;
       unrolled<kCount>([&](auto slice) BNNRT_INLINE {
-        gathers[kTile].template fetch<kFirst + slice>(a[slice][0]);
-        if constexpr (CountsOnes) mma_sync<Unit::kWarp, Math::kBits>(ones[kTile], a[slice][0], ~0u, ~0u);
+        gathers[kTile].template fetch<kPlane, kFirst + slice>(a[slice][0]);
+        if constexpr (kCounts && kUnit == Unit::kTuring)
+          mma_sync<kUnit, Math::kXorBits>(ones[kTile], a[slice][0], 0, 0);
+        else if constexpr (kCounts)
+          mma_sync<kUnit, Math::kBits>(ones[kTile], a[slice][0], ~0u, ~0u);
         if constexpr (A::kGrouped)
           for (int i = 0; i < 4; ++i) a[slice][1][i] = ~a[slice][0][i];
       });
-      A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
-      if constexpr (step + 1 < kSteps) product.template wait<1>();
+      A::template multiply<kTerm.filter_plane * Layer::slices + kFirst, (index >= Tile::tiles)>(product, sums[kTile],
+                                                                                                a);
+      if constexpr (index + 1 < Operand<Layer>::kTerms * kSteps) product.template wait<1>();
     });
   }
 
@@ -54,9 +66,8 @@ struct RollingProducts {
     unrolled<kStages * Tile::tiles>([&](auto step) BNNRT_INLINE {
       constexpr int kTile = step % Tile::tiles, kStage = step / Tile::tiles, kFirst = kStage * Layer::stage_slices;
       u32 a[least(Layer::stage_slices, Layer::slices - kFirst)][A::kParts][4];
-      int unused[2];
 #pragma unroll
-      for (int slice = 0; slice < sizeof a / sizeof a[0]; ++slice) A::split(a[slice], loaded[kTile], slice, unused);
+      for (int slice = 0; slice < sizeof a / sizeof a[0]; ++slice) A::split(a[slice], loaded[kTile], slice);
       if constexpr (kStage + 1 < kStages) fetch(Index<kTile>{}, Index<kStage + 1>{});
       A::template multiply<kFirst, (kFirst > 0)>(product, sums[kTile], a);
       product.template wait<0>();

@@ -173,6 +173,16 @@ inline u32 top_bits_as_bytes(u32 a, u32 b) {
   return bytes;
 }
 
+// Of each unsigned 16-bit half.
+inline u32 larger_shorts(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return max(a, b) & 0xFFFF0000 | max(a & 0xFFFF, b & 0xFFFF);
+#endif
+}
+
 inline u32 to_halves(float low, float high) {
   u32 pair;
 #if __CUDA_ARCH__ >= 800

@@ -15,7 +15,7 @@ inline void add_differences(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[i]), "r"(i < 2 ? b0 : b1));
 }
 
-// Only grouped layers need this. For each bit, a + b + (a ^ ~b) = 2 (a & b) + 1.
+// Only layers in groups, or with other weights than ±1, need this. For each bit, a + b + (a ^ ~b) = 2 (a & b) + 1.
 inline void add_matches(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
   u32 total[4] = {};
   add_differences(total, a, 0, 0);

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.core.layers import UNIT_WINDOW, Layer, Port, Reduce, Window
+from bnnrt.core.layers import UNIT_WINDOW, Border, Layer, Port, Reduce, Window
 from bnnrt.plugins.specialiser.problems.operands import pools
+from bnnrt.plugins.specialiser.problems.planes import Gains, Term
 from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
 from bnnrt.plugins.specialiser.program import NULL, Launch, Pointer
 from bnnrt.plugins.specialiser.source import instantiate
@@ -31,6 +32,7 @@ class Source(NamedTuple):
     window: Window = UNIT_WINDOW
     reduce: Reduce = Reduce.MAX
     read_once: bool = False
+    border: Border = Border.CONSTANT
 
 
 class Centring(NamedTuple):
@@ -52,9 +54,11 @@ class Buffers(NamedTuple):
     transformed: Pointer = NULL
     shortcut: Pointer = NULL
     inputs: tuple[Pointer, ...] = ()
+    gate: Pointer = NULL
 
     def pointers(self) -> tuple[Pointer, ...]:
-        return (*self[:-1], *self.inputs)
+        either = self.transformed if self.offsets == NULL else self.offsets
+        return self.filters, either, *self[2:6], self.gate, self.shortcut, *self.inputs
 
 
 class Step(enum.Enum):
@@ -119,6 +123,7 @@ class EpilogueLayer:
     shortcut: Source
     values: Port | None
     bits: Port | None
+    gate: Port | None
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,8 @@ class GatheredLayer:
     lanes_along_x: bool
     run: int
     centring: list[Centring]  # of a uint8 image: one for each channel, or one for all
+    terms: list[Term]
+    filter_planes: int
 
 
 @dataclass(frozen=True)
@@ -144,24 +151,28 @@ class ProductLayer(GatheredLayer, EpilogueLayer):
     interior_y: Interior
     interior_x: Interior
     slot_bytes: int  # of a tile's input, where that is staged in shared memory
+    gains: Gains
+    pools_sums: bool
+    sums_strips: bool
 
 
 def epilogue_layer(layer: Layer, problem: Problem | None = None) -> EpilogueLayer:
-    shortcut, bits = Source(*layer.shortcut or ()), unpooled_bits(layer, problem) or layer.bits
+    shortcut = Source(*layer.shortcut or ())
+    ports = layer.values, unpooled_bits(layer, problem) or layer.bits, layer.gate
     steps = [*layer.steps, Step.END]
-    return EpilogueLayer(
-        layer.channels, padded_columns(layer.channels), *layer.extent, steps, shortcut, layer.values, bits
-    )
+    return EpilogueLayer(layer.channels, padded_columns(layer.channels), *layer.extent, steps, shortcut, *ports)
 
 
 def gathered_layer(problem: Problem, target: Target) -> GatheredLayer:
     cells = problem.vector, problem.lanes_along_x, problem.axes[1], centring(problem.layer)
-    return GatheredLayer(problem.input, problem.window, problem.math_on(target), problem.filter_parts, *cells)
+    math = problem.math_on(target)
+    planes = problem.terms(math), problem.filter_planes
+    return GatheredLayer(problem.input, problem.window, math, problem.filter_parts, *cells, *planes)
 
 
 def centring(layer: Layer) -> list[Centring]:
     """From the centres and fills of passes/pixels.py."""
-    if layer.zero_points is None:
+    if layer.zero_points is None or layer.op.is_binary:
         return [Centring()]
     assert layer.fills is not None, "the layer has not been centred"
     halves = np.column_stack([-layer.zero_points, layer.fills]).astype(np.float16)
@@ -182,6 +193,9 @@ def product_layer(problem: Problem, target: Target, slot_bytes: int = 0) -> Prod
         interior_y=problem.interiors[0],
         interior_x=problem.interiors[1],
         slot_bytes=slot_bytes,
+        sums_strips=problem.sums_strips,
+        pools_sums=problem.pools_sums,
+        gains=problem.gains(problem.math_on(target)),
     )
 
 

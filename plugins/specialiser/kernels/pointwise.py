@@ -1,20 +1,32 @@
-"""The kernels without weights, in plugins/cuda/kernels: pointwise.cuh, softmax.cuh and pool_bits.cuh."""
+"""The kernels without weights, in plugins/cuda/kernels: pointwise, pool_image, softmax and pool_bits."""
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bnnrt.core.layers import Layer, Op, Port, Window, ceil_div
+from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Op, Port, Reduce, Window, ceil_div
 from bnnrt.plugins.specialiser import kernels
 from bnnrt.plugins.specialiser.kernels import BlockShape, EpilogueLayer, Grid, Kernel, Source, specialised
 from bnnrt.plugins.specialiser.problems.product import padded_columns
 
 _BLOCK = BlockShape(256)
+_MOST_PIXELS_A_THREAD = 64
+_STRIP = 16  # a warp's rows
 
 
 @dataclass(frozen=True)
 class PointwiseLayer(EpilogueLayer):
     sources: list[Source]
+    picks: list[int]  # for each output channel and its padding, or one −1
+    picks_eights: bool  # whole ones, in their order
+
+
+@dataclass(frozen=True)
+class PoolImageLayer(PointwiseLayer):
+    reduce: Reduce
+    eights: int  # of a block
+    strip: int  # pixels
+    divisor: int
 
 
 @dataclass(frozen=True)
@@ -33,11 +45,14 @@ class PoolBitsLayer:
 
 def pointwise_layer(layer: Layer, sole_reader: bool = False) -> PointwiseLayer:
     firsts = itertools.accumulate((port.channels for port in layer.inputs), initial=0)
+    once = sole_reader and layer.window.taps == 1
     sources = [
-        Source(port, first, port.channels, layer.window, layer.reduce, sole_reader and layer.window.taps == 1)
+        Source(port, first, port.channels, layer.window, layer.reduce, once, border=layer.border)
         for port, first in zip(layer.inputs, firsts, strict=False)
     ]
-    return PointwiseLayer(**vars(kernels.epilogue_layer(layer)), sources=sources)
+    picks = [*layer.picks, *[0] * (-layer.channels % 32)] if layer.picks else [-1]
+    eights = all(pick == layer.picks[i - i % 8] // 8 * 8 + i % 8 for i, pick in enumerate(layer.picks))
+    return PointwiseLayer(**vars(kernels.epilogue_layer(layer)), sources=sources, picks=picks, picks_eights=eights)
 
 
 def weightless(layer: Layer, sole_reader: bool = False) -> Kernel:
@@ -47,12 +62,42 @@ def weightless(layer: Layer, sole_reader: bool = False) -> Kernel:
         logarithm = layer.op is Op.ROW_LOG_SOFTMAX
         softmax = SoftmaxLayer(**vars(kernels.epilogue_layer(layer)), input=layer.inputs[0], logarithm=logarithm)
         return specialised("Softmax", _BLOCK, Grid(pixels, _BLOCK.threads // 32), Layer=softmax)
-    eights = 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
-    grid, arguments = Grid(pixels * eights, _BLOCK.threads), f"Arguments<{len(layer.inputs)}>"
+    if _pools_image(layer):
+        return pool_image(layer)
+    grid, arguments = Grid(pixels * _eights(layer), _BLOCK.threads), f"Arguments<{len(layer.inputs)}>"
     return specialised("Pointwise", _BLOCK, grid, arguments, Layer=pointwise_layer(layer, sole_reader))
+
+
+def strips_of(layer: Layer) -> Port | None:
+    """The sums that it makes on the way, if it is the mean of one large image that comes in whole strips."""
+    (image, *others), mean = layer.inputs, layer.reduce is not Reduce.MAX and _pools_image(layer)
+    whole = mean and not others and not layer.picks and image.channels_last and image.pixels % _STRIP == 0
+    return Port(Encoding.FLOAT32, image.channels, image.pixels // _STRIP) if whole else None
+
+
+def pool_image(layer: Layer, from_strips: bool = False) -> Kernel:
+    """With `from_strips`, it reads those in place of the image, and adds them in the same order."""
+    strips, pixels, eights = strips_of(layer), layer.window.taps, _eights(layer)
+    whole = pointwise_layer(replace(layer, inputs=(strips,)) if strips and from_strips else layer)
+    sources = [own._replace(window=UNIT_WINDOW, reduce=Reduce.MAX) for own in whole.sources]
+    together, strip = min(8, 1 << (eights - 1).bit_length()), _STRIP if strips and not from_strips else 1
+    fields = vars(replace(whole, sources=sources))
+    pool = PoolImageLayer(**fields, reduce=layer.reduce, eights=together, strip=strip, divisor=pixels)
+    block, grid = BlockShape(256 if pixels * together >= 2048 else 128), Grid(ceil_div(eights, together), 1)
+    return specialised("PoolImage", block, grid, f"Arguments<{len(layer.inputs)}>", Layer=pool)
+
+
+def _pools_image(layer: Layer) -> bool:
+    return layer.window.taps == layer.inputs[0].pixels > _MOST_PIXELS_A_THREAD and not layer.window.padded
+
+
+def _eights(layer: Layer) -> int:
+    return 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
 
 
 def pool_bits(layer: Layer, unpooled: Port) -> Kernel:
     assert layer.bits
     pool = PoolBitsLayer(unpooled, layer.pool, layer.bits, padded_columns(layer.channels))
-    return specialised("PoolBits", _BLOCK, Grid(layer.bits.pixels * layer.bits.depth, _BLOCK.threads), Layer=pool)
+    return specialised(
+        "PoolBits", _BLOCK, Grid(layer.bits.pixels * ceil_div(layer.channels, 32), _BLOCK.threads), Layer=pool
+    )

@@ -38,34 +38,41 @@ def widths(problem: Problem, target: Target) -> list[int]:
     if problem.integer_sign and problem.parts == 1 and target.wgmma and problem.columns % 256 == 0:
         widest = 256
     allowed = (columns for columns in (256, 128, 64, 32) if columns <= min(widest, problem.columns))
+    allowed = (columns for columns in allowed if problem.unrolls(target, columns))
     return [columns for columns in allowed if ResidentTile(columns, 4, 1).shared_bytes(problem) <= target.shared_bytes]
 
 
 def resident(problem: Problem, target: Target, columns: int) -> ResidentTile:
     teams, stage_slices, lookahead = _teams(problem, columns), _stage_slices(problem, columns), _lookahead(problem)
     tile = ResidentTile(columns, teams, stage_slices, waves(problem, target, columns, teams), lookahead=lookahead)
-    if problem.layer.shortcut:
-        return tile
-    pipelined = target.wgmma and problem.slices > stage_slices
-    tile = replace(tile, overlap=pipelined and (columns == 256 or not problem.plain_bits), stagger=columns == 256)
+    pipelined = target.wgmma and problem.slices > stage_slices and not problem.layer.shortcut
+    if len(problem.terms()) == 1:  # several each end in a wait
+        tile = replace(tile, overlap=pipelined and (columns == 256 or not problem.plain_bits), stagger=columns == 256)
     staged = replace(tile, slots=2)
-    worth_staging = pipelined and problem.plain_bits and columns >= 128 and not problem.flat
+    worth_staging = problem.plain_bits and not problem.flat and (problem.layer.gate or (pipelined and columns >= 128))
     fits = can_stage(problem, target) and staged.shared_bytes(problem) <= target.shared_bytes
-    return staged if worth_staging and fits else tile
+    return staged if worth_staging and fits and not _is_long(problem) else tile
+
+
+def _is_long(problem: Problem) -> bool:
+    """Several deep terms, which two teams take best in long stages."""
+    return len(problem.terms()) > 1 and problem.slices > 16
 
 
 def _teams(problem: Problem, columns: int) -> int:
-    """As many as the registers allow. Wide tiles, shortcuts and deep float products each need more of those."""
-    if columns == 256 or (columns == 128 and problem.layer.shortcut):
+    """As many as the registers allow. Wide tiles or sums, shortcuts and deep float products each need more of those."""
+    if columns == 256 or (columns == 128 and (problem.layer.shortcut or _is_long(problem))):
         return 2
-    return 3 if columns == 128 or problem.layer.shortcut or (not problem.plain_bits and problem.slices > 4) else 4
+    crowded = (not problem.plain_bits and problem.slices > 4) or (problem.layer.is_few_bit and not problem.narrow)
+    crowded |= _is_long(problem)
+    return 3 if columns == 128 or problem.layer.shortcut or crowded else 4
 
 
 def _lookahead(problem: Problem) -> int:
     layer = problem.layer
     if layer.shortcut:  # a layer that streams whole images in and out already keeps the memory system full
         streams = layer.values and not problem.pooled and layer.shortcut.span == layer.channels
-        return int(not streams or problem.rows % 64 != 0)
+        return int(not streams or problem.rows % 64 != 0 or layer.gate is not None)
     return int(not problem.input.channels_last and not layer.values and problem.input.nbytes > 1 << 16)
 
 
@@ -74,7 +81,9 @@ def _stage_slices(problem: Problem, columns: int) -> int:
     if not problem.plain_bits:
         longest = 3 if problem.parts == 1 else 2
     elif columns == 256 and problem.slices > 5:
-        longest = 4 if problem.flat else 2
+        longest = 4 if problem.flat else 2 if len(problem.terms()) == 1 else 3
+    elif _is_long(problem):
+        longest = 6
     else:
         longest = 8 if problem.flat and columns <= 64 else 5
     slices = even_stage(problem, longest)

@@ -51,10 +51,12 @@ class Ring(NamedTuple):
     depth: int = 0
     doubled: bool = False
     staged: bool = False
+    planes: int = 1
 
     @property
     def nbytes(self) -> int:
-        return ceil_div(self.depth << self.doubled, 4) * (256 + 16 * round_up(self.before + self.rows + self.after, 8))
+        chunks = self.planes * ceil_div(self.depth << self.doubled, 4)
+        return chunks * (256 + 16 * round_up(self.before + self.rows + self.after, 8))
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,9 @@ class RollingLayout:
         sources = (own.shortcut_from for own in self.block.members)
         waits = (lag - self.lags[source] for lag, source in zip(self.lags, sources, strict=True) if source is not None)
         if max(waits) > self.rolling.band or self.block.shortcut_words % self.rolling.owners:
+            return False
+        columns = (32 * groups * self.rolling.tiles for groups in self.groups)
+        if not all(own.problem.unrolls(self.target, each) for own, each in zip(self.layers, columns, strict=True)):
             return False
         return all(map(self.task_columns, self._indices)) and self.shared_bytes <= self.target.shared_bytes
 
@@ -254,8 +259,8 @@ class RollingLayout:
             rows = self.block.rows_under(index, self.rolling.band)
         else:
             rows = round_up(self.rolling.band + self.lags[index] - self.lags[writer] + before, 16 * self.rolling.tiles)
-        doubled = self.layers[index].is_doubled
-        return Ring(offset, rows, before, max(0, after), problem.input.depth, doubled, staged=writer is None)
+        doubled, planes = self.layers[index].is_doubled, problem.input.depth // problem.depth
+        return Ring(offset, rows, before, max(0, after), problem.depth, doubled, writer is None, planes)
 
     def _constant_bytes(self, index: int) -> int:
         own, columns = self.layers[index], 32 * self.groups[index] * self.rolling.across
@@ -268,7 +273,8 @@ class RollingLayout:
         filters, table = operands.arranged_filters(own.product), own.table().view(np.int32)
         below = operands.masks(layer)[0] if layer.bits else np.zeros(len(filters), np.int32)
         column = own.product.column_bytes // 4
-        ones = np.full((rolling.across, own.counting_columns * column), -1, np.int32)
+        ones = np.zeros((rolling.across, own.counting_columns * column), np.int32)
+        ones[:, : ones.shape[1] // own.product.filter_planes] = -1  # against the filters' first plane
 
         def of_block(words: Array) -> Array:
             first, rest = np.hsplit(filters[words].reshape(rolling.across, -1), [self.task_columns(index) * column])

@@ -42,7 +42,7 @@ def cycles(layout: RollingLayout) -> float:
 
 def cycles_apart(problem: Problem, target: Target) -> float:
     """In a kernel of its own."""
-    layer, products = problem.layer, problem.slices * problem.filter_parts * (1 + (problem.parts > 1))
+    layer, products = problem.layer, _products(problem) * (1 + (problem.parts > 1))
     each = 0.55 if layer.op.is_binary and not problem.integer_sign else 0.38
     computing = ((1 if problem.integer_sign else 8) + each * products) * layer.channels / 32
     streaming = _bytes(*layer.operands, _stored(problem)) / 10.5
@@ -62,9 +62,7 @@ def _row_cycles(layout: RollingLayout, index: int) -> float:
     rolling, (problem, _, source, stores_values, _) = layout.rolling, layout.block.members[index]
     layer, product, columns = problem.layer, layout.layers[index].product, layout.task_columns(index)
     words, tasks = layout.groups[index] * rolling.owners, 32 * layout.groups[index] * rolling.owners / columns
-    operands = (
-        tasks * product.slices * product.filter_parts * (1 + (product.parts == 3)) * (64 + max(columns, 48)) / 256
-    )
+    operands = tasks * _products(product) * (1 + (product.parts == 3)) * (64 + max(columns, 48)) / 256
     table = words * layout.layers[index].table_loads / (2 * rolling.tiles)
     fetched = layer.shortcut.port if layer.shortcut and source is None else None
     streamed = _bytes(fetched, _stored(problem) if stores_values else None) / layout.block.pixels / 128
@@ -72,7 +70,7 @@ def _row_cycles(layout: RollingLayout, index: int) -> float:
     if not layer.op.is_binary:
         total += 2.5 * tasks * product.slices
     if rolling.cluster > 1 and (ring := layout.bits_ring(index)).rows:
-        total += 2.1 * (ring.depth << ring.doubled) / layout.unit * (rolling.cluster - 1)
+        total += 2.1 * (ring.planes * ring.depth << ring.doubled) / layout.unit * (rolling.cluster - 1)
         total += 420 * rolling.cluster / (rolling.band * rolling.crews**2)
     return total
 
@@ -88,6 +86,10 @@ def _crowding(layout: RollingLayout) -> float:
         if (spare < 8 and deep) or (spare < 0 and own.counting_columns):
             factors.append(1.15)
     return max(factors) * (1.1 if min(rolling.across, rolling.tiles, rolling.cluster) > 1 else 1)
+
+
+def _products(problem: Problem) -> int:
+    return problem.slices * problem.filter_parts * len(problem.terms())
 
 
 def _stored(problem: Problem) -> Port | None:

@@ -107,7 +107,7 @@ def sample_range(image: Port) -> Kernel:
 
 def rises(layer: Layer) -> bool:
     slopes = (rows for step, rows in layer.epilogue() if step in (Step.SCALE, Step.PRELU))
-    return all((rows >= 0).all() for rows in slopes)
+    return all((rows >= 0).all() for rows in slopes) and not any(step.is_curve for step in layer.steps)
 
 
 def margin(problem: Problem) -> int:

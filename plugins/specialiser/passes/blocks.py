@@ -55,9 +55,10 @@ def _fused(schedule: Schedule, candidate: _Candidate) -> Schedule:
 
 
 def _may_join(schedule: Schedule, first: Group, group: Group) -> bool:
-    """Single pixels are left for a chain. A layer that stages halos sums in another order than a block would."""
+    """Single pixels are left for a chain. A layer that stages halos sums in another order than a block would, and a
+    gate needs all of an image before any of it."""
     layer = group.calls[0].layer
-    if group.family != "product" or pools(layer) or layer.extent != first.calls[0].layer.extent:
+    if group.family != "product" or pools(layer) or layer.gate or layer.extent != first.calls[0].layer.extent:
         return False
     problem = schedule.problem(group.calls[0])
     resident = layer.op.is_binary or all(

@@ -72,7 +72,8 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
         takers = [target for target, choices in tiles if isinstance(choices[0][1], halo_conv.HaloTile)]
         halos = {target: constants.add(halo_conv.arranged_filters(problem)) for target in takers}
         filters = constants.add(operands.arranged_filters(as_read)) if len(takers) < len(schedule.targets) else NULL
-        table = NULL if problem.integer_sign else constants.add(operands.table(layer))
+        rows = operands.gaps(problem) if problem.integer_sign else operands.table(layer)
+        table = NULL if problem.integer_sign and len(rows) == 1 else constants.add(rows)
         if layer.op.is_binary:
             offsets = {target: constants.add(operands.offsets(problem, problem.math_on(target))) for target in offsets}
     else:
@@ -85,6 +86,7 @@ def _buffers(schedule: Schedule, call: Call, constants: Constants) -> Mapping[Ta
         bits=unpooled.home if unpooled else writes[-1] if layer.bits else NULL,
         shortcut=reads[-1] if layer.shortcut else NULL,
         inputs=tuple(reads[: len(layer.inputs)]),
+        gate=reads[len(layer.inputs)] if layer.gate else NULL,
     )
     return {own: shared._replace(filters=halos.get(own, filters), offsets=offsets[own]) for own in schedule.targets}
 
@@ -102,6 +104,10 @@ def _pointers(schedule: Schedule, group: Group, layers: list[Buffers]) -> tuple[
             layers = [own._replace(filters=NULL, transformed=domain_out, inputs=(domain_in,))]
         case "transform" | "range":
             layers = [Buffers(transformed=domain_out, inputs=own.inputs)]
+        case "pool_strips":
+            layers = [own._replace(inputs=(domain_in,))]
+        case "product" if group.domain_out:
+            return *own.pointers(), domain_out
         case "product" | "pooled_stem":
             layers = [own._replace(transformed=domain_in), *layers[1:]]
     return tuple(pointer for buffers in layers for pointer in buffers.pointers())
@@ -131,6 +137,8 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
                 tensors[key].home.space is Space.INPUT and len(schedule.readers(key)) == 1 for key in call.operands
             )
             return [pointwise.weightless(call.layer, sole)]
+        case "pool_strips":
+            return [pointwise.pool_image(call.layer, from_strips=True)]
         case "pool_bits":
             return [pointwise.pool_bits(call.layer, tensors[scratch(call, "unpooled")].layout)]
         case "winograd" if winograd_halo.applies(first, target):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import MAX_INPUTS, Form, Layer
 from bnnrt.plugins.specialiser.kernels import stem_conv, unpooled_bits
+from bnnrt.plugins.specialiser.problems.planes import Planes
 from bnnrt.plugins.specialiser.problems.winograd import Winograd
 from bnnrt.plugins.specialiser.schedule import Group, Schedule, Tensor, scratch
 
@@ -37,5 +38,7 @@ def choose_forms(schedule: Schedule) -> Schedule:
 def _check_limits(layer: Layer) -> None:
     if len(layer.inputs) > MAX_INPUTS:
         raise BnnrtError(f"a {layer.op} has {len(layer.inputs)} inputs, and the GPU kernels take at most {MAX_INPUTS}")
+    if layer.op.is_binary and Planes(layer).masked and not layer.counts_in_16_bits:
+        raise BnnrtError(f"a few-bit {layer.op} in groups sums {layer.fan_in} inputs, past the GPU kernels' limit")
     if max(port.nbytes for port in layer.operands + layer.results) > 1 << 30:
         raise BnnrtError(f"a {layer.op} has a tensor of over 1 GiB a sample, which is past the GPU kernels' limit")

@@ -27,7 +27,7 @@ def centre_pixels(schedule: Schedule) -> Schedule:
 
 def centred(layer: Layer) -> Layer:
     """Its zero points are the centres, and it has fills."""
-    if layer.zero_points is None or layer.fills is not None:
+    if layer.zero_points is None or layer.op.is_binary or layer.fills is not None:
         return layer
     zeros, weights = layer.zero_points.astype(np.float64), filters(layer)
     centres = np.rint(zeros if layer.window.padded else np.full_like(zeros, zeros.mean()))

@@ -27,5 +27,7 @@ def _suits(stem: Problem, pool: Layer) -> bool:
     layer = stem.layer
     if layer.op is not Op.DIRECT_CONV or stem.pooled or layer.bits or layer.shortcut or pools(pool):
         return False
+    if layer.gate or pool.gate or pool.picks:
+        return False
     largest = pool.op is Op.POINTWISE and pool.reduce is Reduce.MAX and pool.inputs == (layer.values,)
     return largest and all(slide[:3] == (3, 2, 1) for slide in pool.window) and stem_conv.applies(stem)

@@ -59,4 +59,9 @@ def _keeps_order(schedule: Schedule, call: Call) -> bool:
 
 
 def _is_bare_pool(layer: Layer) -> bool:
-    return layer.op is Op.POINTWISE and len(layer.inputs) == 1 and layer.window == POOL_2X2 and not layer.steps
+    return (
+        layer.op is Op.POINTWISE
+        and len(layer.inputs) == 1
+        and layer.window == POOL_2X2
+        and not (layer.steps or layer.picks)
+    )

@@ -33,19 +33,27 @@ def merge_siblings(schedule: Schedule) -> Schedule:
 
 def _only_concatenates(call: Call) -> bool:
     layer = call.layer
-    return layer.op is Op.POINTWISE and len(layer.inputs) > 1 and layer.window == UNIT_WINDOW and not layer.shortcut
+    return (
+        layer.op is Op.POINTWISE
+        and len(layer.inputs) > 1
+        and layer.window == UNIT_WINDOW
+        and not (layer.shortcut or layer.gate or layer.picks)
+    )
 
 
 def _are_alike(parts: list[Call]) -> bool:
     layer, operands, _ = parts[0]
     whole = not layer.shortcut or (layer.shortcut.first, layer.shortcut.span) == (0, layer.channels)
     repeats = not layer.shortcut or layer.channels % layer.shortcut.port.channels == 0
-    plain = layer.op.is_binary and layer.groups == 1 and not layer.bits
+    plain = layer.op.is_binary and layer.groups == 1 and not (layer.bits or layer.gate)
     return (
         plain
         and whole
         and repeats
-        and all(own.layer == layer and list(own.operands) == list(operands) for own in parts)
+        and all(
+            own.layer == layer and own.layer.zero_points is None and list(own.operands) == list(operands)
+            for own in parts
+        )
     )
 
 

@@ -132,7 +132,7 @@ def _adds_in_place(layer: Layer) -> bool:
     assert layer.shortcut
     port, first, span, window, _ = layer.shortcut
     aligned = first % 32 == 0 and span % 32 == 0 and port.channels % 32 == 0
-    return window == UNIT_WINDOW and (aligned or _adds_all(layer))
+    return window == UNIT_WINDOW and first >= 0 and (aligned or _adds_all(layer))
 
 
 def _adds_all(layer: Layer) -> bool:

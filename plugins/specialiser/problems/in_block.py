@@ -25,7 +25,11 @@ class InRing(Problem):
 
     @cached_property
     def axes(self) -> tuple[int, int]:
-        return self.window.taps, round_up(self.input.depth, 4)
+        return self.window.taps, round_up(self.depth, 4)
+
+    @property
+    def integer_sign(self) -> bool:
+        return super().integer_sign and self.layer.rows(Step.SIGN) == 3  # of one threshold
 
     @cached_property
     def doubled(self) -> "InRing | None":
@@ -33,7 +37,7 @@ class InRing(Problem):
         layer, image = self.layer, self.input
         balanced = not layer.window.padded or (layer.pad_value == 0 and image.channels % 2 == 0)
         shallow = self._slices(self.window.taps, round_up(2 * image.depth, 4)) <= self.slices + 1
-        if image.encoding is not Encoding.SIGNS or layer.groups > 1 or not balanced or not shallow:
+        if image.encoding is not Encoding.SIGNS or layer.groups > 1 or layer.is_few_bit or not balanced or not shallow:
             return None
         signs, both = filters(layer), Port(Encoding.FLAGS, 64 * image.depth, image.height, image.width)
         weights = np.concatenate([pack(signs > 0), pack(signs < 0)], axis=-1)
@@ -58,13 +62,14 @@ class InBlock:
     @cached_property
     def counting_columns(self) -> int:
         """Of ones. `mma.sync` takes those from a register, and also counts for a shallow layer, in fewer registers."""
-        return 8 * (self.target.wgmma and self.problem.plain_bits and self.problem.slices > 2 and not self.is_doubled)
+        counts = any(term.counted for term in self.problem.terms()) and not self.is_doubled
+        return 8 * (self.target.wgmma and counts and self.problem.slices > 2)
 
     @cached_property
     def has_half_sums(self) -> bool:
         layer, image = self.problem.layer, self.problem.input
         even = image.encoding is Encoding.SIGNS and image.channels % 2 == 0 and layer.fan_in < 2048
-        plain = self.problem.plain_bits and self.target.unit is not Unit.TURING
+        plain = self.problem.plain_bits and not layer.is_few_bit and self.target.unit is not Unit.TURING
         return even and plain and (self.problem.integer_sign or layer.steps[:1] == (Step.ROUND,))
 
     @cached_property
@@ -81,7 +86,9 @@ class InBlock:
         """Rows of offsets."""
         if self.is_doubled:
             return int(self.problem.integer_sign)
-        return math.prod(own.classes for own in self.problem.interiors) if self.problem.layer.op.is_binary else 0
+        if not self.problem.layer.op.is_binary:
+            return 0
+        return math.prod(own.classes for own in self.problem.interiors) + self.problem.planes.real
 
     @cached_property
     def table_rows(self) -> int:
@@ -113,6 +120,8 @@ class InBlock:
             offsets = operands.less_thresholds(problem, np.full((1, layer.channels), -layer.fan_in))
         else:
             offsets = operands.offsets(problem, problem.math_on(self.target))
+        if problem.planes.real:
+            return offsets.view(np.float32)
         if self.has_half_sums:  # an even sum reaches an odd threshold just when it reaches the next even one
             return operands.as_rows(np.ldexp(offsets & ~1, -11).astype(np.float16))
-        return np.ldexp(offsets, -24).astype(np.float32)
+        return np.ldexp(offsets / problem.planes.denominator, -24).astype(np.float32)

@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from bnnrt.core.layers import Array, Layer, Slide, Step
-from bnnrt.core.packing import filters, pack
+from bnnrt.core.layers import Array, Encoding, Layer, Slide, Step
+from bnnrt.core.packing import filters, pack, unpack
 from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
 
 
 def arranged_filters(problem: Problem) -> Array:
-    """Words [block of 8 columns][slice][part][chunk][column][lane]: see mma.cuh and gather.cuh."""
+    """Words [block of 8 columns][plane][slice][part][chunk][column][lane]: see mma.cuh and gather.cuh."""
     if problem.math is Math.BITS:
-        parts = _bit_parts(problem.layer)
+        planes = _bit_planes(problem)
     else:
-        parts = float_parts(filters(problem.layer), problem.math, problem.filter_parts)
-    return in_blocks(np.stack([_lane_words(problem, part) for part in parts]), problem.columns)
+        planes = [float_parts(filters(problem.layer), problem.math, problem.filter_parts)]
+    words = [np.stack([_lane_words(problem, part) for part in parts]) for parts in planes]
+    return in_blocks(np.concatenate(words, axis=-1), problem.columns)
 
 
 def in_blocks(words: Array, columns: int) -> Array:
@@ -25,18 +26,26 @@ def in_blocks(words: Array, columns: int) -> Array:
     return np.ascontiguousarray(by_axis.transpose(1, 3, 6, 0, 7, 2, 4, 5))
 
 
-def _bit_parts(layer: Layer) -> list[Array]:
+def _bit_planes(problem: Problem) -> list[list[Array]]:
+    """Each with its parts."""
+    layer = problem.layer
     assert layer.weights is not None
-    parts = [layer.weights]
+    planes = [[words] for words in np.split(layer.weights, layer.coding.planes, axis=-1)]
     if layer.groups > 1:
-        grouped = filters(layer)
-        dense = np.zeros((*grouped.shape[:3], layer.inputs[0].channels), np.int8)
-        outputs, inputs = layer.channels // layer.groups, grouped.shape[3]
-        for group in range(layer.groups):
-            rows = slice(group * outputs, (group + 1) * outputs)
-            dense[rows, ..., group * inputs : (group + 1) * inputs] = grouped[rows]
-        parts = [pack(dense > 0), pack(dense < 0)]
-    return [np.tile(part, layer.inputs[0].encoding.planes) for part in parts]
+        bits = [unpack(words, layer.inputs[0].channels // layer.groups) for (words,) in planes]
+        parts = [[own] for own in (*bits, bits[0] | True)] if problem.planes.masked else [[bits[0], ~bits[0]]]
+        planes = [[pack(_across_groups(layer, part)) for part in own] for own in parts]
+    copies = 2 if layer.inputs[0].encoding is Encoding.TERNARY else 1
+    return [[np.tile(part, copies) for part in parts] for parts in planes]
+
+
+def _across_groups(layer: Layer, grouped: Array) -> Array:
+    dense = np.zeros((*grouped.shape[:3], layer.inputs[0].channels), bool)
+    outputs, inputs = layer.channels // layer.groups, grouped.shape[3]
+    for group in range(layer.groups):
+        rows = slice(group * outputs, (group + 1) * outputs)
+        dense[rows, ..., group * inputs : (group + 1) * inputs] = grouped[rows]
+    return dense
 
 
 def float_parts(weights: Array, math: Math, count: int) -> list[Array]:
@@ -63,30 +72,49 @@ def _lane_words(problem: Problem, part: Array) -> Array:
 
 
 def offsets(problem: Problem, math: Math) -> Array:
-    """int32 [border class][column], as epilogue.cuh defines them."""
-    layer, image = problem.layer, problem.layer.inputs[0]
+    """int32 [border class][column]: T of planes.py. A real layer's are floats, and its filters' zero points follow."""
+    layer, image, planes = problem.layer, problem.layer.inputs[0], problem.planes
     assert layer.weights is not None
-    plus = np.bitwise_count(layer.weights.view(np.uint32)).sum(-1, dtype=np.int64)
-    minus = image.channels // layer.groups - plus
+    coding, inputs, zero, zeros = layer.coding, image.channels // layer.groups, *np.split(planes.zero_points, [1])
+    words = layer.weights.view(np.uint32).reshape(*layer.weights.shape[:3], coding.planes, -1)
+    codes = np.bitwise_count(words).sum(-1, dtype=np.int64) @ (1 << np.array(coding.exponents))
+    taps = coding.low * inputs + coding.gain * codes
     rows = _taps_inside(layer.window.y, image.height, problem.interiors[0])
     columns = _taps_inside(layer.window.x, image.width, problem.interiors[1])
-    inside = np.einsum("ay,bx,cyx->abc", rows, columns, plus - minus, optimize=True).reshape(-1, layer.channels)
-    table = image.encoding.low * inside + layer.pad_value * ((plus - minus).sum((1, 2)) - inside)
-    if layer.groups > 1:
-        table -= image.encoding.gain * image.encoding.planes * minus.sum((1, 2))
-    if math is Math.XOR_BITS:
-        table += image.encoding.gain * image.encoding.planes * plus.sum((1, 2))
-    return less_thresholds(problem, table)
+    inside = np.einsum("ay,bx,cyx->abc", rows, columns, taps, optimize=True).reshape(-1, layer.channels)
+    count = inputs * np.outer(rows.sum(1), columns.sum(1)).reshape(-1, 1)
+    outside = taps.sum((1, 2)) - inside - (layer.fan_in - count) * zeros
+    table = (image.encoding.low - zero) * (inside - count * zeros) + layer.pad_value * outside
+    if planes.real:
+        table = np.vstack([table, zeros]).astype(np.float32)
+        return np.pad(table, [(0, 0), (0, problem.columns - layer.channels)]).view(np.int32)
+    span, plus = image.encoding.gain * image.encoding.thresholds, codes.sum((1, 2))
+    table += span * plus if math is Math.XOR_BITS else -span * (layer.fan_in - plus) if layer.groups > 1 else 0
+    return less_thresholds(problem, (table * planes.denominator).astype(np.int64))
 
 
 def less_thresholds(problem: Problem, table: Array) -> Array:
     """Offsets for each channel, as a kernel adds them."""
-    layer = problem.layer
-    never = layer.fan_in + 1
-    if problem.integer_sign:
-        table = table - np.ceil(np.nan_to_num(layer.table[0], nan=never)).clip(-layer.fan_in, never).astype(np.int64)
+    table = table - _whole_thresholds(problem)[0] if problem.integer_sign else table
     # A padding column sums -gain * pop(a) <= 0 in the kernel, so its bit stays clear.
-    return np.pad(table, [(0, 0), (0, problem.columns - layer.channels)], constant_values=-1).astype(np.int32)
+    return np.pad(table, [(0, 0), (0, problem.columns - problem.layer.channels)], constant_values=-1).astype(np.int32)
+
+
+def gaps(problem: Problem) -> Array:
+    """The table of a layer that only thresholds whole sums: how far each threshold lies above the first.
+
+    A word has that for both rows of a channel, or where sums are pooled, for two channels four apart.
+    """
+    thresholds = _whole_thresholds(problem)
+    own = np.pad(thresholds - thresholds[0], [(0, 0), (0, problem.columns - problem.layer.channels)])
+    other = np.roll(own, -4, axis=1) if problem.pools_sums else own
+    return (own + (other << 16)).astype(np.int32)
+
+
+def _whole_thresholds(problem: Problem) -> Array:
+    (low, high), thresholds = problem.planes.reach, problem.layer.table[:-2].astype(np.float64)
+    thresholds = np.where(np.isnan(thresholds), np.inf, thresholds * problem.planes.denominator)
+    return np.ceil(thresholds).clip(low, high + 1).astype(np.int64)
 
 
 def _taps_inside(slide: Slide, length: int, interior: Interior) -> Array:

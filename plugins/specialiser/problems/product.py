@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Port, Reduce, Slide, Step, Window, ceil_div, round_up
+from bnnrt.plugins.specialiser.problems.planes import Gains, Planes, Term
 from bnnrt.plugins.specialiser.target import Precision, Target, Unit
 
 POOL_2X2 = Window(Slide(2, 2), Slide(2, 2))
 _MAX_IRREGULAR_LOADS = 12  # each keeps its offset in a register
+_MAX_EMULATED = 1280  # columns times slices, past which the code outgrows the instruction cache
 
 
 class Math(enum.Enum):
@@ -58,20 +60,42 @@ class Problem:
     layer: Layer
     precision: Precision
     pooled: Pooled | None = None
+    sums_strips: bool = False  # of its values, for passes/means.py
 
     @cached_property
     def flat(self) -> bool:
         """Whether the filter covers the whole image, which is then one long pixel."""
         image, window = self.layer.inputs[0], self.layer.window
-        return not window.padded and (window.y.size, window.x.size) == (image.height, image.width)
+        covers = not window.padded and (window.y.size, window.x.size) == (image.height, image.width)
+        return covers and (image.pixels == 1 or not image.encoding.positional)  # whose planes alternate
 
     @cached_property
     def input(self) -> Port:
         image = self.layer.inputs[0]
-        if not self.flat:
+        if not self.flat or image.encoding.positional:
             return image
         unit = 32 // image.encoding.planes if image.encoding.packed else 1
         return Port(image.encoding, image.pixels * image.depth * unit)
+
+    @property
+    def depth(self) -> int:
+        """The elements of a pixel that one term multiplies."""
+        image = self.input
+        return image.depth // image.encoding.planes if image.encoding.positional else image.depth
+
+    @cached_property
+    def planes(self) -> Planes:
+        return Planes(self.layer)
+
+    def terms(self, math: Math | None = None) -> list[Term]:
+        return self.planes.terms(math is Math.XOR_BITS) if self.math is Math.BITS else [Term()]
+
+    def gains(self, math: Math) -> Gains:
+        return self.planes.gains(math is Math.XOR_BITS) if self.math is Math.BITS else Gains()
+
+    @property
+    def filter_planes(self) -> int:
+        return self.planes.filter_planes if self.math is Math.BITS else 1
 
     @property
     def window(self) -> Window:
@@ -94,13 +118,18 @@ class Problem:
 
     def math_on(self, target: Target) -> Math:
         xor = self.math is Math.BITS and target.unit is Unit.TURING and self.layer.groups == 1
-        return Math.XOR_BITS if xor else self.math
+        return Math.XOR_BITS if xor and self.planes.are_signs else self.math
+
+    def unrolls(self, target: Target, columns: int) -> bool:
+        """Whether a kernel may spell out the products of that many columns. sm_75 makes each AND of three XORs."""
+        emulated = self.layer.is_few_bit and target.unit is Unit.TURING and self.math_on(target) is Math.BITS
+        return not emulated or columns * self.slices * len(self.terms()) <= _MAX_EMULATED
 
     @property
     def filter_parts(self) -> int:
         assert self.layer.weights is not None
         if self.math is Math.BITS:
-            return 2 if self.layer.groups > 1 else 1
+            return 2 if self.layer.groups > 1 and not self.planes.masked else 1
         if self.layer.weights.dtype != np.float32:
             return 1
         return (
@@ -119,7 +148,7 @@ class Problem:
     @cached_property
     def vector(self) -> int:
         """Elements in one load. Wider ones are fewer, but a quad's four loads should not overshoot a pixel."""
-        depth = self.input.depth
+        depth = self.depth
         if self.math is not Math.BITS:
             return 4 if self.input.channels_last and depth % 4 == 0 else 1
         if self.lanes_along_x:
@@ -132,15 +161,15 @@ class Problem:
     def lanes_along_x(self) -> bool:
         """Whether a quad's lanes take neighbouring pixels, rather than neighbouring channels."""
         if self.math is Math.BITS:
-            return self.input.depth <= 2 and self.window.x.size in (3, 4)
+            return self.depth <= 2 and self.window.x.size in (3, 4)
         thin = self.layer.reads_uint8 and self.input.depth < 4  # a quad's pixels share a sector anyway
         return (thin or not self.input.channels_last) and self.window.x.size > 2
 
     @cached_property
     def axes(self) -> tuple[int, int]:
         """K in cells: the outer axes together, and the innermost one with its padding."""
-        inner = self.window.x.size if self.lanes_along_x else self.input.depth // self.vector
-        outer = self.window.taps * self.input.depth // self.vector // inner
+        inner = self.window.x.size if self.lanes_along_x else self.depth // self.vector
+        outer = self.window.taps * self.depth // self.vector // inner
         tight, regular = (outer, inner), (outer, round_up(inner, 4))
         # A tight load costs an address, which is worth one slice only where that slice is three products.
         saves_slices = self._slices(*tight) + (self.math is not Math.BFLOAT) < self._slices(*regular)
@@ -151,7 +180,7 @@ class Problem:
 
     @property
     def slices(self) -> int:
-        """K in the depth of one instruction, which is 32 bytes: 256 bits, or 16 halves."""
+        """One term's K, in the depth of one instruction, which is 32 bytes: 256 bits, or 16 halves."""
         return self._slices(*self.axes)
 
     @property
@@ -161,7 +190,7 @@ class Problem:
 
     @property
     def column_bytes(self) -> int:
-        return 32 * self.slices * self.filter_parts
+        return 32 * self.slices * self.filter_parts * self.filter_planes
 
     @property
     def columns(self) -> int:
@@ -199,17 +228,25 @@ class Problem:
     @property
     def narrow(self) -> bool:
         """Whether a sum less a threshold fits in 16 bits."""
-        return self.math is Math.BITS and 2 * self.layer.fan_in + 1 < 1 << 15
+        whole = self.math is Math.BITS and not self.planes.real
+        return whole and self.planes.reach[1] - self.planes.reach[0] + 1 < 1 << 15
 
     @property
     def integer_sign(self) -> bool:
+        """Whether it only thresholds whole sums. Only the plainest layers' spare columns are sure to set no bit."""
         layer = self.layer
-        single_plane = layer.bits is not None and layer.bits.encoding.planes == 1
-        return self.narrow and single_plane and layer.steps == (Step.SIGN,) and not layer.values
+        if layer.steps != (Step.SIGN,) or layer.values or not layer.bits or not self.narrow:
+            return False
+        return layer.channels % 32 == 0 or (layer.bits.encoding.planes == 1 and not layer.is_few_bit)
+
+    @property
+    def pools_sums(self) -> bool:
+        """Whether it takes the largest sum of a window's column, before it compares that with several thresholds."""
+        return self.integer_sign and self.fused_pool and len(self.layer.table) > 3 and not self.layer.table[-2].any()
 
     @cached_property
     def interiors(self) -> tuple[Interior, Interior]:
-        if self.math is not Math.BITS or self.layer.pad_value == self.input.encoding.low:
+        if self.math is not Math.BITS or self.layer.pad_value == self.input.encoding.low - self.planes.zero_points[0]:
             height, width = self.layer.extent  # padding reads as what it stands for, so every pixel is alike
             return Interior(0, height - 1, 1), Interior(0, width - 1, 1)
         return Interior.of(self.window.y, self.input.height), Interior.of(self.window.x, self.input.width)
