@@ -119,11 +119,12 @@ def narrow_inner_floats(graph: ir.Graph) -> None:
         return port._replace(encoding=Encoding.FLOAT16) if value in inner else port
 
     for node, layer in layers.items():
-        shortcut = layer.shortcut
+        shortcut, last = layer.shortcut, node.inputs[len(layer.operands) - 1]
         layer = replace(
             layer,
             inputs=tuple(map(narrowed, layer.inputs, node.inputs)),
-            shortcut=shortcut and shortcut._replace(port=narrowed(shortcut.port, node.inputs[len(layer.inputs)])),
+            shortcut=shortcut and shortcut._replace(port=narrowed(shortcut.port, last)),
+            gate=layer.gate and narrowed(layer.gate, node.inputs[len(layer.inputs)]),
             values=layer.values and narrowed(layer.values, node.outputs[0]),
         )
         node.attributes.update({attribute.name: attribute for attribute in nodes.attributes(layer)})

@@ -14,7 +14,7 @@ from bnnrt.converters.graph import ANY_BATCH, LINEAR, activations, constant, dim
 from bnnrt.converters.graph.write import stamp_versions
 from bnnrt.converters.prepare.read import STORED_BYTES
 from bnnrt.converters.prepare.squeezes import SQUEEZED
-from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, pixels, slopes
+from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, curves, pixels, slopes
 from bnnrt.converters.recognise.products import unpadded, upstream
 from bnnrt.converters.recognise.weights import BinaryWeights, recognise
 from bnnrt.converters.recognise.winograd import Picker, Rule
@@ -25,7 +25,7 @@ from bnnrt.converters.trace import UNKNOWN, Trace
 from bnnrt.converters.trace.tensors import Linear
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.layers import Encoding
+from bnnrt.core.layers import Array, Encoding
 
 _INPUT_KINDS = {Encoding.SIGNS: "±1", Encoding.FLAGS: "{0, 1}", Encoding.TERNARY: "ternary"}
 
@@ -64,6 +64,7 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     trace = Trace(graph)
     if slopes.respell(trace) or trace.misplaced:
         trace = Trace(graph, trace.misplaced)
+    curves.mark(trace)
     linears = [node for node in ir.traversal.RecursiveGraphIterator(graph) if op_of(node) in LINEAR]
     kept = [trace.tensors[node] for node in _named(linears, options.keep_float) if node in trace.tensors]
     keeps_zero = {Zero.KEEP: zero_arrives(model.clone()), Zero.PLUS: None, Zero.EXACT: lambda _: True}[options.zero]
@@ -110,14 +111,23 @@ def _describe(node: ir.Node, trace: Trace, classifier: Classifier, plan: Plan) -
     if product := classifier.products.get(tensor):
         report = replace(report, op=product.op.value, fused=plan.fused[tensor])
         if activation := product.activation:
-            kind = _INPUT_KINDS[activation.staircase.encoding]
-            return replace(report, inputs=kind, zero_is_plus=bool(activation.plus_signs))
+            zeros = np.zeros(2) if product.zero_points is None else product.zero_points
+            inputs, own = _kind(activation.staircase.encoding, zeros[:1]), _kind(product.coding, zeros[1:])
+            return replace(
+                report, inputs=inputs, zero_is_plus=bool(activation.plus_signs), weights=None if own == "±1" else own
+            )
     (reason, missed), (form, why) = classifier.verdicts[tensor], classifier.decisions.get(tensor, (None, None))
     *_, origin = upstream(tensor.inputs[0])
     maker = origin.value.producer()
     if reason == FLOAT_INPUT and maker and (refusal := trace.refusals.get(maker, UNKNOWN)) != UNKNOWN:
         reason += f"; it comes from {maker.op_type} {maker.name!r}, which is the host's since {refusal}"
     return replace(report, reason=reason, missed=missed, form=form and form.value, winograd=why)
+
+
+def _kind(encoding: Encoding, zero_points: Array) -> str:
+    if encoding.positional:
+        return f"{encoding.planes}-bit"
+    return ("offset " if zero_points.any() else "") + _INPUT_KINDS[encoding]
 
 
 def _sign_notes(model: ir.Model, classifier: Classifier, layers: list[LayerReport]) -> Iterator[str]:

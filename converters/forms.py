@@ -12,7 +12,7 @@ from bnnrt.converters import prepare
 from bnnrt.converters.fuse import Plan
 from bnnrt.converters.fuse.demand import Findings
 from bnnrt.converters.graph.write import stamp_versions
-from bnnrt.converters.recognise import FLOAT_INPUT, weights
+from bnnrt.converters.recognise import FLOAT_INPUT, curves, weights
 from bnnrt.converters.recognise.products import Product, Regions, direct, reads_pixels, suits_direct
 from bnnrt.converters.recognise.signs import Recogniser
 from bnnrt.converters.recognise.winograd import Candidate, Decision, Picker, obstacle
@@ -50,10 +50,11 @@ def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
     prepare.infer_shapes(model.graph)
     trace = Trace(model.graph)
     trace = Trace(model.graph, trace.misplaced) if trace.misplaced else trace
+    curves.mark(trace)
 
     reasons = {own: str(reports[own.name].reason) for own in trace.linears if own.name in reports}
     signs = {own: weights.recognise(own.weights) for own, why in reasons.items() if why.startswith(FLOAT_INPUT)}
-    floats = [own for own, why in reasons.items() if why == weights.NOT_BINARY or own in signs]
+    floats = [own for own, why in reasons.items() if why.startswith(weights.NOT_BINARY) or own in signs]
     able = [own for own in floats if reports[own.name].winograd and not obstacle(own) and not reads_pixels(own)]
     small, regions = {own for own in floats if suits_direct(own, own in signs)}, Regions(trace)
     products = {own: direct(own, signs.get(own)) for own in floats if own in small or own in able}

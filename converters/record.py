@@ -10,6 +10,7 @@ from bnnrt.converters.report import LayerReport
 from bnnrt.core.errors import BnnrtError
 
 KEY = "bnnrt.record"
+_LATER = ("direct", "zero", "pooled", "weights")  # left out unless they are set, since 0.1 refuses them
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Origin:
     tap_extent: list[int] | None = None
     tap_channels_last: bool = False
     tap_dtype: str | None = None
+    zero: float = 0  # that is taken from our level before it is scaled
+    pooled: bool = False  # ours is the mean of the source's pixels
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Record:
         return {layer.name: layer.form for layer in self.layers if layer.form}
 
     def store(self, model: ir.Model) -> None:
-        fields = {key: value for key, value in asdict(self).items() if value or key != "direct"}  # as 0.1 reads it
+        fields = asdict(self, dict_factory=lambda items: {key: own for key, own in items if own or key not in _LATER})
         model.metadata_props[KEY] = json.dumps(fields, separators=(",", ":"))
 
     @classmethod

@@ -15,13 +15,14 @@ class LayerReport:
     name: str
     source_op: str
     op: str  # ours, or the source's if it stayed
-    inputs: str = "float"  # or "±1", "{0, 1}", "ternary"
+    inputs: str = "float"  # or "±1", "{0, 1}", "ternary", "2-bit" and so on, or "offset" before one
     fused: list[str] = field(default_factory=list)
     reason: str | None = None  # why it is not a binary layer
     missed: bool = False  # it looks meant to be one
     zero_is_plus: bool = False  # of the Sign before it
     form: str | None = None  # of a WinogradConv
     winograd: str | None = None  # for a float 3×3 convolution: why it has that form, or none
+    weights: str | None = None  # of a binary layer, in the words of `inputs`, unless they are ±α
 
     @property
     def complaint(self) -> str:

@@ -42,7 +42,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 def report(report: Report) -> None:
     def row(layer: LayerReport) -> tuple[str, ...]:
         now = "unchanged" if layer.op == layer.source_op else layer.op
-        inputs = layer.inputs + (", Sign(0) as +1" if layer.zero_is_plus else "")
+        inputs = layer.inputs + (f" × {layer.weights} weights" if layer.weights else "")
+        inputs += ", Sign(0) as +1" if layer.zero_is_plus else ""
         remarks = [layer.reason and f"float: {layer.reason}", _winograd(layer), " ".join(layer.fused)]
         return layer.name, layer.source_op, now, inputs, "; ".join(filter(None, remarks))
 

@@ -24,7 +24,9 @@ class TritonPythonModel:
             onnxruntime.preload_dlls()
             tf32 = config["parameters"]["use_tf32"]["string_value"]
             provider = ("CUDAExecutionProvider", {"device_id": arguments["model_instance_device_id"], "use_tf32": tf32})
-        self._session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, [provider])
+        self._session = onnxruntime.InferenceSession(
+            str(folder / "model.onnx"), options, [provider], disabled_optimizers=["WeightBiasQuantization"]
+        )
         self._session.disable_fallback()
 
     def execute(self, requests: list[Any]) -> list[Any]:

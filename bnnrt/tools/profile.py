@@ -54,5 +54,6 @@ def _floor(layers: Sequence[Layer], precision: Precision, batch: int, traffic: i
     arithmetic = 0.0
     for layer in (layer for layer in layers if layer.weights is not None):
         rate = rates.operations_per_microsecond(Math.BITS if Problem(layer, precision).math is Math.BITS else Math.HALF)
-        arithmetic += 2 * batch * math.prod(layer.extent) * layer.channels * layer.fan_in / rate
+        pairs = layer.coding.planes * layer.inputs[0].encoding.planes
+        arithmetic += 2 * batch * math.prod(layer.extent) * layer.channels * layer.fan_in * pairs / rate
     return max((traffic / rates.bytes_per_microsecond(), "memory"), (arithmetic, "arithmetic"))

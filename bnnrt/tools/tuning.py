@@ -117,7 +117,7 @@ def _samples(port: Port, rng: np.random.Generator) -> Array:
     """Valid ones: in noise, the unused bits would be set too, and kernels may differ in what they make of those."""
     shape, encoding = (_SAMPLES, port.height, port.width, port.channels), port.encoding
     if encoding.packed:
-        return encode(encoding.low + encoding.gain * rng.integers(0, encoding.planes + 1, shape, np.int8), port)
+        return encode(encoding.low + encoding.gain * rng.integers(0, encoding.thresholds + 1, shape, np.int8), port)
     if encoding is Encoding.UINT8:
         return encode(rng.integers(0, 256, shape, np.uint8), port)
     return encode(rng.standard_normal(shape, np.float32), port)

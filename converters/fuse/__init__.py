@@ -11,13 +11,14 @@ from bnnrt.converters.fuse.demand import Demand, Findings
 from bnnrt.converters.fuse.epilogue import Epilogue
 from bnnrt.converters.graph import dims, prune
 from bnnrt.converters.recognise import Classifier
+from bnnrt.converters.recognise.products import Product
 from bnnrt.converters.recognise.signs import Activation
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.record import Origin
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Map, Pool, Softmax, Sum, Tensor, tensors_between
+from bnnrt.converters.trace.tensors import Bordered, Gate, Map, Pool, Softmax, Sum, Tensor, Total, tensors_between
 from bnnrt.core import nodes
-from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Step
+from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
 from bnnrt.core.packing import filters, float_encoding, pack
 
 
@@ -48,6 +49,7 @@ class Plan:
 
     def __init__(self, trace: Trace, classifier: Classifier | Findings) -> None:
         self._trace, self._products, self._demand = trace, classifier.products, Demand(trace, classifier)
+        self._cores = {tensor: product for tensor, product in self._products.items() if not product.gate}
         self.origins: dict[str, Origin] = {}
         self.layers: dict[Tensor, Layer] = {}  # by core
         self._nodes: list[tuple[Layer, str, list[ir.Value], list[ir.Value]]] = []
@@ -79,7 +81,7 @@ class Plan:
 
     def _form_layer(self, core: Tensor) -> None:
         draft, tensor = self._start(core), core
-        product = self._products.get(core)
+        product = self._cores.get(core)
         while True:
             signs = self._signs_of(tensor)
             if signs and draft.bits is None and not isinstance(core, Softmax):
@@ -96,28 +98,60 @@ class Plan:
         self._pack(tensor, signs)
 
     def _start(self, core: Tensor) -> _Draft:
-        name, channels = core.name, core.extent.channels
-        product, unpacked = self._products.get(core), self._demand.unpacked.get(core)
-        if product:
-            source = self._bits_of(product.activation) if product.activation else self._floats_of(product.image or core)
-            pad_value = product.activation.pad_value if product.activation else 0
-            layer = Layer(product.op, (source.port,), channels, product.window, product.linear.groups, pad_value)
-            layer = replace(layer, form=product.form, weights=product.weights, zero_points=product.zero_points)
-            folded = tensors_between(product.image, core)[:-1] if product.image and product.image.is_pixels else []
-            return _Draft(name, layer, [source.value], absorbed=folded)
+        if product := self._products.get(core):
+            return self._start_product(product)
+        if isinstance(core, Total):
+            return self._start_total(core)
+        intake, unpacked = self._demand.intakes[core], self._demand.unpacked.get(core)
+        sources = [self._bits_of(unpacked)] if unpacked else [self._floats_of(tensor) for tensor in intake.sources]
+        op = (
+            Op.UNPACK_BITS if unpacked else Op(f"Row{core.node.op_type}") if isinstance(core, Softmax) else Op.POINTWISE
+        )
+        layer = Layer(op, tuple(source.port for source in sources), core.extent.channels, picks=intake.picks)
+        if isinstance(core, Pool):
+            layer = replace(layer, window=core.window, reduce=core.reduce)
+        elif isinstance(core, Bordered):
+            layer = replace(layer, window=core.pixels, border=core.border)
+        draft = _Draft(core.name, layer, [source.value for source in sources])
+        draft.epilogue.extend(intake.steps or [])
         if unpacked:
-            source = self._bits_of(unpacked)
-            draft = _Draft(name, Layer(Op.UNPACK_BITS, (source.port,), channels), [source.value])
-            draft.epilogue.extend([(Step.SCALE, unpacked.staircase.scale)])
-            return draft
-        inputs = [self._demand.residuals[core].main] if isinstance(core, Sum) else core.inputs
-        sources = [self._floats_of(tensor) for tensor in inputs]
-        op = Op(f"Row{core.node.op_type}") if isinstance(core, Softmax) else Op.POINTWISE
-        window, reduce = (core.window, core.reduce) if isinstance(core, Pool) else (UNIT_WINDOW, Reduce.MAX)
-        layer = Layer(op, tuple(source.port for source in sources), channels, window, reduce=reduce)
-        draft = _Draft(name, layer, [source.value for source in sources])
-        if isinstance(core, Sum | Map):
-            self._absorb(draft, inputs[0], core)
+            draft.epilogue.extend([(Step.SHIFT, -unpacked.staircase.zero), (Step.SCALE, unpacked.staircase.scale)])
+        elif isinstance(core, Sum | Gate | Map):
+            self._absorb(draft, intake.sources[0], core)
+        return draft
+
+    def _start_product(self, product: Product) -> _Draft:
+        core = product.linear
+        source = self._bits_of(product.activation) if product.activation else self._floats_of(product.image or core)
+        pad_value = product.activation.pad_value if product.activation else 0
+        layer = Layer(product.op, (source.port,), core.extent.channels, product.window, core.groups, pad_value)
+        layer = replace(layer, form=product.form, coding=product.coding)
+        layer = replace(layer, weights=product.weights, zero_points=product.zero_points)
+        folded = tensors_between(product.image, core)[:-1] if product.image and product.image.is_pixels else []
+        draft = _Draft(core.name, layer, [source.value], absorbed=folded)
+        if product.gate:
+            draft.epilogue.extend([(Step.SCALE, product.scales)])
+            self._add_gate(draft, product.gate)
+            draft.epilogue.extend([(Step.SHIFT, core.bias)])
+            draft.absorbed += core.inputs
+        return draft
+
+    def _start_total(self, total: Total) -> _Draft:
+        """A filter of ones. A total of the pixels too takes their mean first, in a layer of its own."""
+        (image,) = total.inputs
+        source, gain = self._floats_of(image), total.gain
+        if total.extent[1:] != image.extent[1:]:
+            port = Port(Encoding.FLOAT32, image.extent.channels)
+            means = _Slot(self._new_value(f"{total.value.name}.channels", total.value, port), port)
+            whole = Window(Slide(image.extent.height), Slide(image.extent.width))
+            pool = Layer(Op.POINTWISE, (source.port,), port.channels, whole, reduce=Reduce.MEAN, values=port)
+            name = _fresh(f"{total.name}.channels", self._node_names)
+            self._nodes.append((pool, name, [source.value], [means.value]))
+            self.origins[str(means.value.name)] = Origin(str(image.value.name), image.channels_last, pooled=True)
+            source, gain = means, gain * source.port.pixels
+        ones = pack(np.ones((1, 1, 1, image.extent.channels), bool))
+        draft = _Draft(total.name, Layer(Op.DIRECT_CONV, (source.port,), 1, weights=ones), [source.value])
+        draft.epilogue.extend([(Step.SCALE, gain)])
         return draft
 
     def _absorb(self, draft: _Draft, tensor: Tensor, reader: Tensor) -> bool:
@@ -131,6 +165,10 @@ class Plan:
             draft.operands.append(source.value)
             draft.epilogue.add(Step.SHORTCUT)
             draft.absorbed += residual.absorbed
+        elif isinstance(reader, Gate) and self._demand.intakes[reader].sources == [tensor]:
+            if draft.bits or draft.layer.gate:
+                return False
+            self._add_gate(draft, self._demand.factors[reader])
         elif (steps := steps_of(reader)) is not None:
             draft.epilogue.extend(steps)
         else:
@@ -139,20 +177,27 @@ class Plan:
         self._absorbed.add(reader)
         return True
 
+    def _add_gate(self, draft: _Draft, factor: Tensor) -> None:
+        source = self._floats_of(factor)
+        draft.layer = replace(draft.layer, gate=source.port)
+        draft.operands.insert(len(draft.layer.inputs), source.value)
+        draft.epilogue.add(Step.GATE)
+
     def _add_sign(self, draft: _Draft, activation: Activation, lifted: bool = False) -> None:
         staircase, start, end = activation.staircase, activation.start, activation.end
-        if lifted and start in self._products:  # the thresholds are of raw sums, and this layer reads stored values
-            raw = staircase.thresholds
+        if lifted and start in self._cores:  # the thresholds are of raw sums, and this layer reads stored values
+            raw, turned = staircase.thresholds, self._cores[start].scales < 0
             with np.errstate(invalid="ignore", over="ignore"):
-                stored = self._products[start].lift(raw).astype(start.dtype)
-            staircase = staircase._replace(thresholds=np.where(np.isfinite(raw), stored, raw))
+                stored = self._cores[start].lift(raw).astype(start.dtype)
+            rising = np.where(np.isfinite(raw), np.where(turned, -stored, stored), raw)
+            staircase = staircase._replace(thresholds=rising).mirrored(turned)
         draft.bits = self._bits_of(activation)
         draft.layer = replace(draft.layer, bits=draft.bits.port, pool=activation.pool)
         if activation.mirrored is None:
             draft.epilogue.add(Step.SIGN, staircase.rows())
         else:
             flips = np.where(activation.mirrored, np.float32(-1), np.float32(1))
-            if start in self._products and not lifted:  # in the weights it costs nothing
+            if start in self._cores and not lifted and not draft.layer.is_few_bit:  # in the weights it costs nothing
                 draft.layer = _with_filters_times(draft.layer, flips)
             else:
                 draft.epilogue.extend([(Step.SCALE, flips)])
@@ -161,7 +206,7 @@ class Plan:
         draft.absorbed += activation.function.tensors
         padding = [side for slide in activation.padding for side in (slide.before, slide.after)]
         compared = str(start.value.name), list(start.extent), start.channels_last, start.dtype.name
-        origin = Origin(str(end.value.name), end.channels_last, staircase.scale, padding, *compared)
+        origin = Origin(str(end.value.name), end.channels_last, staircase.scale, padding, *compared, staircase.zero)
         self.origins[str(draft.bits.value.name)] = origin
 
     def _pack(self, tensor: Tensor, activations: list[Activation]) -> None:

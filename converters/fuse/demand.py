@@ -6,13 +6,27 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from bnnrt.converters.fuse.intake import Intake, intake_of
 from bnnrt.converters.graph import reads
 from bnnrt.converters.recognise import Classifier
 from bnnrt.converters.recognise.products import Product
 from bnnrt.converters.recognise.signs import Activation, Recogniser
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Concat, Linear, Map, Pad, Pool, Softmax, Sum, Tensor, root_of
+from bnnrt.converters.trace.tensors import (
+    Bordered,
+    Concat,
+    Gate,
+    Linear,
+    Map,
+    Pad,
+    Pick,
+    Pool,
+    Softmax,
+    Sum,
+    Tensor,
+    Total,
+)
 
 _MAX_SHORTCUT_TAPS = 9
 
@@ -44,6 +58,9 @@ class Demand:
         self.activations: dict[Tensor, list[Activation]] = defaultdict(list)
         self.unpacked: dict[Tensor, Activation] = {}  # activations that are needed as floats
         self.residuals: dict[Tensor, Residual] = {}
+        self.factors: dict[Tensor, Tensor] = {}  # of each gate
+        self.intakes: dict[Tensor, Intake] = {}
+        self._within_reach: set[Tensor] = set()  # that follow our levels, and are ours if only we need them
         self._wanted: set[ir.Value] = set(trace.graph.outputs)
         for tensor in trace.tensors.values():
             self._claim(tensor)
@@ -55,11 +72,16 @@ class Demand:
 
     def _claim(self, tensor: Tensor) -> None:
         """What follows a layer of ours is ours too, as far as we can compute it."""
-        follows = any(source in self.ours for source in tensor.inputs) and tensor.is_float
-        if tensor in self._classifier.products or (
-            follows and (isinstance(tensor, Pool | Sum | Concat | Softmax) or steps_of(tensor) is not None)
-        ):
+        computable = tensor.is_float and _is_computable(tensor)
+        if tensor in self._classifier.products or (computable and not self.ours.isdisjoint(tensor.sources)):
             self.ours.add(tensor)
+        elif computable and any(self._is_within_reach(source, tensor) for source in tensor.sources):
+            self._within_reach.add(tensor)
+
+    def _is_within_reach(self, source: Tensor, reader: Tensor) -> bool:
+        """Levels that an elementwise node reads are no end of their function, and are not asked for."""
+        ends = isinstance(source, Map) and not isinstance(reader, Map)
+        return source in self._within_reach or (ends and self._activation(source) is not None)
 
     def _visit(self, node: ir.Node) -> None:
         """All of the node's consumers have been visited."""
@@ -84,22 +106,29 @@ class Demand:
                 self._compare(product.activation)
             elif product.image:
                 self._read(product.image, tensor)
+            if product.gate:
+                self._read(product.gate, tensor)
             return True
-        if tensor not in self.ours and isinstance(tensor, Map):
-            if (activation := self._activation(tensor)) is not None:
-                self.unpacked[tensor] = activation
-                self.ours.add(tensor)
-                self._compare(activation)
-                return True
-            if not self.exposed[tensor] and self._normalises_input(tensor):
-                self.ours.add(tensor)
+        if tensor not in self.ours and (activation := self._activation(tensor)) is not None:
+            self.unpacked[tensor] = activation
+            self.intakes[tensor] = Intake([], tensor.picks if isinstance(tensor, Pick) else ())
+            self.ours.add(tensor)
+            self._compare(activation)
+            return True
         if tensor not in self.ours:
-            return False
-        sources = tensor.inputs
+            if self.exposed[tensor] or not (tensor in self._within_reach or self._prepares_input(tensor)):
+                return False
+            self.ours.add(tensor)
+        self.intakes[tensor], others = intake_of(tensor, self.ours), []
         if isinstance(tensor, Sum):
-            residual = self.residuals[tensor] = self._residual(tensor)
-            sources = [residual.main, residual.shortcut]
-        for source in sources:
+            self.residuals[tensor] = residual = self._residual(tensor)
+            self.intakes[tensor], others = Intake([residual.main]), [residual.shortcut]
+        elif isinstance(tensor, Gate):
+            main, factor = tensor.inputs
+            if factor.extent == main.extent and self._fusibility(factor) > self._fusibility(main):
+                main, factor = factor, main
+            self.factors[tensor], self.intakes[tensor], others = factor, Intake([main]), [factor]
+        for source in (*self.intakes[tensor].sources, *others):
             self._read(source, tensor)
         return True
 
@@ -116,16 +145,25 @@ class Demand:
         if type(tensor) is Tensor:
             self._wanted.add(tensor.value)
 
-    def _activation(self, tensor: Map) -> Activation | None:
-        activation = self._classifier.recogniser.activation(tensor) if tensor.root in self.ours else None
-        return activation if activation and activation.start is not tensor else None
+    def _activation(self, tensor: Tensor) -> Activation | None:
+        """The levels that it is, or that it only picks or pads. A host keeps its own quantisers of several bits."""
+        image = tensor.inputs[0] if isinstance(tensor, Pick | Bordered) and len(tensor.inputs) == 1 else tensor
+        if not isinstance(image, Map):
+            return None
+        if image is tensor and image.root not in self.ours and image.root not in self._within_reach:
+            return None
+        activation = self._classifier.recogniser.activation(image)
+        if not activation or activation.start is image:
+            return None
+        return activation if not self.exposed[tensor] or (image is tensor and activation.staircase.is_plain) else None
 
-    def _normalises_input(self, tensor: Tensor) -> bool:
-        """Whether only scales and shifts, or the like, lie between a graph input and the tensor."""
-        root = root_of(tensor)
-        while tensor is not root and steps_of(tensor) is not None:
-            tensor = tensor.inputs[0]
-        return tensor is root and root.value.is_graph_input()
+    def _prepares_input(self, tensor: Tensor) -> bool:
+        """Whether only scales, shifts, borders, means or the like lie between a graph input and the tensor."""
+        while isinstance(tensor, Map | Pick | Bordered | Total) and tensor.is_float and _is_computable(tensor):
+            if len(tensor.sources) > 1:
+                return False
+            (tensor,) = tensor.sources
+        return tensor.value.is_graph_input()
 
     def _residual(self, total: Sum) -> Residual:
         other, main = sorted(total.inputs, key=self._fusibility)
@@ -138,6 +176,8 @@ class Demand:
                 first, channels, spread = other.first_channel, other.inputs[0].extent.channels, True
             elif isinstance(other, Concat) and not spread and len(set(other.inputs)) == 1:
                 spread = True
+            elif isinstance(other, Pick) and not spread and _is_slice(other):
+                first, channels, spread = -other.picks[0], other.picks[-1] + 1, True
             else:
                 return Residual(main, other, first, channels, pool, absorbed)
             absorbed.append(other)
@@ -145,12 +185,25 @@ class Demand:
 
     def _fusibility(self, tensor: Tensor) -> int:
         """How gladly the layer that yields an operand would take the sum into its epilogue."""
-        while len(tensor.consumers) == 1 and steps_of(tensor) is not None:
-            tensor = tensor.inputs[0]
+        while len(tensor.consumers) == 1 and (isinstance(tensor, Gate) or steps_of(tensor) is not None):
+            tensor = tensor.sources[0]
         product = self._classifier.products.get(tensor)
+        if isinstance(tensor, Pad):  # which only a shortcut can take in
+            return -1
         if len(tensor.consumers) > 1 or tensor not in self.ours:
             return 0
         return 1 if not isinstance(tensor, Linear) or product is None else 3 if product.activation else 2
+
+
+def _is_computable(tensor: Tensor) -> bool:
+    """A mean that the host reads is part of a LayerNorm, or the like, which the host would rather have whole."""
+    if isinstance(tensor, Total):
+        return None not in tensor.consumers
+    return isinstance(tensor, Pool | Sum | Gate | Concat | Pick | Bordered | Softmax) or steps_of(tensor) is not None
+
+
+def _is_slice(pick: Pick) -> bool:
+    return len(pick.inputs) == 1 and pick.picks == tuple(range(pick.picks[0], pick.picks[0] + len(pick.picks)))
 
 
 def _is_worth_absorbing(pool: Pool) -> bool:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bnnrt.converters.recognise.steps import Steps
+from bnnrt.converters.trace.tensors import Steps
 from bnnrt.core.layers import Array, Step
 
 
@@ -19,7 +19,7 @@ class Epilogue:
             elif step is Step.SHIFT:
                 self._shift = self._shift + row
             else:
-                self.add(step, np.broadcast_to(row, (1, self._channels)))
+                self.add(step, None if step.is_curve else np.broadcast_to(row, (1, self._channels)))
 
     def add(self, step: Step, rows: Array | None = None) -> None:
         self._flush()

@@ -13,6 +13,8 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array
 from bnnrt.core.sessions import onnxruntime
 
+_NIBBLES = {"int4": (-8, 7), "uint4": (0, 15)}
+
 
 class CannotEvaluate(Exception):
     """ONNX Runtime has no kernel for the node, or rejects its inputs."""
@@ -20,8 +22,11 @@ class CannotEvaluate(Exception):
 
 def evaluate(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> list[Array]:
     attributes = tuple(ir.to_proto(attribute).SerializeToString() for attribute in node.attributes.values())
-    if node.op_type == "DequantizeLinear":  # a session takes no array of nibbles
-        inputs = [x.astype(np.int8) if x is not None and x.dtype.name.endswith("int4") else x for x in inputs]
+    nibbles = [x.dtype.name for x in inputs if x is not None and x.dtype.name.endswith("int4")]
+    if nibbles and node.op_type in ("QuantizeLinear", "DequantizeLinear"):  # a session takes no array of those
+        inputs = [x.astype(np.int8) if x is not None and x.dtype.name in nibbles else x for x in inputs]
+        (result,) = evaluate(node, inputs, opset)
+        return [result.clip(*_NIBBLES[nibbles[0]]) if node.op_type == "QuantizeLinear" else result]
     types = tuple(None if array is None else array.dtype for array in inputs)
     try:
         session = _session(node.op_type, attributes, types, len(node.outputs), opset)

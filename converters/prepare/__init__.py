@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 from bnnrt.converters.graph import ANY_BATCH, attribute, dims, op_of, prune, varies
 from bnnrt.converters.graph.source_runner import has_halves
 from bnnrt.converters.graph.write import stamp_versions
-from bnnrt.converters.prepare import batch, qonnx, squeezes
+from bnnrt.converters.prepare import batch, channels, qonnx, squeezes
 from bnnrt.converters.prepare.batch import BATCH_NAME
 from bnnrt.converters.prepare.fold import Folder
 from bnnrt.core.errors import BnnrtError, one_line
@@ -50,6 +50,7 @@ def simplify(model: ir.Model) -> bool:
     """
     graph = model.graph
     fold(graph)
+    channels.respell(graph)
     squeezes.keep_batch(graph)
     size = batch.common_batch(graph)
     if size and size != ANY_BATCH:

@@ -83,6 +83,55 @@ def _unflattened_product(node: ir.Node) -> list[ir.Node]:
     return [whole]
 
 
+def _restored_axes(node: ir.Node) -> list[ir.Node]:
+    """`x.flatten(1).mean(1).view(-1, 1, 1, 1)` passes through a tensor of the batch alone, which is no image."""
+    means, shape = node.inputs[0], dims(node.outputs[0])
+    reduce = means.producer() if means else None
+    if not means or not reduce or op_of(reduce) not in ("ReduceMean", "ReduceSum") or not shape or len(shape) < 2:
+        return []
+    before = dims(reduce.inputs[0]) or ()
+    axes = sorted(axis % max(len(before), 1) for axis in setting(reduce, "axes", 1) or ())
+    if (
+        axes != list(range(1, len(before)))
+        or dims(means) != shape[:1]
+        or len(means.uses()) > 1
+        or means.is_graph_output()
+    ):
+        return []
+    reduce.attributes["keepdims"] = ir.AttrInt64("keepdims", 1)
+    means.shape, build = ir.Shape([shape[0], *[1] * len(axes)]), Builder(node)
+    return build.finish(build.op("Reshape", means, np.array([-1, *shape[1:]], np.int64)))
+
+
+def _chained_reduction(node: ir.Node) -> list[ir.Node]:
+    """`x.mean(3).mean(2)` is one mean."""
+    inner, before, after = node.inputs[0] and node.inputs[0].producer(), dims(node.inputs[0]), dims(node.outputs[0])
+    if not inner or op_of(inner) != node.op_type or not before or not after or not node.graph:
+        return []
+    shape, first, second = dims(inner.inputs[0]), setting(inner, "axes", 1), setting(node, "axes", 1)
+    keeps = {attribute(own, "keepdims", 1) for own in (inner, node)}
+    if not shape or not first or not second or len(keeps) > 1 or len(inner.outputs[0].uses()) > 1:
+        return []
+    gone = {axis % len(shape) for axis in first}
+    left = [axis for axis in range(len(shape)) if 1 in keeps or axis not in gone]
+    axes, build = sorted(gone | {left[axis] for axis in second}), Builder(node)
+    if len(node.inputs) > 1:
+        return build.finish(build.op(node.op_type, inner.inputs[0], np.array(axes, np.int64), **node.attributes))
+    return build.finish(build.op(node.op_type, inner.inputs[0], **{**node.attributes, "axes": axes}))
+
+
+def _expanded_factor(node: ir.Node) -> list[ir.Node]:
+    """`x * gate.expand_as(x)` is broadcast anyway."""
+    for x, factor in (node.inputs, node.inputs[::-1]):
+        expand = factor.producer() if factor else None
+        if expand and op_of(expand) == "Expand" and (shape := dims(x)) and shape == dims(factor):
+            small = dims(expand.inputs[0]) or ()
+            if len(small) == len(shape) and small[0] == shape[0] and constant(expand.inputs[0]) is None:
+                build = Builder(node)
+                return build.finish(build.op("Mul", x, expand.inputs[0]))
+    return []
+
+
 def _taken_branch(node: ir.Node) -> list[ir.Node]:
     """PyTorch's `squeeze(axis)` is an If on that axis's size. With the size known, it is one node."""
     condition = constant(node.inputs[0])
@@ -132,8 +181,12 @@ _RULES: dict[str, Callable[[ir.Node], list[ir.Node]]] = {
     "Einsum": einsum.lower,
     "Expand": _nothing_added,
     "If": _taken_branch,
+    "Mul": _expanded_factor,
     "Pad": _nothing_added,
-    "Reshape": _unflattened_product,
+    "ReduceMean": _chained_reduction,
+    "ReduceSum": _chained_reduction,
+    "Reshape": lambda node: _unflattened_product(node) or _restored_axes(node),
     "Tile": _repeated_channels,
+    "Unsqueeze": _restored_axes,
     "Where": _overwritten_fill,
 }

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from bnnrt.converters.graph import op_of
-from bnnrt.converters.recognise import weights, winograd
+from bnnrt.converters.recognise import few_bits, weights, winograd
+from bnnrt.converters.recognise.on_bits import coding_of, on_bits
 from bnnrt.converters.recognise.products import Product, Regions, direct, reads_pixels, suits_direct, upstream
-from bnnrt.converters.recognise.signs import Activation, Recogniser
+from bnnrt.converters.recognise.signs import Recogniser
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.recognise.weights import BinaryWeights, FloatWeights
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.trace.tensors import Concat, Linear, Map, Sum, Tensor
-from bnnrt.converters.trace.windows import with_padding
-from bnnrt.core.layers import Array, Port, Step
+from bnnrt.core.layers import MAX_PLANE_PAIRS, Port, Step
 from bnnrt.core.packing import float_encoding
 from bnnrt.core.progress import track
 
@@ -43,6 +43,8 @@ class Classifier:
         self._weights = {
             linear: weights.recognise(linear.weights) for linear in track(linears, "Reading weights", len(linears))
         }
+        floats = (linear for linear in linears if linear.is_float and isinstance(self._weights[linear], FloatWeights))
+        self._few_bits = {linear: found for linear in floats if (found := few_bits.recognise(linear.weights))}
         self.decisions = self._decide(linears, pick)
 
         # A float layer is ours only beside a binary or Winograd one, and a binary one's thresholds depend on whether
@@ -50,7 +52,8 @@ class Classifier:
         self._hosted: set[Linear] = set()
         while True:
             self.products.clear()
-            self.recogniser = Recogniser(trace, self.products, zero_arrives)
+            self._cores: dict[Tensor, Product] = {}  # whose raw sums can be thresholded
+            self.recogniser = Recogniser(trace, self._cores, zero_arrives)
             for linear in track(linears, "Finding thresholds", len(linears)):
                 self._classify(linear)
             apart = self._regions.apart(self.products.values())
@@ -58,7 +61,7 @@ class Classifier:
             if not any(p.activation and p.activation.start in apart for p in self.products.values()):
                 break
         for linear in apart:
-            del self.products[linear]
+            del self.products[linear], self._cores[linear]
 
     def has_lost_signs(self) -> bool:
         """Whether ±α weights read what only a sign would be applied to: a hardtanh, or nothing that bends at all."""
@@ -75,6 +78,7 @@ class Classifier:
             for linear in linears
             if winograd.is_3x3(linear) and linear.is_float and linear not in self._keep_float
             if isinstance(found := self._weights[linear], FloatWeights) and not found.nearly_binary
+            if linear not in self._few_bits
         ]
         decisions: dict[Tensor, winograd.Decision] = {
             linear: winograd.Decision(None, why)
@@ -90,30 +94,54 @@ class Classifier:
         return decisions
 
     def _classify(self, linear: Linear) -> None:
-        found, image = self._weights[linear], linear.inputs[0]
+        found = self._weights[linear]
         binary = isinstance(found, BinaryWeights)
         if linear in self._keep_float:
             self.verdicts[linear] = Verdict("--keep-float names it")
         elif not linear.is_float or linear.weights[0].size > _MAX_FAN_IN:
             why = f"it computes in {linear.dtype}" if not linear.is_float else f"it sums over {_MAX_FAN_IN:,} inputs"
             self.verdicts[linear] = Verdict(why, missed=binary)
-        elif isinstance(found, FloatWeights) and found.nearly_binary:
+        elif isinstance(product := self._on_bits(linear), Product):
+            self.products[linear] = product
+            if product.gate is None:
+                self._cores[linear] = product
+        elif product:
+            self.verdicts[linear] = Verdict(product, missed=True)
+        elif isinstance(found, FloatWeights) and found.nearly_binary and linear not in self._few_bits:
             self.verdicts[linear] = Verdict(found.reason, missed=True)
-        elif isinstance(found, BinaryWeights) and (activation := self._activation(linear)):
-            scale = np.float32(activation.staircase.scale) * np.float32(linear.gain)
-            signs = found.signs if scale >= 0 else _negated(linear)
-            window = with_padding(linear.window, activation.padding)
-            self.products[linear] = Product(linear, signs, found.scales * abs(scale), window, activation)
         else:
-            *between, origin = upstream(image)
-            signed = any(isinstance(own, Map) and own.node.op_type in _COMPARISONS for own in between)
-            stem = (origin.value.is_graph_input() and not signed) or reads_pixels(linear)
-            reason = found.reason if isinstance(found, FloatWeights) else FLOAT_INPUT
-            self.verdicts[linear] = Verdict(reason, missed=binary and not stem and linear.weights[0].size > 1)
-            if linear in self.decisions and (form := self.decisions[linear].form):
-                self.products[linear] = replace(direct(linear, found), form=form)
-            elif linear not in self._hosted and suits_direct(linear, binary) and not self._is_integer(linear):
-                self.products[linear] = direct(linear, found)
+            self._classify_float(linear)
+
+    def _on_bits(self, linear: Linear) -> Product | str | None:
+        found = self._few_bits.get(linear, self._weights[linear])
+        return None if isinstance(found, FloatWeights) else on_bits(linear, found, self.recogniser)
+
+    def _classify_float(self, linear: Linear) -> None:
+        found, image = self._weights[linear], linear.inputs[0]
+        *between, origin = upstream(image)
+        signed = any(isinstance(own, Map) and own.node.op_type in _COMPARISONS for own in between)
+        stem = (origin.value.is_graph_input() and not signed) or reads_pixels(linear)
+        binary = isinstance(found, BinaryWeights)
+        meant = (np.ptp(linear.weights) > 0) if isinstance(found, BinaryWeights) else found.nearly_binary
+        widths = self._widths(linear)
+        if widths and not binary and not ((own := self.recogniser.activation(image)) and own.staircase.is_plain):
+            self.verdicts[linear] = Verdict(f"it is too wide: {widths}")
+            self.decisions.pop(linear, None)
+            return
+        few_levels = binary or (linear in self._few_bits and not widths)
+        reason = (FLOAT_INPUT if few_levels else weights.NOT_BINARY) + (f": {widths}" if widths else "")
+        self.verdicts[linear] = Verdict(reason, missed=bool(meant) and not stem and linear.weights[0].size > 1)
+        if linear in self.decisions and (form := self.decisions[linear].form):
+            self.products[linear] = self._cores[linear] = replace(direct(linear, found), form=form)
+        elif linear not in self._hosted and suits_direct(linear, binary) and not self._is_integer(linear):
+            self.products[linear] = self._cores[linear] = direct(linear, found)
+
+    def _widths(self, linear: Linear) -> str | None:
+        """If its weights and its input are both quantised."""
+        found = self._few_bits.get(linear, self._weights[linear])
+        own = few_bits.width(linear.weights) if isinstance(found, FloatWeights) else coding_of(found).planes
+        inputs = own and self.recogniser.width(linear.inputs[0])
+        return f"{own}-bit weights times {inputs}-bit inputs, where {MAX_PLANE_PAIRS} is the most" if inputs else None
 
     def _is_integer(self, linear: Linear) -> bool:
         """Whether the host dequantises both its operands, the input to more levels than bits can hold."""
@@ -122,13 +150,6 @@ class Classifier:
         wide = winograd.is_quantised(linear) and isinstance(self._weights[linear], FloatWeights)
         return dequantised and wide and not self.recogniser.activation(image)
 
-    def _activation(self, linear: Linear) -> Activation | None:
-        image, is_conv = linear.inputs[0], linear.node.op_type == "Conv"
-        activation = self.recogniser.activation(image, may_pad=is_conv)
-        if activation and activation.pad_value and linear.window.padded:  # two rings of padding, with two values
-            return self.recogniser.activation(image)
-        return activation
-
 
 def _awaits_sign(tensor: Tensor) -> bool:
     steps = steps_of(tensor) if isinstance(tensor, Map) else []
@@ -136,9 +157,3 @@ def _awaits_sign(tensor: Tensor) -> bool:
     return steps is not None and all(
         step in (Step.SCALE, Step.SHIFT) or np.all(row == limits.get(step)) for step, row in steps
     )
-
-
-def _negated(linear: Linear) -> Array:
-    found = weights.recognise(linear.weights, negate=True)
-    assert isinstance(found, BinaryWeights)
-    return found.signs

@@ -12,7 +12,7 @@ _ODD = np.array([np.nan, -np.inf, np.inf], np.float32)
 
 def mirrored(function: Function, staircase: Staircase) -> Array | None:
     """The channels in which NaN gives what a value above every threshold does."""
-    channels = _codes(function, staircase)[0] == np.where(staircase.falling, staircase.encoding.low, 1)
+    channels = _codes(function, staircase)[0] == np.where(staircase.falling, staircase.encoding.low, _top(staircase))
     return channels if channels.any() else None
 
 
@@ -22,9 +22,8 @@ def imputation(function: Function, chain: list[Tensor], staircase: Staircase) ->
     if not tests:
         return None
     codes, encoding = _codes(function, staircase), staircase.encoding
-    planes = (_ODD[1:, None, None] >= staircase.thresholds) ^ staircase.falling
-    infinities = (codes[1:] == encoding.low + encoding.gain * planes.sum(1)) | np.isnan(codes[1:])
-    if infinities.all() and (np.isin(codes[0], (encoding.low, 1)) | np.isnan(codes[0])).all():
+    infinities = (codes[1:] == staircase.levels_at(_ODD[1:, None])) | np.isnan(codes[1:])
+    if infinities.all() and (np.isin(codes[0], (encoding.low, _top(staircase))) | np.isnan(codes[0])).all():
         return None
     later = function.tensors[function.tensors.index(tests[-1]) :]
     return next(tensor for tensor in chain if tensor in later and tensor.is_float)
@@ -45,8 +44,13 @@ def tests_itself(tensor: Tensor) -> bool:
     return left is right or any(isinstance(x, np.ndarray) and np.isinf(x).all() for x in (left, right))
 
 
+def _top(staircase: Staircase) -> int:
+    """A ladder may end below its encoding's last level."""
+    return int(staircase.levels_at(_ODD[1:, None]).max()) if staircase.encoding.positional else 1
+
+
 def _codes(function: Function, staircase: Staircase) -> Array:
     """[NaN, −inf, +inf][channel]"""
     with np.errstate(invalid="ignore", over="ignore"):
         results = function(function.spread(_ODD.astype(function.start.dtype)))[function.end]
-        return np.round(results.astype(np.float32) / np.float32(staircase.scale))
+        return np.round(results.astype(np.float32) / np.float32(staircase.scale) + np.float32(staircase.zero))

@@ -1,5 +1,6 @@
 """The linear nodes that become layers of ours, and which of the float ones are worth it."""
 
+import math
 from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -27,7 +28,11 @@ class Product:
     activation: Activation | None = None  # of a binary layer
     image: Tensor | None = None  # of a float one
     form: Form | None = None
-    zero_points: Array | None = None  # if that image is uint8, whose scales are then in the weights
+    zero_points: Array | None = (
+        None  # if that image is uint8, whose scales are then in the weights; or as a Layer has them
+    )
+    coding: Encoding = Encoding.SIGNS
+    gate: Tensor | None = None  # that its input was multiplied by, and that its scaled sums are instead
 
     @property
     def op(self) -> Op:
@@ -39,10 +44,22 @@ class Product:
     def reachable(self) -> Domain | None:
         if self.activation is None:
             return None
+        if self.zero_points is not None or self.coding is not Encoding.SIGNS or not self.activation.staircase.is_plain:
+            return self._few_bit_sums(self.activation.staircase.ladder.reach)
         # Signs keep the parity of their count, unless zero padding takes an odd number of them away.
         whole = not self.window.padded or self.activation.pad_value or self.linear.weights.shape[3] % 2 == 0
         spacing = 2 if self.activation.staircase.encoding is Encoding.SIGNS and whole else 1
         return functions.sums(self.linear.weights[0].size, spacing)
+
+    def _few_bit_sums(self, largest_input: float) -> Domain | None:
+        """Zero points that are multiples of ½ make multiples of ¼. Any others make floats."""
+        zeros = np.zeros(1) if self.zero_points is None else self.zero_points
+        parts, weights = 4 if (zeros % 1).any() else 1, self.coding.levels[-1] + np.abs(zeros).max()
+        largest = math.ceil(parts * self.linear.weights[0].size * max(largest_input, 1) * weights)
+        if (2 * zeros % 1).any() or largest > 1 << 24:
+            return None
+        grid, value = functions.sums(largest, 1)
+        return Domain(grid, lambda numbers: value(numbers) / parts)
 
     def lift(self, sums: Array, channels: slice = functions.ALL) -> Array:
         return self.scales[channels] * sums + self.linear.bias[channels].astype(np.float32)

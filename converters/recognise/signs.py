@@ -1,4 +1,4 @@
-"""Recognises binary and ternary activations, however they are spelt, and decides where their bits are taken."""
+"""Recognises binary and few-bit activations, however they are spelt, and decides where their bits are taken."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from bnnrt.converters.graph import REARRANGEMENTS, attribute, op_of, setting
 from bnnrt.converters.graph.evaluate import CannotEvaluate
-from bnnrt.converters.recognise import functions, nans
+from bnnrt.converters.recognise import functions, ladders, nans
 from bnnrt.converters.recognise.functions import Domain, Function
 from bnnrt.converters.recognise.thresholds import Staircase, Survey
 from bnnrt.converters.recognise.weights import tolerance
@@ -57,6 +57,7 @@ class Recogniser:
         """`zero_arrives` tells whether a Sign node sees zeros by design. Without it, every Sign's zero is +1."""
         self._trace, self._cores, self._zero_arrives = trace, cores, zero_arrives
         self._found: dict[tuple[Tensor, Tensor], Activation | None] = {}
+        self._blurred: set[Tensor] = set()  # whose few values are known only to within rounding
 
     def activation(self, end: Tensor, may_pad: bool = False) -> Activation | None:
         if not end.is_float:
@@ -66,6 +67,22 @@ class Recogniser:
         found = (self._remembered(whole) if whole[0].is_pixels else None) or self._remembered(chain)
         padded = any(isinstance(tensor, Pad) for tensor in chain[1:])
         return found or (self.activation(end) if padded else None)
+
+    def width(self, end: Tensor) -> int | None:
+        """In bits, if it has up to 256 evenly spaced levels."""
+        if found := self.activation(end):
+            return found.staircase.encoding.planes
+        start = next(tensor for tensor in _chain(end, may_pad=True) if tensor.is_float)
+        if (known := self._levels(start)) is None and start is end:
+            return None
+        domain = functions.floats(2**14) if known is None else functions.levels(known)
+        block = next(Function(start, end, self._trace.opset).blocks(len(domain.grid)))
+        try:
+            results = block(block.spread(domain.value(domain.grid).astype(start.dtype)))[end]
+        except CannotEvaluate:
+            return None
+        bits = ladders.width(np.unique(results)[None], tolerance(end.dtype))
+        return bits if bits and bits > Encoding.UINT4.planes else None
 
     def _remembered(self, chain: list[Tensor]) -> Activation | None:
         if (ends := (chain[0], chain[-1])) not in self._found:
@@ -85,7 +102,7 @@ class Recogniser:
             return self._recognise(chain[bends[0] :]) if bends else None
 
         pool = next((tensor for tensor in chain[1:] if isinstance(tensor, Pool)), None)
-        if pool and _is_needed_as_float(chain[chain.index(pool) :], function, survey):
+        if pool and _is_needed_as_float(chain[chain.index(pool) :], function, survey, staircase.encoding):
             return self._recognise(chain[chain.index(pool) :])
 
         finite = len(domains) == 1
@@ -100,13 +117,15 @@ class Recogniser:
             if two_levels and two_levels.encoding is Encoding.SIGNS:
                 function, staircase, plus_signs = rounded, two_levels, signs
 
+        if finite and start in self._blurred:
+            staircase = _between_levels(staircase, domains[0])
         window, mirrored = pool.window if pool else UNIT_WINDOW, None if finite else nans.mirrored(function, staircase)
         activation = Activation(function, staircase, window, UNIT_WINDOW, 0, plus_signs, mirrored)
         pad = next((tensor for tensor in chain[1:] if isinstance(tensor, Pad)), None)
         return self._padded(activation, pad) if pad else activation
 
     def _padded(self, activation: Activation, pad: Pad) -> Activation | None:
-        """The nodes after the pad must make one of the three levels of its fill."""
+        """The nodes after the pad must make −1, 0 or 1 times the scale of its fill."""
         rest, end = Function(pad, activation.end, self._trace.opset, bool(activation.plus_signs)), activation.end
         codes = rest(rest.spread(np.array([pad.fill], pad.dtype)))[end].astype(np.float32) / activation.staircase.scale
         code = float(np.round(codes.flat[0]))
@@ -125,12 +144,17 @@ class Recogniser:
     def _staircase(
         self, function: Function, chain: list[Tensor], domains: list[Domain]
     ) -> tuple[Staircase | None, Survey]:
-        core, largest = self._cores.get(function.start), 0.0
+        core, largest, surveys = self._cores.get(function.start), 0.0, []
         for domain in domains:
             survey = Survey(function, domain, core.lift if core else lambda x, channels: x, chain[1:-1])
             staircase, largest = survey.staircase, max(largest, survey.largest)
             if staircase and largest <= 4 * abs(staircase.scale) and not survey.bends:
                 return staircase, survey
+            surveys.append((survey, largest))
+        for own, largest in surveys:
+            staircase = None if own.staircase else own.on_any_ladder()
+            if staircase and largest <= 4 * staircase.scale * staircase.ladder.reach:
+                return staircase, own
         return None, survey
 
     def _zero_is_accident(self, function: Function, staircase: Staircase, signs: tuple[Map, ...]) -> bool:
@@ -150,7 +174,7 @@ class Recogniser:
         if isinstance(tensor, Map) or tensor.is_pixels:
             return _of_bytes(tensor, self._trace.opset)
         levels: set[float] = set()
-        pending, seen = [tensor.value], set()
+        pending, seen, plain = [tensor.value], set(), True
         while pending:
             if (value := pending.pop()) in seen:
                 continue
@@ -161,13 +185,22 @@ class Recogniser:
                     return None
                 # The Sign may stay the host's, which gives its zeros whatever we would have taken them for.
                 encoding = Encoding.TERNARY if found.plus_signs else found.staircase.encoding
-                levels |= {found.staircase.scale * code for code in range(encoding.low, 2, encoding.gain)}
+                levels |= {found.staircase.scale * (level - found.staircase.zero) for level in encoding.levels}
+                plain &= found.staircase.is_plain
             elif node is None or (added := _added_levels(node)) is None:
                 return None
             else:
                 levels |= added
                 pending += filter(None, node.inputs if node.op_type == "Concat" else node.inputs[:1])
+        self._blurred.update(() if plain else [tensor])
         return np.array(sorted(levels))
+
+
+def _between_levels(staircase: Staircase, domain: Domain) -> Staircase:
+    """With each threshold halfway down to the value before it."""
+    values, thresholds = domain.value(domain.grid), staircase.thresholds
+    below = values[np.maximum(np.searchsorted(values, thresholds) - 1, 0)]
+    return staircase._replace(thresholds=(thresholds + below) / 2)
 
 
 def _added_levels(node: ir.Node) -> set[float] | None:
@@ -205,10 +238,10 @@ def _chain(end: Tensor, may_pad: bool) -> list[Tensor]:
             return chain[::-1]
 
 
-def _is_needed_as_float(from_pool: list[Tensor], function: Function, survey: Survey) -> bool:
+def _is_needed_as_float(from_pool: list[Tensor], function: Function, survey: Survey, encoding: Encoding) -> bool:
     """Whether something else reads the pooled floats, in which case the bits may as well be taken from them."""
-    inside = set(function.tensors)
+    inside, few = set(function.tensors), max(3, len(encoding.levels))
     return any(
-        not inside.issuperset(tensor.consumers) and len(survey.levels[tensor]) > 3 and tensor is not function.end
+        not inside.issuperset(tensor.consumers) and len(survey.levels[tensor]) > few and tensor is not function.end
         for tensor in from_pool
     )

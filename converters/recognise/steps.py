@@ -4,13 +4,16 @@ import numpy as np
 
 from bnnrt.converters.graph import attribute
 from bnnrt.converters.trace.tensors import Map, Tensor
-from bnnrt.core.layers import Array, Step
+from bnnrt.converters.trace.tensors import Steps as Steps
+from bnnrt.core.layers import Step
 
-Steps = list[tuple[Step, Array | float]]
+_CURVES = {"HardSwish": Step.HARD_SWISH, "Sigmoid": Step.SIGMOID, "Tanh": Step.TANH}
 
 
 def steps_of(tensor: Tensor) -> Steps | None:
-    """The steps that compute a tensor from its one input, if there are such."""
+    """The steps that compute a tensor from its one source, if there are such."""
+    if isinstance(tensor, Map) and tensor.curve:
+        return tensor.curve
     if not isinstance(tensor, Map) or len(tensor.inputs) != 1:
         return None
     widens_pixels = tensor.inputs[0].is_pixels and tensor.node.op_type == "Cast"
@@ -27,6 +30,15 @@ def steps_of(tensor: Tensor) -> Steps | None:
             return [(Step.SCALE, -1)]
         case "Relu", []:
             return [(Step.FLOOR, 0)]
+        case "Abs", []:
+            return [(Step.PRELU, -1)]
+        case op, [] if op in _CURVES:
+            return [(_CURVES[op], 0)]
+        case "Gelu", []:
+            return [(Step.GELU_TANH if attribute(node, "approximate") == "tanh" else Step.GELU, 0)]
+        case "HardSigmoid", []:
+            slope, middle = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+            return [(Step.SCALE, slope), (Step.SHIFT, middle), (Step.FLOOR, 0), (Step.CEILING, 1)]
         case "LeakyRelu", []:
             return [(Step.PRELU, attribute(node, "alpha", 0.01))]
         case "PRelu", [np.ndarray() as slope] if x_first:

@@ -13,8 +13,12 @@ Bisection finds t among the values that v can take, by running the source's own 
 = −inf, and one that is never set has t = NaN. If the two planes are equal the activation is ±1, if one of them is
 constant it is {0, 1}, and otherwise it is ternary.
 
-A max-pool on the way. The kernels pool bits, with an OR. Let g be the nodes before the pool. The pool picks the largest
-v of its window if g rises, and the smallest if g falls:
+More levels, or ones about another zero point, are a ladder that is fitted to the values that the grid shows. Each level
+has its threshold in the same way. Bisection must pass through any level that the grid missed, and the fit then starts
+again with that one.
+
+A max-pool on the way. The kernels pool levels, which for one plane is an OR. Let g be the nodes before the pool.
+The pool picks the largest v of its window if g rises, and the smallest if g falls:
 
     g rises   (max v >= t) = any(v >= t)
     g falls   (min v >= t) = not any(v < t)
@@ -32,12 +36,13 @@ each.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from bnnrt.converters.recognise.functions import Domain, Function
+from bnnrt.converters.recognise.ladders import MOST_RUNGS, Ladder, ladder_of, rungs
 from bnnrt.converters.recognise.weights import tolerance
 from bnnrt.converters.trace.tensors import Map, Pool, Tensor
 from bnnrt.core.layers import Array, Encoding
@@ -50,12 +55,28 @@ COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEq
 class Staircase(NamedTuple):
     encoding: Encoding
     scale: float
-    thresholds: Array  # [plane, channel]; NaN is never reached and −inf always
+    thresholds: Array  # [level, channel]; NaN is never reached and −inf always
     below: Array
     invert: Array
+    zero: float = 0  # its values are scale * (level - zero)
 
     def rows(self) -> Array:
-        return np.vstack([self.thresholds, self.below, self.invert]).astype(np.float32)
+        """A positional encoding counts rising thresholds."""
+        thresholds = np.where(self.falling & self.encoding.positional, self.thresholds[::-1], self.thresholds)
+        return np.vstack([thresholds, self.below, self.invert]).astype(np.float32)
+
+    @property
+    def ladder(self) -> Ladder:
+        return Ladder(self.encoding, self.scale, self.zero)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its values are among −scale, 0 and scale."""
+        return not self.zero and not self.encoding.positional
+
+    def levels_at(self, values: Array) -> Array:
+        """For [rows, channels]."""
+        return self.encoding.low + self.encoding.gain * ((values[:, None] >= self.thresholds) ^ self.falling).sum(1)
 
     @property
     def falling(self) -> Array:
@@ -87,13 +108,27 @@ class Probe:
         self._function, self._domain, self._lift = function, domain, lift
         self.values = self._at(function.spread(domain.grid))
         self.results = _numbers(self.values[function.end])
+        self.strays = np.zeros(0, np.float32)  # results, some of which lay off the ladder
 
-    def is_monotone(self, tensor: Tensor) -> bool:
+    def is_monotone(self, tensor: Tensor, noisy: bool = False) -> bool:
         v = self.values[tensor].astype(np.float32)
         with np.errstate(invalid="ignore", over="ignore"):
             size = np.maximum(np.abs(v[1:]), np.minimum(np.abs(v).max(0), 1))  # a sigmoid's tail is noise beside 1
-            level = (v[1:] == v[:-1]) | (np.abs(v[1:] - v[:-1]) < tolerance(tensor.dtype) * size)
+            noise = self._noise(self.values) if noisy else np.zeros((len(v), 1), np.float32)
+            allowed = tolerance(tensor.dtype) * size + noise[1:] + noise[:-1]
+            level = (v[1:] == v[:-1]) | (np.abs(v[1:] - v[:-1]) < allowed)
         return bool((((v[1:] > v[:-1]) | level).all(0) | ((v[1:] < v[:-1]) | level).all(0)).all())
+
+    def clean_results(self) -> Array:
+        """The distinct ones, less those that noise has moved if that leaves any."""
+        blur = tolerance(self._function.end.dtype) * np.median(np.abs(self.results).max(0).astype(np.float64))
+        quiet = self._noise(self.values) <= blur
+        return np.unique(self.results[quiet] if len(np.unique(self.results[quiet])) > 1 else self.results)
+
+    def _noise(self, values: dict[Tensor, Array]) -> Array:
+        """What is left where the largest values on the way cancel, as in x + (q − x)."""
+        sizes = [np.abs(v, dtype=np.float32) for tensor, v in values.items() if tensor.is_float]
+        return np.spacing(self._function.end.dtype.type(1)) * functools.reduce(np.fmax, sizes)
 
     def unit(self) -> float:
         """What a code of 1 would stand for."""
@@ -104,33 +139,42 @@ class Probe:
     def staircase(self, size: float = 0) -> Staircase | None:
         """Given what a code of 1 stands for, it keeps both planes."""
         scale = size or self.unit()
-        codes = self._codes(self.results, scale) if scale and np.isfinite(self.results).all() else None
+        found = self.on(Ladder(Encoding.TERNARY, scale)) if scale else None
+        return found if size or not found else found.narrowed()
+
+    def on(self, ladder: Ladder, noisy: bool = False) -> Staircase | None:
+        self._noisy = noisy
+        codes = self._codes(self.values, ladder) if np.isfinite(self.results).all() else None
         if codes is None:
             return None
         falling = codes[-1] < codes[0]
         if (np.diff(codes, axis=0) * np.where(falling, -1, 1) < 0).any():
             return None
-        thresholds = self._bisect(codes, scale, falling)
+        thresholds = self._bisect(codes, ladder, falling)
         if thresholds is None:
             return None
         below = np.zeros_like(falling)
         for pool in (tensor for tensor in self._function.tensors if isinstance(tensor, Pool)):
             below = self.values[pool][-1] < self.values[pool][0]
-        found = Staircase(Encoding.TERNARY, scale, thresholds, below, falling ^ below)
-        return found if size else found.narrowed()
+        return Staircase(ladder.encoding, ladder.scale, thresholds, below, falling ^ below, ladder.zero)
 
     def _at(self, numbers: Array) -> dict[Tensor, Array]:
         with np.errstate(over="ignore", invalid="ignore"):
             return self._function(self._lift(self._domain.value(numbers)).astype(self._function.start.dtype))
 
-    def _codes(self, results: Array, scale: float) -> Array | None:
-        codes = np.round(results / np.float32(scale))
-        whole = np.abs(results / np.float32(scale) - codes) <= tolerance(self._function.end.dtype)
-        return codes if whole.all() and np.abs(codes).max() <= 1 else None
+    def _codes(self, values: dict[Tensor, Array], ladder: Ladder) -> Array | None:
+        end = self._function.end
+        results, noise = _numbers(values[end]), self._noise(values) if self._noisy else np.zeros((), np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            codes = ladder.levels_of(results, tolerance(end.dtype), noise)
+        if codes is None:
+            self.strays = results
+        return codes
 
-    def _bisect(self, codes: Array, scale: float, falling: Array) -> Array | None:
-        """For the levels 0 and 1: the first value at which `(code >= level) ^ falling` holds."""
-        level, grid = np.arange(2)[:, None], self._domain.grid
+    def _bisect(self, codes: Array, ladder: Ladder, falling: Array) -> Array | None:
+        """For each level but the lowest: the first value at which `(code >= level) ^ falling` holds."""
+        encoding, count, grid = ladder.encoding, ladder.encoding.thresholds, self._domain.grid
+        level = np.array(encoding.levels[1:])[:, None]
         holds = (codes[:, None] >= level) ^ falling
         sides = self._sides(self.values)
         first = np.vstack([holds.argmax(0), (sides != sides[0]).argmax(0)])
@@ -138,15 +182,17 @@ class Probe:
         while (high - low > 1).any():
             middle = (low + high + 1) // 2
             values = self._at(middle)
-            found = self._codes(_numbers(values[self._function.end]), scale)
+            found = self._codes(values, ladder)
             if found is None:
                 return None
-            reached = np.vstack([(found[:2] >= level) ^ falling, self._sides(values)[2 + rows, rows] != sides[0]])
+            reached = np.vstack(
+                [(found[:count] >= level) ^ falling, self._sides(values)[count + rows, rows] != sides[0]]
+            )
             low, high = np.where(reached, low, np.minimum(middle, high)), np.where(reached, middle, high)
-        thresholds = np.where(holds[0], -np.inf, np.where(holds[-1], self._domain.value(high[:2]), np.nan))
+        thresholds = np.where(holds[0], -np.inf, np.where(holds[-1], self._domain.value(high[:count]), np.nan))
         edges = np.vstack([low, high, np.minimum(high + 1, grid[-1])])
-        found = self._codes(_numbers(self._at(edges)[self._function.end]), scale)
-        foreseen = ((self._domain.value(edges)[:, None] >= thresholds) ^ falling).sum(1) - 1
+        found = self._codes(self._at(edges), ladder)
+        foreseen = encoding.low + encoding.gain * ((self._domain.value(edges)[:, None] >= thresholds) ^ falling).sum(1)
         return thresholds.astype(np.float32) if found is not None and (found == foreseen).all() else None
 
     def _sides(self, values: dict[Tensor, Array]) -> Array:
@@ -165,22 +211,53 @@ class Survey:
 
     def __init__(self, function: Function, domain: Domain, lift: Callable[..., Array], watched: list[Tensor]) -> None:
         """`lift` takes the block as `channels`. Only the `watched` tensors are asked whether they bend."""
+        self._function, self._domain, self._lift, self._watched = function, domain, lift, watched
         self.largest = 0.0
         self.bends: set[Tensor] = set()
         self.levels: dict[Tensor, Array] = {}  # the distinct values of the first channel
         parts: list[Staircase | None] = []
         size = 0.0
-        for block in function.blocks(len(domain.grid)):
-            probe = Probe(block, domain, functools.partial(lift, channels=block.channels))
+        for probe in self._probes():
             self.largest = max(self.largest, float(np.abs(probe.results[np.isfinite(probe.results)]).max(initial=0)))
             self.bends.update(tensor for tensor in watched if not probe.is_monotone(tensor))
             self.levels = self.levels or {tensor: np.unique(v[:, 0]) for tensor, v in probe.values.items()}
             size = size or probe.unit()
             parts.append(probe.staircase(size or 1) if all(parts) else None)
-        self.staircase: Staircase | None = None
-        if size and all(parts):
-            rows = (np.hstack(column) for column in zip(*(part[2:] for part in parts if part), strict=True))
-            self.staircase = Staircase(Encoding.TERNARY, size, *rows).narrowed()
+        whole = _joined(parts) if size else None
+        self.staircase = whole and whole._replace(scale=size).narrowed()
+
+    def on_any_ladder(self) -> Staircase | None:
+        """Where `staircase` is None, it may yet have other levels than −1, 0 and 1, or more, or noisy ones."""
+        blur, seen = tolerance(self._function.end.dtype), np.zeros(0, np.float32)
+        for probe in self._probes():
+            seen = np.union1d(seen, probe.clean_results())
+            if rungs(seen[None], blur)[0] < 0 or not all(probe.is_monotone(own, noisy=True) for own in self._watched):
+                return None
+        for _ in range(MOST_RUNGS):  # each stray adds a rung
+            if (ladder := ladder_of(seen, blur)) is None:
+                break
+            parts, strays = [], []
+            for probe in self._probes():
+                parts.append(probe.on(ladder, noisy=True))
+                strays.append(np.unique(probe.strays))
+            if all(parts) or not any(own.size for own in strays):
+                return _joined(parts)
+            seen, before = np.unique(np.hstack([seen, *strays])), seen
+            if rungs(seen[None], blur)[0] == rungs(before[None], blur)[0] and np.ptp(seen) < np.ptp(before) * 1.01:
+                break
+        return None
+
+    def _probes(self) -> Iterator[Probe]:
+        for block in self._function.blocks(len(self._domain.grid)):
+            yield Probe(block, self._domain, functools.partial(self._lift, channels=block.channels))
+
+
+def _joined(blocks: list[Staircase | None]) -> Staircase | None:
+    parts = [part for part in blocks if part]
+    if len(parts) < len(blocks):
+        return None
+    thresholds, below, invert = (np.hstack(column) for column in zip(*(part[2:5] for part in parts), strict=True))
+    return parts[0]._replace(thresholds=thresholds, below=below, invert=invert)
 
 
 def _numbers(results: Array) -> Array:

@@ -9,9 +9,18 @@ import onnx_ir as ir
 from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, op_of, reads, setting
 from bnnrt.converters.prepare.batch import batches
+from bnnrt.converters.trace.picks import pick_of
 from bnnrt.converters.trace.readers import READERS, Refusal, Shape, require
-from bnnrt.converters.trace.tensors import Extent, Linear, Map, Sum, Tensor, View, root_of, tensors_between
-from bnnrt.converters.trace.views import extent_of, is_laid_out, likely_layout, per_channel, sample_shape, transposed
+from bnnrt.converters.trace.tensors import Extent, Gate, Linear, Map, Sum, Tensor, View, root_of, tensors_between
+from bnnrt.converters.trace.views import (
+    broadcast_extent,
+    extent_of,
+    is_laid_out,
+    likely_layout,
+    per_channel,
+    sample_shape,
+    transposed,
+)
 from bnnrt.core.layers import Array
 
 UNKNOWN = "no layer of ours computes it"
@@ -61,9 +70,14 @@ class Trace:
         require(len(shapes) > len(given), "the shape of a tensor is not known, or varies beyond the first axis")
         require(len({(dims(value) or ())[0] for value in (*given, result)}) == 1, "it changes the first axis")
         require(not any(y.uses() or y.is_graph_output() for y in node.outputs[1:]), "its second output is used")
-        if moves:
-            return self._layout(node, given[0], shapes[0])
-        tensor = READERS.get(op, Trace._elementwise)(self, node, shapes[0], shapes[-1])
+        if not moves:
+            tensor = READERS.get(op, Trace._elementwise)(self, node, shapes[0], shapes[-1])
+        elif view := self._moved(node, given[0], shapes[0]):
+            self.views[result] = view
+            return self.layout_nodes.add(node)
+        else:
+            shuffle = pick_of(node, self.view(given[0]), shapes[0])
+            tensor = require(shuffle, "it leaves the image neither channels-first nor last")
         self.tensors[node], self.views[result] = tensor, View(tensor, tensor.channels_last)
         for source in tensor.inputs:
             source.consumers.append(tensor)
@@ -121,17 +135,18 @@ class Trace:
         assert shape
         return not is_laid_out(view, extent_of(shape, False), False) and is_laid_out(view, extent_of(shape, True), True)
 
-    def _layout(self, node: ir.Node, x: ir.Value, shape: Shape) -> None:
+    def _moved(self, node: ir.Node, x: ir.Value, shape: Shape) -> View | None:
         require(node.op_type != "Dropout" or not setting(node, "training_mode", 2), "it is in training mode")
-        view: View | None = self.view(x)
-        if view and node.op_type == "Transpose":
-            perm = attribute(node, "perm", [1])
-            view = transposed(view, shape, perm) if perm[0] == 0 else None
-        self.views[node.outputs[0]] = require(view, "it leaves the image neither channels-first nor last")
-        self.layout_nodes.add(node)
+        if node.op_type != "Transpose":
+            return self.view(x)
+        perm = attribute(node, "perm", [1])
+        return transposed(self.view(x), shape, perm) if perm[0] == 0 else None
 
     def _elementwise(self, node: ir.Node, _: Shape, shape: Shape) -> Tensor:
         given, place = graphs.activations(node), self._placed.get(node)
+        multiplies = node.op_type == "Mul" and len(given) == 2
+        if multiplies and any(sample_shape(value) != shape for value in given):
+            return self._gate(node, shape, *sorted(given, key=lambda value: sample_shape(value) != shape))
         require(all(sample_shape(value) == shape for value in given), "it broadcasts a tensor")
         require(not attribute(node, "training_mode"), "it is in training mode")
         views = [self._placed_view(value, place) if place else self.view(value) for value in given]
@@ -139,6 +154,8 @@ class Trace:
         aligned = all(is_laid_out(view, extent, channels_last) for view in views)
         if aligned and len({root_of(view.tensor) for view in views}) == 1:
             return self._map(node, views, shape)
+        if multiplies:
+            return self._gate(node, shape, *sorted(given, key=lambda value: type(self.view(value).tensor) is Tensor))
         require(node.op_type in ("Add", "Sum") and len(given) == len(node.inputs) == 2, UNKNOWN)
         require(self._batches.get(given[0]) is self._batches.get(given[1]), "its operands have different batch axes")
         if not aligned:  # a guess at the layout of a value from the host gives way to a known one
@@ -148,6 +165,14 @@ class Trace:
                 v if v is known else self._source(x, extent, channels_last) for x, v in zip(given, views, strict=True)
             ]
         return Sum(node.outputs[0], extent, channels_last, [view.tensor for view in views])
+
+    def _gate(self, node: ir.Node, shape: Shape, x: ir.Value, factor: ir.Value) -> Gate:
+        own, (image, channels_last) = sample_shape(factor) or (), self.view(x)
+        require(sample_shape(x) == shape and len(own) == len(shape), "it broadcasts a tensor")
+        require(self._batches.get(x) is self._batches.get(factor), "its operands have different batch axes")
+        extent = require(broadcast_extent(own, self.view(x), shape), "its factor varies along only some pixels")
+        inputs = [image, self._placed_view(factor, Placement(extent, channels_last)).tensor]
+        return Gate(node.outputs[0], image.extent, channels_last, inputs)
 
     def _map(self, node: ir.Node, views: list[View], shape: Shape) -> Map:
         """The constants of a node with one input may go with the channels of another layout than that input's."""

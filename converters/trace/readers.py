@@ -1,5 +1,6 @@
 """For each op that is more than elementwise: the tensor that a node of it makes, or the reason why it makes none."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -7,10 +8,23 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters.graph import activations, attribute, constant, input_at, setting
-from bnnrt.converters.trace.tensors import Concat, Extent, Linear, Pad, Pool, Softmax, Tensor, View
+from bnnrt.converters.trace.picks import channels_of, pick_of, picked
+from bnnrt.converters.trace.tensors import (
+    Bordered,
+    Concat,
+    Extent,
+    Linear,
+    Pad,
+    Pick,
+    Pool,
+    Softmax,
+    Tensor,
+    Total,
+    View,
+)
 from bnnrt.converters.trace.views import as_image, extent_of, is_laid_out
 from bnnrt.converters.trace.windows import window_of
-from bnnrt.core.layers import MAX_INPUTS, UNIT_WINDOW, Reduce, Slide, Window
+from bnnrt.core.layers import MAX_INPUTS, UNIT_WINDOW, Array, Border, Encoding, Port, Reduce, Slide, Window
 
 Shape = tuple[int, ...]  # of a sample
 _Found = TypeVar("_Found")
@@ -45,7 +59,7 @@ def _conv(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
     require(fits, "its weights or bias do not fit its channels")
     window = require(window_of(node, weights.shape[2:], shape[1:], result[1:]), _WINDOW)
     filters = weights.reshape(*weights.shape[:2], window.y.size, window.x.size).transpose(0, 2, 3, 1)
-    image = images.image(node.inputs[0], False)
+    image, filters = _unshuffled(images.image(node.inputs[0], False), filters)
     return Linear(*_made(node, result, False, image), weights=filters, window=window, groups=groups, bias=bias)
 
 
@@ -61,9 +75,18 @@ def _dense(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor
         window, filters = _whole(image), as_image(rows, image.extent, channels_last)
     else:
         image, window, filters = images.image(node.inputs[0], True), UNIT_WINDOW, rows[:, None, None]
+    image, filters = _unshuffled(image, filters)
     gain, beta = attribute(node, "alpha", 1.0), np.float32(attribute(node, "beta", 1.0))
     bias = np.zeros(len(rows), np.float32) + (0 if added is None else beta * added.ravel())
     return Linear(*_made(node, result, True, image), weights=filters, window=window, gain=gain, bias=bias)
+
+
+def _unshuffled(image: Tensor, filters: Array) -> tuple[Tensor, Array]:
+    """Filters that see all of an image's channels can take them in any order."""
+    alone = [source.extent for source in image.inputs] == [image.extent]
+    if isinstance(image, Pick) and alone and sorted(image.picks) == list(range(filters.shape[3])):
+        return image.inputs[0], filters[..., np.argsort(image.picks)]
+    return image, filters
 
 
 def _pool(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
@@ -83,18 +106,40 @@ def _pool(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
 
 def _reduce(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
     axes = sorted(axis % (len(shape) + 1) for axis in setting(node, "axes", 1) or ())
+    if node.op_type != "ReduceMax" and (total := _total(images, node, shape, axes)):
+        return total
+    require(node.op_type != "ReduceSum", "it does not sum over the channels")
     channels_last = axes == list(range(1, len(shape)))
     of_pixels = channels_last or axes == list(range(2, len(shape) + 1))
     require(len(shape) in (2, 3) and of_pixels, "it reduces other axes than the pixels")
-    image = images.image(node.inputs[0], channels_last)
+    view = images.view(node.inputs[0])  # its pixels may have been flattened
+    same = view.channels_last == channels_last and view.tensor.extent.channels == shape[-1 if channels_last else 0]
+    image = view.tensor if same else images.image(node.inputs[0], channels_last)
     reduce = Reduce.MAX if node.op_type == "ReduceMax" else Reduce.MEAN
     return Pool(*_made(node, image.extent[:1], True, image), window=_whole(image), reduce=reduce)
 
 
+def _total(images: Images, node: ir.Node, shape: Shape, axes: list[int]) -> Total | None:
+    """Over the channels, or over a whole sample."""
+    view, count = images.view(node.inputs[0]), math.prod(shape[axis - 1] for axis in axes)
+    last = axes == [len(shape)]
+    of_channels = (last or axes == [1]) and is_laid_out(view, extent_of(shape, last), last)
+    if not of_channels and axes != list(range(1, len(shape) + 1)):
+        return None
+    extent = view.tensor.extent._replace(channels=1) if of_channels else Extent(1)
+    return Total(node.outputs[0], extent, True, [view.tensor], gain=1 if node.op_type == "ReduceSum" else 1 / count)
+
+
+def _gather(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
+    return require(pick_of(node, images.view(node.inputs[0]), shape), "it does more than pick channels")
+
+
 def _slice(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
     """x[:, :, ::2, ::2] is a pool with a window of one pixel."""
+    if pick := pick_of(node, images.view(node.inputs[0]), shape):
+        return pick
     starts, axes, strides = setting(node, "starts", 1), setting(node, "axes", 3), setting(node, "steps", 4)
-    why = "it does more than skip pixels"
+    why = "it does more than skip pixels or pick channels"
     require(len(shape) == 3 and axes and strides and not any(starts) and min(strides) > 0, why)
     along = {axis % 4: stride for axis, stride in zip(axes, strides, strict=True)}
     window = Window(Slide(stride=along.get(2, 1)), Slide(stride=along.get(3, 1)))
@@ -104,7 +149,8 @@ def _slice(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor
 
 def _pad(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
     rank, listed, mode = len(shape) + 1, setting(node, "pads", 1), attribute(node, "mode", "constant")
-    require(mode == "constant", f"its mode is {mode!r}")
+    border = Border.__members__.get(mode.upper())
+    require(border is not None, f"its mode is {mode!r}")
     require(min(listed) >= 0, "it crops")
     require(rank in (3, 4), _RANK)
     axes = setting(node, "axes", 3) or range(rank)
@@ -115,6 +161,10 @@ def _pad(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
     pixels = Window(*[Slide()] * (2 - len(sides)), *(Slide(before=before, after=after) for before, after in sides))
     require(not (any(channels) and pixels.padded), "it pads both channels and pixels")
     fill, image = float(np.ravel(setting(node, "value", 2, 0.0))[0]), images.image(node.inputs[0], channels_last)
+    if border:
+        suits = not any(channels) and pixels.only_pads(Port(Encoding.FLOAT32, *image.extent), border)
+        require(suits, "it repeats channels, or more than the image")
+        return Bordered(*_made(node, result, channels_last, image), pixels=pixels, border=border)
     return Pad(*_made(node, result, channels_last, image), fill=fill, pixels=pixels, first_channel=channels[0])
 
 
@@ -123,7 +173,10 @@ def _concat(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tenso
     channels_last = axis == len(shape) and any(map(images.is_channels_last, given))
     require(len(given) == len(node.inputs) <= MAX_INPUTS, f"it joins a constant, or more than {MAX_INPUTS} tensors")
     require(channels_last or axis == 1, "it joins along another axis than the channels")
-    return Concat(*_made(node, result, channels_last, *(images.image(value, channels_last) for value in given)))
+    parts = [images.image(value, channels_last) for value in given]
+    if any(isinstance(part, Pick) for part in parts):
+        return picked(node.outputs[0], channels_last, channels_of(parts))
+    return Concat(*_made(node, result, channels_last, *parts))
 
 
 def _softmax(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
@@ -144,7 +197,8 @@ def _whole(image: Tensor) -> Window:
 
 READERS: dict[str, Callable[[Any, ir.Node, Shape, Shape], Tensor]] = {
     **{"Concat": _concat, "Conv": _conv, "Gemm": _dense, "MatMul": _dense, "Pad": _pad, "Slice": _slice},
+    "Gather": _gather,
     **dict.fromkeys(["AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"], _pool),
-    **dict.fromkeys(["ReduceMax", "ReduceMean"], _reduce),
+    **dict.fromkeys(["ReduceMax", "ReduceMean", "ReduceSum"], _reduce),
     **dict.fromkeys(["LogSoftmax", "Softmax"], _softmax),
 }

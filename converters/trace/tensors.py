@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.core.layers import UNIT_WINDOW, Array, Reduce, Window
+from bnnrt.core.layers import UNIT_WINDOW, Array, Border, Reduce, Step, Window
+
+Steps = list[tuple[Step, Array | float]]
 
 
 class Extent(NamedTuple):
@@ -30,6 +32,11 @@ class Tensor:
     channels_last: bool  # in that value
     inputs: list[Tensor] = field(default_factory=list)
     consumers: list[Tensor | None] = field(default_factory=list, init=False)  # None is the host
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """What a layer would compute it from."""
+        return self.inputs
 
     @property
     def node(self) -> ir.Node:
@@ -64,6 +71,11 @@ class Map(Tensor):
     root: Tensor
     parent: Tensor  # the last tensor through which every path from the root passes
     depth: int  # of parents
+    curve: Steps | None = None  # that compute it from its parent, where several nodes spell one function
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [self.parent] if self.curve else self.inputs
 
 
 @dataclass(eq=False, kw_only=True)
@@ -94,6 +106,36 @@ class Pad(Tensor):
     @property
     def pads_channels(self) -> bool:
         return self.extent.channels != self.inputs[0].extent.channels
+
+
+@dataclass(eq=False, kw_only=True)
+class Bordered(Tensor):
+    """Padded with its own pixels."""
+
+    pixels: Window
+    border: Border
+
+
+@dataclass(eq=False, kw_only=True)
+class Pick(Tensor):
+    """Some channels of its inputs, which are counted end to end: a slice, a shuffle, or a Concat of such."""
+
+    picks: tuple[int, ...]
+
+    @property
+    def takes_all(self) -> bool:
+        return self.picks == tuple(range(sum(source.extent.channels for source in self.inputs)))
+
+
+@dataclass(eq=False, kw_only=True)
+class Total(Tensor):
+    """`gain` times the sum over the channels, and over the pixels too if it has but one."""
+
+    gain: float
+
+
+class Gate(Tensor):
+    """The product of an image and a factor, which may have one channel or one pixel for all."""
 
 
 class Sum(Tensor):

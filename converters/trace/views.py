@@ -63,6 +63,16 @@ def per_channel(array: Array, view: View, shape: Sequence[int]) -> Array | None:
     return first.copy() if (image == first).all() else None
 
 
+def broadcast_extent(own: Sequence[int], view: View, shape: Sequence[int]) -> Extent | None:
+    """That of a value of the shape `own`, if it is broadcast over all or none of the pixels, and of the channels."""
+    whole, indices = view.tensor.extent, np.arange(math.prod(own), dtype=np.int32)
+    seen = as_image(np.broadcast_to(indices.reshape(own), shape), whole, view.channels_last)
+    for extent in (whole, Extent(whole.channels), whole._replace(channels=1), Extent(1)):
+        if math.prod(extent) == indices.size and (seen == as_image(indices, extent, view.channels_last)).all():
+            return extent
+    return None
+
+
 def likely_layout(value: ir.Value, shape: tuple[int, ...]) -> tuple[Extent, bool]:
     """For a value from the host: the extent and order in which the nodes after it read it."""
     swapped = False

@@ -290,7 +290,7 @@ class Verifier:
         for jump in self._jumps:
             yield chunk.marked(np.not_equal(*self._jump_range(jump, source)))
         for result in self._pieces.results if self._pieces.has_host_nodes else ():
-            whole_sums = result.layer.op.is_binary and not result.layer.shortcut
+            whole_sums = result.layer.op.is_binary and len(result.layer.operands) == 1 and not result.layer.is_few_bit
             exact = whole_sums or result.origin.tap in self._pieces.unsummed
             if result.port.encoding.packed and not exact:
                 yield chunk.marked(np.not_equal(*self._range(result, source)))
@@ -311,7 +311,7 @@ class Verifier:
         error = self._bound_of(result).before_sign * rounding.channel_sizes(image)
         error = (error if origin.tap_channels_last else error.transpose(0, 3, 1, 2)).reshape(before.shape)
         nudged = rounding.nudged(before, error)
-        if result.port.encoding is Encoding.TERNARY:  # no threshold gives NaN the middle of three levels
+        if result.port.encoding.planes > 1:  # no threshold gives NaN a middle level
             nudged = [np.where(np.isnan(x), x.dtype.type(far), x) for x, far in zip(nudged, (-1e4, 1e4), strict=True)]
         return [result.image(tensor) for tensor in self._source.rerun(origin.source, origin.tap, nudged, source)]
 

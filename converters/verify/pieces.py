@@ -45,14 +45,19 @@ class Result(NamedTuple):
     operand: str  # the source's tensor that the layer reads
 
     def image(self, tensor: Array) -> Array:
-        """The source's tensor as ours should be: [rows, height, width, channels], with bits as −1, 0 and 1."""
+        """The source's tensor as ours should be: [rows, height, width, channels], with bits as their levels."""
         port, origin = self.port, self.origin
+        if origin.pooled:
+            pixels = as_image(tensor, Extent(port.channels, 1, tensor[0].size // port.channels), origin.channels_last)
+            return pixels.mean(2, np.float64, keepdims=True).astype(np.float32)
         top, bottom, left, right = origin.padding
         extent = Extent(port.channels, top + port.height + bottom, left + port.width + right)
         if math.prod(extent) not in (math.prod(tensor.shape[1:]), tensor.size):  # one row may be squeezed
             raise BnnrtError(f"the converted model is not of this source, whose {origin.source!r} has another shape")
         image = as_image(tensor, extent, origin.channels_last)[:, top : top + port.height, left : left + port.width]
-        return np.round(image / np.float32(origin.scale)) if port.encoding.packed else image.astype(np.float32)
+        if not port.encoding.packed:
+            return image.astype(np.float32)
+        return np.round(image / np.float32(origin.scale) + np.float32(origin.zero))
 
 
 class Jump(NamedTuple):
@@ -152,6 +157,8 @@ def _jump(node: ir.Node, opset: int) -> Jump | None:
     x, y = next(iter(activations(node)), None), node.outputs[0]
     truncates = op_of(node) == "Cast" and y.dtype is not None and not y.dtype.is_floating_point()
     if not (truncates or op_of(node) in _JUMPS) or not (x and x.shape and x.dtype and x.dtype.is_floating_point()):
+        return None
+    if y.dtype in (ir.DataType.INT4, ir.DataType.UINT4):  # which a session cannot show
         return None
     inputs = [str(value.name) if value and constant(value) is None else constant(value) for value in node.inputs]
     return Jump(node, opset, inputs, str(x.name), math.prod(size for size in x.shape if isinstance(size, int)))

@@ -222,7 +222,7 @@ def test_a_notch_between_the_points_looked_at_is_no_step():
 def test_a_layer_does_not_take_the_name_of_a_node_that_stays():
     net = Net(16)
     x = net.Where(net.Less(net.x, 0), -1, 1, name="sign")
-    conversion = convert_and_compare(net, net.Tanh(net.MatMul(x, net.signs(16, 3)), name="sign:0.pack"))
+    conversion = convert_and_compare(net, net.Softsign(net.MatMul(x, net.signs(16, 3)), name="sign:0.pack"))
     assert len({node.name for node in conversion.model.graph.node}) == 3
 
 

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 import bnnrt
 from support.random_graphs import Graph
 
-SEEDS = range(*map(int, os.environ.get("BNNRT_SEEDS", "0:150").split(":")))
+SEEDS = range(*map(int, os.environ.get("BNNRT_SEEDS", "0:270").split(":")))
 
 
 def run_source(model, feeds):

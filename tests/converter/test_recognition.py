@@ -65,7 +65,7 @@ def test_weights_are_recognised_through_any_constant_expression():
     assert ops(convert_and_compare(net, two_layers(net, weights=net.Transpose(weights)))).count("BinaryFC") == 2
 
 
-@pytest.mark.parametrize(("entry", "reason"), [(1.01, "nearly binary"), (np.nan, "NaN"), (0, "are zero")])
+@pytest.mark.parametrize(("entry", "reason"), [(1.01, "nearly binary"), (np.nan, "NaN")])
 def test_nearly_binary_weights_stay_float_with_the_reason(entry, reason):
     net = Net(16)
     weights = net.signs(40, 9)
@@ -83,10 +83,10 @@ def test_nearly_binary_weights_stay_float_with_the_reason(entry, reason):
 @pytest.mark.parametrize(
     "activation",
     [
-        lambda n, x: n.Clip(x, -3, 3),
+        lambda n, x: n.Clip(n.Mul(x, 0.7), -3, 3),
         lambda n, x: n.Tanh(x),
-        lambda n, x: n.Where(n.Greater(x, 2), 1.5, -1),
-        lambda n, x: n.Round(n.Clip(n.Div(x, 2), -2, 2)),
+        lambda n, x: n.Where(n.Greater(x, 2), np.pi, n.Sign(x)),
+        lambda n, x: n.Mul(n.sign(x), n.rng.uniform(1, 2, 40)),
     ],
 )
 def test_an_activation_of_other_levels_is_not_taken_for_a_sign(activation):
@@ -103,8 +103,8 @@ def test_an_activation_of_other_levels_is_not_taken_for_a_sign(activation):
         (lambda n, x: n.Clip(x, -1, 1), "tf2onnx", False),
         (lambda n, x: n.Relu(x), "pytorch", False),
         (lambda n, x: n.Clip(x, 0, 6), "pytorch", False),
-        (lambda n, x: n.Round(n.Clip(x, -2, 2)), "pytorch", False),
-        (lambda n, x: n.Mul(n.Sign(x), n.ReduceMean(n.Abs(x), axes=[1])), "pytorch", False),
+        (lambda n, x: n.Round(x), "pytorch", False),
+        (lambda n, x: n.Mul(n.Sign(x), n.Softsign(x)), "pytorch", False),
     ],
 )
 def test_only_a_model_that_may_have_lost_its_signs_gets_the_hint(activation, producer, hinted):
@@ -254,15 +254,15 @@ def test_a_residual_block_is_one_layer():
 
 def test_what_is_not_ours_stays_standard():
     net = Net(16)
-    gate = net.Sigmoid(two_layers(net))
+    gate = net.Softsign(two_layers(net))
     conversion = convert_and_compare(net, net.MatMul(net.sign(net.Sub(net.Softmax(gate), 0.1)), net.signs(9, 2)), gate)
-    assert conversion.report.host_ops == {"Sigmoid": 1, "Softmax": 1}
+    assert conversion.report.host_ops == {"Softsign": 1, "Softmax": 1}
     assert ops(conversion).count("BinaryFC") == 3
 
 
 def test_a_first_layer_behind_a_sign_that_is_not_taken_is_a_miss():
     net = Net(8)
-    model = net.model(net.MatMul(net.Add(net.sign(net.x), np.float32(0.3)), net.signs(8, 3)))
+    model = net.model(net.MatMul(net.Add(net.sign(net.x), net.rng.normal(size=8)), net.signs(8, 3)))
     with pytest.raises(bnnrt.BnnrtError, match="--strict"):
         bnnrt.convert(model, strict=True)
 

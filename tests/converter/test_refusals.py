@@ -10,12 +10,13 @@ from support.networks import Net
 @pytest.mark.parametrize(
     ("between", "why"),
     [
-        (lambda n, x: n.Pad(x, [0, 0, 1, 1] * 2, mode="reflect"), "its mode is 'reflect'"),
+        (lambda n, x: n.Pad(x, [0, 0, 6, 0] * 2, mode="reflect"), "it repeats channels, or more than the image"),
         (lambda n, x: n.Pad(x, [0, 0, -1, 0] * 2), "it crops"),
-        (lambda n, x: n.Mul(x, n.GlobalAveragePool(x)), "it broadcasts a tensor"),
+        (lambda n, x: n.Sub(x, n.GlobalAveragePool(x)), "it broadcasts a tensor"),
+        (lambda n, x: n.Mul(x, n.ReduceMax(x, axes=[2])), "its factor varies along only some pixels"),
         (lambda n, x: n.Add(x, n.rng.normal(size=(4, 6, 6))), "its constants vary over the pixels"),
         (lambda n, x: n.Concat(x, x, axis=2), "it joins along another axis than the channels"),
-        (lambda n, x: n.Slice(x, [1], [6], [2], [2]), "it does more than skip pixels"),
+        (lambda n, x: n.Slice(x, [1], [6], [2], [2]), "it does more than skip pixels or pick channels"),
         (lambda n, x: n.Softmax(x), "it is not over the rows of a matrix"),
         (lambda n, x: n.ReduceMean(x, axes=[2]), "it reduces other axes than the pixels"),
         (lambda n, x: n.Transpose(x, perm=[0, 1, 3, 2]), "it leaves the image neither channels-first nor last"),

@@ -161,7 +161,7 @@ def test_the_host_reads_float16_results_as_they_are_stored(seed):
 @pytest.mark.parametrize("decide", [lambda n, y: n.ArgMax(y, axis=1), lambda n, y: n.Greater(y, 0)])
 def test_a_fault_of_the_hosts_is_caught_behind_an_output_that_is_not_float(decide):
     net = Net(16)
-    scores = net.Add(net.Tanh(net.MatMul(net.sign(net.x), net.signs(16, 5) / 4)), net.rng.normal(size=5))
+    scores = net.Add(net.Softsign(net.MatMul(net.sign(net.x), net.signs(16, 5) / 4)), net.rng.normal(size=5))
     bias, source = net.constants[-1].name, net.model(decide(net, scores))
     source.graph.output[0].ClearField("type")
     source = onnx.shape_inference.infer_shapes(source)

@@ -115,7 +115,7 @@ def test_nan_through_a_first_layer_a_pool_and_a_shortcut(spelling, binary_stem, 
         (lambda n, x: n.Sign(n.Where(n.Equal(x, x), x, 0)), {"Equal", "Where"}),
         (lambda n, x: n.Where(n.IsNaN(x), 0, n.Sign(x)), {"IsNaN", "Where"}),
         (lambda n, x: n.sign(n.Where(n.IsInf(x), 0, x)), {"IsInf", "Where"}),
-        (lambda n, x: n.Sign(n.Where(n.Less(n.Abs(x), np.inf), x, 0)), {"Abs", "Less", "Where"}),
+        (lambda n, x: n.Sign(n.Where(n.Less(n.Abs(x), np.inf), x, 0)), {"Less", "Where"}),
         (lambda n, x: n.sign(n.Where(n.IsNaN(x), 0, x)), set()),
         (lambda n, x: n.sign(n.Where(n.IsNaN(x), -1, x)), set()),
     ],
@@ -125,7 +125,7 @@ def test_only_a_test_that_no_threshold_can_stand_for_is_left_to_the_host(imputed
     x = net.Gemm(net.x, net.rng.normal(size=(16, 16)), net.rng.normal(size=16)) if after_a_layer else net.x
     source = net.model(net.MatMul(imputed(net, x), net.signs(16, 5)))
     conversion = bnnrt.convert(source)
-    assert set(conversion.report.host_ops) - {"Gemm", "Sign"} == hosted
+    assert set(conversion.report.host_ops) - {"Abs", "Gemm", "Sign"} == hosted
     assert conversion.report.layers[-1].op == "BinaryFC"
     assert_matches(source, conversion.model, with_odd_values(net, values=(np.nan, -np.inf, np.inf)))
 
@@ -154,8 +154,8 @@ def test_channels_give_the_same_thresholds_a_few_at_a_time(spelling, monkeypatch
 @pytest.mark.parametrize("zero", ["keep", "plus"])
 def test_a_sign_that_stays_the_hosts_keeps_its_zero(zero):
     net = Net(4)
-    shuffled = net.Gather(net.Sign(net.Add(net.Gather(net.x, [0, 0, 2, 3], axis=1), 0.3)), [2, 0, 3, 1], axis=1)
-    source = net.model(net.MatMul(shuffled, net.signs(4, 3)))
+    padded = net.Pad(net.Sign(net.Add(net.Gather(net.x, [0, 0, 2, 3], axis=1), 0.3)), [0, 0, 0, 1], 1)
+    source = net.model(net.MatMul(padded, net.signs(5, 3)))
     conversion = bnnrt.convert(source, zero=zero)
     assert conversion.report.layers[0].inputs == "ternary"
     assert_matches(source, conversion.model, np.array([[-0.3, 0, 1, -2]], np.float32))

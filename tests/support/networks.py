@@ -60,6 +60,7 @@ class Net:
         results = [helper.make_tensor_value_info(name, element, None) for name in dict.fromkeys(outputs)]
         graph = helper.make_graph(self.nodes, "test", [x], results, self.constants)
         imports = [helper.make_opsetid("", self.opset)]
+        imports += [helper.make_opsetid(domain, 1) for domain in {node.domain for node in self.nodes} - {""}]
         return onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=imports, ir_version=10))
 
     def inputs(self, rows):

@@ -77,10 +77,11 @@ class Graph(Net):
 
     def __init__(self, seed, standard=False):
         super().__init__(seed=seed)
+        self.modern = seed % 1000 >= 150  # with few bits, gates and picked channels too
         self.dtype = np.dtype(self.pick(*[np.float32] * 8, *[np.float16] * 3, np.float64))
         self.opset, self.batch = self.pick(13, 14, 17, 18, 21), self.pick("N", "N", "N", 1, 1, 2)
         self.standard, self.quantised = standard, self.chance(0.2) and self.dtype != np.float64
-        self.ports, self.outputs = [], []
+        self.ports, self.outputs, self.signed = [], [], True
         self.binary = []  # each binary layer's name, with that of the bits that it reads
         self.rounded = []  # the outputs of Softmax and the like, which are the only inexact tensors
 
@@ -90,6 +91,7 @@ class Graph(Net):
         t = self.port(self.pick(1, 3, 4, 9) if axes else self.pick(7, 32, 65, 130), sizes, axes and self.chance(0.4))
         steps = [self.layer] * 4 + [self.shortcut, self.shortcut, self.branches, self.host, self.host, self.joined]
         steps += [self.float_layer, self.pool, self.activation, self.relaid]
+        steps += [self.gated, self.gated, self.partial, self.partial, self.two_slopes] * self.modern
         for _ in range(self.pick(2, 3, 4, 5)):
             t = self.attempt(self.pick(*steps), t)
             if self.chance(0.2) and self.nodes:
@@ -250,7 +252,24 @@ class Graph(Net):
         slopes = self.column(t, 0.5, 0.5, 0.25, 1, -0.5)
         return self.shifted(self.scaled(t, y := self.Sub(self.PRelu(t.name, slopes), 0.5), slopes), y, 0.5)
 
+    def two_slopes(self, t):
+        need(self.dtype != np.float64)
+        right, left = self.column(t, 1, 0.5, 2, -1, 0), self.column(t, 0.25, 1, -0.5, 0)
+        y = self.Where(self.Greater(t.name, 0), self.Mul(t.name, right), self.Mul(t.name, left))
+        return self.scaled(t, y, np.append(right, left))
+
+    def levels(self, t):
+        """The weights that follow may have two planes, unless these have more."""
+        low, high = self.pick((0, 3), (0, 3), (-2, 1), (0, 2), (1, 2), (0, 7), (-7, 7))
+        scale, offset = self.pick(1, 0.5, 2), self.pick(0, 0, 0, 0.5, 0.25)
+        y = self.Mul(self.Add(self.Round(self.Clip(self.Div(t.name, scale), low, high)), offset), scale)
+        self.signed, self.planes = False, (high - low).bit_length()
+        return self.made(t, y, grain=scale * (offset or 1), bound=scale * (max(high, -low) + offset))
+
     def bits(self, t):
+        self.signed, self.planes = True, 2  # only signs are padded with one of their own
+        if self.modern and self.chance(0.5):
+            return self.levels(t)
         if self.quantised and self.chance(0.7):
             *twins, size = self.pick(*QUANTISERS)
             spelling = twins[self.standard]
@@ -306,7 +325,7 @@ class Graph(Net):
         match self.pick("implicit", "implicit", "explicit", "explicit", "auto"):
             case "explicit":
                 t = self.laid(t, last and self.chance(0.5))
-                t = self.padded(t, before.tolist(), after.tolist(), self.pick(0, 1, -1) * t.grain)
+                t = self.padded(t, before.tolist(), after.tolist(), self.pick(0, 1, -1) * t.grain * self.signed)
             case "auto" if dilation.max() == 1:
                 geometry["auto_pad"] = rule = self.pick("SAME_UPPER", "SAME_LOWER", *["VALID"] * (not same))
                 sizes = (np.array(t.sizes) - reach * (rule == "VALID") - 1) // stride + 1
@@ -341,7 +360,16 @@ class Graph(Net):
         node = self.nodes[-1]
         return self.laid(y, last), node
 
+    def few_bit_weights(self, shape):
+        column = (shape[0], *[1] * (len(shape) - 1))
+        levels = self.pick((-1, 1), (0, 1), *[(-1, 0, 1), (-2, -1, 0, 1), (-3, -1, 1, 3)] * (self.planes < 3))
+        offsets = self.rng.choice((0, 0.25, -0.5) if len(levels) == 2 else (0,), column)
+        values = (self.rng.choice(levels, shape) + offsets) * self.rng.choice((1, 0.5, -1), column)
+        return values, self.constant(values)
+
     def binary_weights(self, shape):
+        if self.modern and math.prod(shape[1:]) > 3 and self.chance(0.5):
+            return self.few_bit_weights(shape)
         signs, alphas = self.signs(*shape), self.pick((1,), (1,), (0.5,), (0.5, 1, 2), (0.25, 0.75))
         alpha = self.rng.choice(alphas, (shape[0], *[1] * (len(shape) - 1)))
         latent = signs * self.rng.integers(1, 8, shape) / 8
@@ -423,6 +451,27 @@ class Graph(Net):
                 return self.concatenated(t, a, b)
         return self.concatenated(a, b)
 
+    def gated(self, t):
+        y, kind = self.layer(t, t.channels, same=True), self.pick("channels", "pixels", "sample", "whole")
+        factor = self.made(t, self.Clip(t.name, -1, 1), grain=min(t.grain, 1), bound=1)
+        if kind in ("channels", "sample"):
+            factor = self.global_pool(factor)
+        if kind in ("pixels", "sample"):
+            factor = self.made(factor, self.ReduceSum(factor.name, [t.axis]), channels=1, bound=t.channels)
+        product = self.Mul(*self.pick((y.name, factor.name), (factor.name, y.name)))
+        return self.made(y, product, grain=y.grain * factor.grain, bound=y.bound * factor.bound)
+
+    def partial(self, t):
+        """MeliusNet's improvement, or ShuffleNet's unit."""
+        need(t.channels > 1)
+        cut = int(self.rng.integers(1, t.channels))
+        kept, rest = (
+            self.made(t, self.Slice(t.name, [first], [last], [t.axis]), channels=last - first)
+            for first, last in ((0, cut), (cut, t.channels))
+        )
+        y = self.layer(self.pick(t, rest), rest.channels, same=True)
+        return self.maybe(0.5, self.moved, self.concatenated(kept, self.added(y, rest) if self.chance(0.6) else y))
+
     def joined(self, t):
         """With another of the model's inputs."""
         other = self.port(t.channels, t.sizes, t.last)
@@ -430,7 +479,7 @@ class Graph(Net):
         return self.pick(self.added, self.concatenated)(t, other)
 
     def moved(self, t):
-        """The host's nodes that only move values, and so leave bits as bits."""
+        """Nodes that only move values, and so leave bits as bits."""
         match self.pick("gather", "reverse", "shuffle", "identity"):
             case "gather":
                 return self.made(t, self.Gather(t.name, self.rng.permutation(t.channels).tolist(), axis=t.axis))
