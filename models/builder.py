@@ -67,6 +67,11 @@ class NetworkBuilder:
         zero, plus, minus = (np.array(number, np.float32) for number in (0, 1, -1))
         return self.op("Where", self.op("GreaterOrEqual", x, zero), plus, minus)
 
+    def two_bits(self, x: Flow) -> Flow:
+        """DoReFa's levels, in thirds from 0 to 1."""
+        zero, one, three = (np.array(number, np.float32) for number in (0, 1, 3))
+        return self.op("Div", self.op("Round", self.op("Mul", self.op("Clip", x, zero, one), three)), three)
+
     def conv(self, x: Flow, channels: int, size: int, stride: int = 1, weights: str = "±1") -> Flow:
         filters = self._weights(weights, channels, x.channels, size, size)
         return self.op("Conv", x, filters, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4)
@@ -97,6 +102,10 @@ class NetworkBuilder:
     def _weights(self, kind: str, *shape: int) -> Array:
         if kind == "float":
             return self._rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
+        if kind == "2-bit":
+            return self._rng.integers(-2, 2, shape, np.int8) * self.uniform(
+                0.02, 0.06, shape[0], *[1] * (len(shape) - 1)
+            )
         signs = self._rng.integers(0, 2, shape, np.int8).astype(np.float32)
         signs *= 2
         signs -= 1

@@ -1,7 +1,8 @@
-"""The benchmark networks: the six of TC-BNN (arXiv 2006.16578), Bi-Real Net (1808.00278), ReActNet (2003.03488), and
-Leela Zero's float tower."""
+"""The benchmark networks: the six of TC-BNN (arXiv 2006.16578), Bi-Real Net (1808.00278), ReActNet (2003.03488),
+Real-to-Binary (2003.11535), and Leela Zero's float tower."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,25 +15,39 @@ _CIFAR, _IMAGENET = (3, 32, 32), (3, 224, 224)
 _IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def _classifier(net: NetworkBuilder, x: Flow, widths: Sequence[int]) -> ir.Model:
+class _Bits(NamedTuple):
+    weights: str = "±1"
+    activation: Callable[[NetworkBuilder, Flow], Flow] = NetworkBuilder.sign
+
+
+_W1A1, _W1A2, _W2A2 = _Bits(), _Bits("±1", NetworkBuilder.two_bits), _Bits("2-bit", NetworkBuilder.two_bits)
+_Stage = Sequence[tuple[int, int, int]]  # convolutions (size, channels, stride), the last of which is pooled
+
+
+def _classifier(net: NetworkBuilder, x: Flow, widths: Sequence[int], bits: _Bits = _W1A1) -> ir.Model:
     for width in widths[:-1]:
-        x = net.sign(net.batch_norm(net.dense(x, width)))
-    scores = net.op("Mul", net.dense(x, widths[-1]), net.uniform(0.02, 0.04, widths[-1]))
+        x = bits.activation(net, net.batch_norm(net.dense(x, width, bits.weights)))
+    scores = net.op("Mul", net.dense(x, widths[-1], bits.weights), net.uniform(0.02, 0.04, widths[-1]))
     return net.finish(logits=net.shift(scores))
 
 
-def _plain(net: NetworkBuilder, stages: Sequence[Sequence[tuple[int, int, int]]], widths: Sequence[int]) -> ir.Model:
-    """A stage is convolutions (size, channels, stride), the last of which is pooled."""
+def _plain(net: NetworkBuilder, stages: Sequence[_Stage], widths: Sequence[int], bits: _Bits = _W1A1) -> ir.Model:
     x = net.input
     for stage in stages:
         for index, (size, channels, stride) in enumerate(stage, 1):
-            x = net.conv(x, channels, size, stride)
-            x = net.sign(net.batch_norm(net.pool(x) if index == len(stage) else x))
-    return _classifier(net, x, widths)
+            x = net.conv(x, channels, size, stride, bits.weights)
+            x = bits.activation(net, net.batch_norm(net.pool(x) if index == len(stage) else x))
+    return _classifier(net, x, widths, bits)
 
 
-def _vgg(net: NetworkBuilder, stages: Sequence[tuple[int, int]], widths: Sequence[int]) -> ir.Model:
-    return _plain(net, [[(3, channels, 1)] * count for count, channels in stages], widths)
+def _vgg(
+    net: NetworkBuilder, stages: Sequence[tuple[int, int]], widths: Sequence[int], bits: _Bits = _W1A1
+) -> ir.Model:
+    return _plain(net, [[(3, channels, 1)] * count for count, channels in stages], widths, bits)
+
+
+def _vgg_cifar(net: NetworkBuilder, bits: _Bits = _W1A1) -> ir.Model:
+    return _vgg(net, [(2, 128), (2, 256), (2, 512)], [1024, 1024, 10], bits)
 
 
 def _alexnet(net: NetworkBuilder) -> ir.Model:
@@ -56,13 +71,19 @@ def _float_head(net: NetworkBuilder, x: Flow) -> ir.Model:
     return net.finish(logits=net.shift(net.dense(net.op("GlobalAveragePool", x), 1000, "float")))
 
 
-def _birealnet18(net: NetworkBuilder) -> ir.Model:
+def _gate(net: NetworkBuilder, x: Flow, channels: int) -> Flow:
+    squeezed = net.op("Relu", net.shift(net.dense(net.op("GlobalAveragePool", x), x.channels // 8, "float")))
+    return net.op("Unsqueeze", net.op("Sigmoid", net.shift(net.dense(squeezed, channels, "float"))), np.array([2, 3]))
+
+
+def _birealnet18(net: NetworkBuilder, gated: bool = False) -> ir.Model:
     # The largest of nine values lies about 1.4 deviations above their mean.
     x = net.pool(net.batch_norm(net.conv(net.input, 64, 7, 2, "float"), centre=-1.4), size=3, pad=1)
     for channels in (channels for channels in (64, 128, 256, 512) for _ in range(4)):
         halves = channels != x.channels
         shortcut = net.batch_norm(net.conv(net.pool(x, "Average"), channels, 1, weights="float")) if halves else x
-        x = net.op("Add", net.batch_norm(net.conv(net.sign(x), channels, 3, 2 if halves else 1, "±α")), shortcut)
+        branch = net.batch_norm(net.conv(net.sign(x), channels, 3, 2 if halves else 1, "±α"))
+        x = net.op("Add", net.op("Mul", branch, _gate(net, x, channels)) if gated else branch, shortcut)
     return _float_head(net, x)
 
 
@@ -99,7 +120,7 @@ def _leela(net: NetworkBuilder) -> ir.Model:
 
 _NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]]] = {
     "mlp-mnist": ((1, 28, 28), lambda net: _classifier(net, net.sign(net.input), [1024, 1024, 1024, 10])),
-    "vgg-cifar": (_CIFAR, lambda net: _vgg(net, [(2, 128), (2, 256), (2, 512)], [1024, 1024, 10])),
+    "vgg-cifar": (_CIFAR, _vgg_cifar),
     "resnet14-cifar": (_CIFAR, lambda net: _resnet(net, 3, 1, [128, 256, 512], [512, 10])),
     "alexnet": (_IMAGENET, _alexnet),
     "vgg16": (_IMAGENET, lambda net: _vgg(net, [(2, 64), (2, 128), (3, 256), (3, 512), (3, 512)], [4096, 4096, 1000])),
@@ -107,6 +128,9 @@ _NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]
     "birealnet18": (_IMAGENET, _birealnet18),
     "birealnet18-u8": (_IMAGENET, lambda net: _birealnet18(net.take_pixels(*_IMAGENET_STATISTICS))),
     "reactnet-a": (_IMAGENET, _reactnet_a),
+    "vgg-cifar-w1a2": (_CIFAR, lambda net: _vgg_cifar(net, _W1A2)),
+    "vgg-cifar-w2a2": (_CIFAR, lambda net: _vgg_cifar(net, _W2A2)),
+    "real2bin18": (_IMAGENET, lambda net: _birealnet18(net, gated=True)),
     "leela-20x256": ((18, 19, 19), _leela),
     "fashion-react": ((1, 28, 28), fashion_react.define),
 }

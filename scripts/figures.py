@@ -23,6 +23,8 @@ BATCHES: dict[str, tuple[int, ...]] = {
     "birealnet18": (1, 8, 256),
     "birealnet18-u8": (256,),
     "reactnet-a": (1, 8, 256),
+    **dict.fromkeys(("vgg-cifar-w1a2", "vgg-cifar-w2a2"), (1, 8, 512)),
+    "real2bin18": (1, 8, 256),
 }
 FLOORS = ("fp16", "8-bit")
 
@@ -46,8 +48,8 @@ def command(run: Callable[[], Row], publish: Callable[[Row], None], kept: Path) 
 
 
 def floors_of(network: str) -> str:
-    """The type of the input changes none of the products."""
-    return network.removesuffix("-u8")
+    """Neither the type of the input nor the number of bits changes any of the products."""
+    return re.sub(r"-(u8|w\da\d)$", "", network)
 
 
 def publish(results: Row) -> None:
