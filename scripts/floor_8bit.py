@@ -20,6 +20,8 @@ import torch
 from peers import Product, Work
 from torch.nn import functional
 
+from bnnrt.core.layers import round_up
+
 PLANS = 6  # the first that build, in the order of cuDNN's heuristics
 # PyTorch's type, cuDNN's, that of the sums, and the fewest channels that cuDNN takes.
 KINDS = {
@@ -79,7 +81,8 @@ def _in_pytorch(product: Product, batch: int) -> dict[str, float]:
 
 
 def _matrix_products(rows: int, columns: int, depth: int) -> dict[str, Work]:
-    a, b = peers.signs(rows, depth), peers.signs(16 * math.ceil(columns / 16), depth).T  # cuBLAS takes only such widths
+    columns, depth = round_up(columns, 16), round_up(depth, 16)  # cuBLAS takes only such sizes
+    a, b = peers.signs(rows, depth), peers.signs(columns, depth).T
     fp8, scales = torch.float8_e4m3fn, [torch.ones((), device="cuda")] * 2
     return {
         "int8": functools.partial(torch._int_mm, a.to(torch.int8), b.to(torch.int8)),
