@@ -22,6 +22,7 @@ from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.program import Program, TensorType
 from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
+from support import ROOT
 from support.gpu_harness import assembled, in_a_row
 from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, direct, planar, square
 from support.runs import SPLIT_STEM, perceptron, pooled_stem, shortcut_tower, winograd
@@ -179,3 +180,14 @@ def test_so_do_the_kernels_that_read_a_halo(channels, tmp_path):
         assert "Halo" in source
         assert list(early_overwrites(listing)) == []
         assert list(early_overwrites(listing.replace("WARPGROUP.DEPBAR", "NOP"))) != []
+
+
+def test_no_braced_loop_is_the_bare_branch_of_an_if_constexpr():
+    """In a generic lambda, NVRTC 13.0 discards the next statement with such a branch."""
+    bare = re.compile(
+        r"(?:if constexpr .*\)|else)\n(?: *(?:for|while|if) .*\)\n|#pragma.*\n)* *(?:for|while|if) .*\{\n"
+    )
+    assert bare.search("if constexpr (kFirst)\n  for (int i = 0; i < 4; ++i) {\n")
+    headers = {path.name: re.sub(r" *//.*", "", path.read_text()) for path in ROOT.glob("plugins/cuda/**/*.cuh")}
+    assert headers
+    assert [name for name, code in headers.items() if bare.search(code)] == []

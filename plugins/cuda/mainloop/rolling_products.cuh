@@ -20,11 +20,12 @@ struct RollingProducts {
       constexpr Term kTerm = Layer::terms[index / kSteps];
       constexpr int kTile = index % Tile::tiles, kFirst = index % kSteps / Tile::tiles * Layer::stage_slices;
       constexpr int kCount = least(Layer::stage_slices, Layer::slices - kFirst);
-      if constexpr (index % kSteps == 0 && kTerm.shift > 0)
+      if constexpr (index % kSteps == 0 && kTerm.shift > 0) {
         for (int tile = 0; tile < Tile::tiles; ++tile) {
           product.finish(sums[tile]), shift_up(sums[tile], kTerm);
           if constexpr (CountsOnes) shift_up(ones[tile], kTerm);  // otherwise they are an earlier pass's, and whole
         }
+      }
       u32 a[kCount][A::kParts][4];
       constexpr int kPlane = kTerm.plane;
       constexpr bool kCounts = CountsOnes && kTerm.counted;
