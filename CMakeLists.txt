@@ -9,6 +9,7 @@ set(native ${PROJECT_SOURCE_DIR}/plugins/native)
 include_directories(${native})
 
 add_library(bnnrt SHARED
+  ${native}/cpu/attention_cores.cpp
   ${native}/cpu/binary_core.cpp
   ${native}/cpu/cpu_layer.cpp
   ${native}/cpu/few_bit_cores.cpp

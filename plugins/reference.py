@@ -1,20 +1,39 @@
 """What every layer computes, in plain NumPy. The CPU and GPU kernels are tested against this: bit for bit, but for
-the transcendental steps."""
+the transcendental steps, RowNorm and LineSoftmax."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, assert_never
 
 import numpy as np
 
+from bnnrt.core import sizes
 from bnnrt.core.curves import curve
-from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Layer, Op, Reduce, Shortcut, Step, Window
+from bnnrt.core.layers import (
+    BROADCAST,
+    UNIT_WINDOW,
+    Array,
+    Encoding,
+    Layer,
+    Norm,
+    Op,
+    Reduce,
+    Shortcut,
+    Shuffle,
+    Slide,
+    Step,
+    Window,
+)
 from bnnrt.core.packing import decode, encode, filters, pack
 
 
 def run(layer: Layer, operands: Sequence[Array]) -> list[Array]:
     """The layer's results, in the order of `layer.results`."""
+    if layer.varies:
+        layer = sizes.sized(layer, list(map(sizes.extent_in, layer.operands, (x.shape[1:] for x in operands))))
     images = [decode(tensor, port) for tensor, port in zip(operands, layer.operands, strict=True)]
-    v = _core(layer, np.concatenate(images[: len(layer.inputs)], axis=-1))
+    inputs = images[: len(layer.inputs)]
+    v = _product(layer, *inputs) if layer.op is Op.BINARY_MAT_MUL else _core(layer, np.concatenate(inputs, axis=-1))
+    v = _shuffled(v, layer.shuffle, layer.channels) if layer.shuffle else v
     bits = []
     for step, rows in layer.epilogue():
         rows = rows if step is Step.SIGN else rows.astype(v.dtype)
@@ -63,7 +82,35 @@ def _bits(v: Array, rows: Array, encoding: Encoding, pool: Window) -> Array:
     return np.concatenate([pack(count >> digit & 1) for digit in encoding.exponents], axis=-1)
 
 
+def _product(layer: Layer, left: Array, right: Array) -> Array:
+    def in_heads(tokens: Array) -> Array:
+        return tokens.reshape(len(tokens), tokens.shape[2], layer.groups, -1)
+
+    if layer.scores:
+        return np.einsum("nthd,nshd->ntsh", in_heads(left), in_heads(right)) + np.float32(0)
+    return np.einsum("ntsh,nshd->nthd", left, in_heads(right)).reshape(len(left), 1, -1, layer.channels) + np.float32(0)
+
+
+def _shuffled(image: Array, shuffle: Shuffle, channels: int) -> Array:
+    (rows, height, width, count), (y, x) = image.shape, shuffle
+    phases = np.tile(image, shuffle.phases * channels // count).reshape(
+        rows, height, width, y.factor, x.factor, channels
+    )
+    whole = phases.swapaxes(2, 3).reshape(rows, height * y.factor, width * x.factor, channels)
+    return whole[:, y.before :, x.before :][:, : y.outputs(height), : x.outputs(width)]
+
+
+def _normalised(image: Array, norm: Norm) -> Array:
+    deviations = image - image.mean(-1, np.float64, keepdims=True) * norm.centres
+    return (deviations / np.sqrt((deviations**2).mean(-1, keepdims=True) + norm.epsilon)).astype(np.float32)
+
+
 def _core(layer: Layer, image: Array) -> Array:
+    if layer.norm:
+        return _normalised(image, layer.norm)
+    if layer.op is Op.LINE_SOFTMAX:
+        powers = np.exp(image.astype(np.float64) - image.max(2, keepdims=True))
+        return (powers if layer.reduce is Reduce.MAX else powers / powers.sum(2, keepdims=True)).astype(np.float32)
     if layer.op.is_softmax:
         shifted = image.astype(np.float64) - image.max(-1, keepdims=True)
         logarithm = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
@@ -82,20 +129,20 @@ def _core(layer: Layer, image: Array) -> Array:
 
 
 def _sums(layer: Layer, image: Array, weights: Array, fill: float | Array = 0) -> Array:
-    weights = weights.astype(np.float64).reshape(layer.groups, layer.channels // layer.groups, -1)
+    weights = weights.astype(np.float64).reshape(layer.groups, layer.filter_count // layer.groups, -1)
     patches = np.stack(list(_taps(image, layer.window, fill)), axis=-2)
     sums = [
         group.reshape(-1, layer.fan_in) @ weights[index].T
         for index, group in enumerate(np.split(patches, layer.groups, axis=-1))
     ]
-    return np.concatenate(sums, axis=-1).reshape(len(image), *layer.extent, layer.channels)
+    return np.concatenate(sums, axis=-1).reshape(*patches.shape[:3], layer.filter_count)
 
 
 def _few_bit_sums(layer: Layer, image: Array) -> Array:
     """Σ (a − zero)(w − filter's zero), as two whole sums and a term that no input changes."""
     weights, low = filters(layer), layer.inputs[0].encoding.low
     ones, points = np.ones_like(weights), layer.zero_points
-    zero, zeros = (0.0, np.zeros(layer.channels, np.float32)) if points is None else (float(points[0]), points[1:])
+    zero, zeros = (0.0, np.zeros(len(weights), np.float32)) if points is None else (float(points[0]), points[1:])
     products, inputs = (_sums(layer, image - low, own).astype(np.float32) for own in (weights, ones))
     inside, outside = (
         _sums(layer, taps, weights, fill) - _sums(layer, taps, ones, fill) * zeros
@@ -105,7 +152,8 @@ def _few_bit_sums(layer: Layer, image: Array) -> Array:
 
 
 def _shortcut(shortcut: Shortcut, image: Array, channels: int) -> Array:
-    pooled = _pool(image, shortcut.window, shortcut.reduce)[..., np.arange(shortcut.span) % shortcut.port.channels]
+    window = Window(*(Slide() if slide == BROADCAST else slide for slide in shortcut.window))
+    pooled = _pool(image, window, shortcut.reduce)[..., np.arange(shortcut.span) % shortcut.port.channels]
     sides = max(shortcut.first, 0), channels - shortcut.first - shortcut.span
     return np.pad(pooled, [(0, 0)] * 3 + [sides])[..., -channels:]
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from bnnrt.cli import main
+from bnnrt.core.errors import BnnrtError
+from bnnrt.core.library import CPU_KERNELS, cpu_kernels
 from bnnrt.runtimes import cuda
 
 
@@ -58,3 +60,12 @@ class CommandLine:
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capfd):
     return CommandLine(tmp_path, monkeypatch, capfd)
+
+
+@pytest.fixture(params=CPU_KERNELS)
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("BNNRT_CPU", request.param)
+    try:
+        assert cpu_kernels() == request.param
+    except BnnrtError:
+        pytest.skip(f"this CPU lacks {request.param}")

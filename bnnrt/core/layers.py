@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+ANY = 0  # in place of a height or a width that varies, and of a window's size that covers one
+SAME = -1  # in place of one side's padding: as much as ONNX's SAME takes, with the odd pixel on that side
 MAX_INPUTS = 32
 MAX_ZERO_POINT = 1024  # in size, so that a half holds any pixel less a whole zero point
 MAX_PLANE_PAIRS = 4  # each costs a binary product, and int8 costs eight
@@ -42,10 +44,19 @@ class Op(enum.StrEnum):
     POINTWISE = "Pointwise"
     ROW_SOFTMAX = "RowSoftmax"
     ROW_LOG_SOFTMAX = "RowLogSoftmax"
+    BINARY_CONV_TRANSPOSE = "BinaryConvTranspose"
+    BINARY_MAT_MUL = "BinaryMatMul"
+    ROW_NORM = "RowNorm"
+    LINE_SOFTMAX = "LineSoftmax"
 
     @property
     def is_binary(self) -> bool:
-        return self in (Op.BINARY_FC, Op.BINARY_CONV)
+        """Whether it multiplies bits by packed weights."""
+        return self in (Op.BINARY_FC, Op.BINARY_CONV, Op.BINARY_CONV_TRANSPOSE)
+
+    @property
+    def is_pool(self) -> bool:
+        return self in (Op.PACK_BITS, Op.UNPACK_BITS, Op.POINTWISE)
 
     @property
     def has_weights(self) -> bool:
@@ -127,6 +138,10 @@ class Port(NamedTuple):
         return self.height * self.width
 
     @property
+    def extent(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
     def depth(self) -> int:
         """Stored elements for each pixel: numbers, or the words of all planes."""
         return self.encoding.planes * ceil_div(self.channels, 32) if self.encoding.packed else self.channels
@@ -172,14 +187,46 @@ class Window(NamedTuple):
     def only_pads(self, image: Port, border: Border) -> bool:
         """And by no more than that border can take from the image."""
         spare = {Border.REFLECT: -1, Border.WRAP: 0}.get(border, math.inf)
-        sides = zip(self, (image.height, image.width), strict=True)
-        return all(own[:3] == (1, 1, 1) and max(own.before, own.after) <= length + spare for own, length in sides)
+        sides = zip(self, image.extent, strict=True)
+        fitting = (length == ANY or max(own.before, own.after) <= length + spare for own, length in sides)
+        return all(own[:3] == (1, 1, 1) for own in self) and all(fitting)
 
     def outputs(self, height: int, width: int) -> tuple[int, int]:
         return self.y.outputs(height), self.x.outputs(width)
 
 
 UNIT_WINDOW = Window()
+BROADCAST = Slide(stride=0)  # every output sees the first input
+
+
+class Spread(NamedTuple):
+    """Along one axis, each pixel becomes `factor` of them, and then some are cropped from either end."""
+
+    factor: int = 1
+    before: int = 0
+    after: int = 0
+
+    def outputs(self, length: int) -> int:
+        return length * self.factor - self.before - self.after
+
+
+class Shuffle(NamedTuple):
+    """Makes pixels of a core's channels, which hold one phase after another, or else one for all."""
+
+    y: Spread
+    x: Spread
+
+    @property
+    def phases(self) -> int:
+        return self.y.factor * self.x.factor
+
+    def outputs(self, height: int, width: int) -> tuple[int, int]:
+        return self.y.outputs(height), self.x.outputs(width)
+
+
+class Norm(NamedTuple):
+    epsilon: float
+    centres: bool  # as LayerNorm does, and RMSNorm does not
 
 
 class Reduce(enum.IntEnum):
@@ -261,16 +308,16 @@ class Layer:
     steps: tuple[Step, ...] = ()
     shortcut: Shortcut | None = None
     values: Port | None = None
-    values_shape: tuple[int, ...] = ()  # the shape that the host sees, less the batch
+    values_shape: tuple[int, ...] = ()  # as the host sees it, less the batch. One that varies is a `sizes.Axis`
     bits: Port | None = None
     pool: Window = UNIT_WINDOW  # of the bits
     form: Form | None = None  # of a WinogradConv
-    # [channels, filter height, filter width, ...]: int32 words of all planes, or float32
+    # [filters, filter height, filter width, ...]: int32 words of all planes, or float32
     weights: Array | None = field(default=None, compare=False, repr=False)
     # float32 [rows, channels], the steps' parameters in order
     table: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32), compare=False, repr=False)
     # float32. Of a DirectConv on uint8, [input channels]: what it takes from each pixel before it pads and multiplies.
-    # Of a binary core, [1 + channels]: what it takes from each input, and from each filter's weights
+    # Of a binary core, [1 + filters]: what it takes from each input, and from each filter's weights
     zero_points: Array | None = field(default=None, compare=False, repr=False)
     # The specialiser's own, which no model stores: float16 [input channels], what that layer pads with in place of zero
     fills: Array | None = field(default=None, compare=False, repr=False)
@@ -278,11 +325,27 @@ class Layer:
     gate: Port | None = None  # floats to multiply by. Their channels, their pixels or both may be one for all
     picks: tuple[int, ...] = ()  # of a core without weights: which of the inputs' channels it takes, if not all
     border: Border = Border.CONSTANT  # of such a core, whose window then only pads
+    shuffle: Shuffle | None = None  # of such a core, or of a BinaryConvTranspose
+    norm: Norm | None = None  # of a RowNorm
+    scores: bool = False  # whether a BinaryMatMul is Q·Kᵀ. If not, it is attention times V. Its groups are the heads
 
     @property
     def extent(self) -> tuple[int, int]:
         """Height and width of the core's result."""
-        return self.window.outputs(self.inputs[0].height, self.inputs[0].width)
+        first, last = self.inputs[0], self.inputs[-1]
+        if self.op is Op.BINARY_MAT_MUL:
+            return (first.width, last.width) if self.scores else (1, first.height)
+        extent = self.window.outputs(*first.extent)
+        return self.shuffle.outputs(*extent) if self.shuffle else extent
+
+    @property
+    def filter_count(self) -> int:
+        return self.channels * (self.shuffle.phases if self.shuffle else 1)
+
+    @property
+    def varies(self) -> bool:
+        """Then only `sizes.sized` knows its extents."""
+        return any(ANY in port.extent for port in self.operands)
 
     @property
     def operands(self) -> tuple[Port, ...]:

@@ -8,19 +8,25 @@ import onnx_ir as ir
 
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import (
+    ANY,
+    BROADCAST,
     MAX_FEW_BIT_FAN_IN,
     MAX_PLANE_PAIRS,
     MAX_ZERO_POINT,
+    UNIT_WINDOW,
     Array,
     Border,
     Encoding,
     Form,
     Layer,
+    Norm,
     Op,
     Port,
     Reduce,
     Shortcut,
+    Shuffle,
     Slide,
+    Spread,
     Step,
     Window,
     ceil_div,
@@ -51,7 +57,9 @@ def _version(node: ir.Node) -> int:
         return node.attributes.get_ints(key, [])
 
     encodings = (*ints("inputs")[::5], *ints("bits")[:1])
-    added = any(map(ints, ("coding", "picks", "border"))) or min(ints("shortcut"), default=0) < 0
+    added = any(map(ints, ("coding", "picks", "border", "shuffle"))) or min(ints("shortcut"), default=0) < 0
+    added |= node.op_type in (Op.BINARY_MAT_MUL, Op.ROW_NORM, Op.LINE_SOFTMAX)
+    added |= ANY in (*ints("inputs")[2::5], *ints("inputs")[3::5], *ints("shortcut")[2:4], *ints("shortcut")[8::5][:2])
     return 2 if added or max(encodings) > Encoding.TERNARY or max(ints("steps"), default=0) > Step.SIGN else 1
 
 
@@ -86,7 +94,8 @@ def unsqueezed(model: ir.Model) -> ir.Model:
 
 
 def result_value(name: str | None, port: Port, shape: Sequence[int], batch: int | ir.SymbolicDim) -> ir.Value:
-    return ir.val(name, ir.DataType.from_numpy(port.encoding.dtype), ir.Shape([batch, *shape]))
+    sizes = [size if size > ANY else None for size in shape]
+    return ir.val(name, ir.DataType.from_numpy(port.encoding.dtype), ir.Shape([batch, *sizes]))
 
 
 def model_of(layer: Layer) -> ir.Model:
@@ -140,6 +149,9 @@ def attributes(layer: Layer) -> list[ir.Attr]:
         "gate": layer.gate,
         "picks": layer.picks,
         "border": [layer.border] if layer.border else None,
+        "shuffle": layer.shuffle and [*layer.shuffle.y, *layer.shuffle.x],
+        "norm": layer.norm and [int(np.float32(layer.norm.epsilon).view(np.int32)), layer.norm.centres],
+        "scores": [1] if layer.scores else None,
     }
     numbers = [ir.AttrInt64s(key, [int(field) for field in fields]) for key, fields in lists.items() if fields]
     return [*numbers, ir.AttrString("form", layer.form.value)] if layer.form else numbers
@@ -177,7 +189,7 @@ def _parse(node: ir.Node) -> Layer:
         return Shortcut(port(fields[:5]), fields[5], fields[6], window(fields[7:17]), Reduce(fields[17]))
 
     op = Op(node.op_type)
-    inputs, added, gate = ints("inputs"), ints("shortcut"), ints("gate")
+    inputs, added, gate, shuffle, norm = map(ints, ("inputs", "shortcut", "gate", "shuffle", "norm"))
     coding, has_zero_points = ints("coding") or (Encoding.SIGNS, op is Op.DIRECT_CONV and inputs[0] == Encoding.UINT8)
     channels, groups, pad_value, reduce = ints("core")
     constants = [
@@ -208,9 +220,13 @@ def _parse(node: ir.Node) -> Layer:
         gate=port(gate) if gate else None,
         picks=tuple(ints("picks")),
         border=Border(*ints("border") or [0]),
+        shuffle=Shuffle(Spread(*shuffle[:3]), Spread(*shuffle[3:])) if shuffle else None,
+        norm=Norm(float(np.uint32(norm[0] % 2**32).view(np.float32)), bool(norm[1])) if op is Op.ROW_NORM else None,
+        scores=any(ints("scores")),
     )
     _check_levels(layer)
     _check_addressing(layer)
+    _check_core(layer)
     if layer.table.shape != (sum(map(layer.rows, layer.steps)), channels):
         raise ValueError(f"its table has the shape {layer.table.shape}")
     if max(layer.steps, default=0) >= Step.AFFINE:
@@ -220,7 +236,7 @@ def _parse(node: ir.Node) -> Layer:
     if weights is not None:
         depth = layer.inputs[0].channels // groups
         depth = depth if weights.dtype == np.float32 else layer.coding.planes * ceil_div(depth, 32)
-        if weights.shape != (channels, layer.window.y.size, layer.window.x.size, depth):
+        if weights.shape != (layer.filter_count, layer.window.y.size, layer.window.x.size, depth):
             raise ValueError(f"its weights have the shape {weights.shape}")
     return layer
 
@@ -238,7 +254,7 @@ def _check_levels(layer: Layer) -> None:
         raise ValueError("its input is uint8")
     if (zeros := layer.zero_points) is None:
         return
-    count = 1 + layer.channels if layer.op.is_binary else layer.inputs[0].channels
+    count = 1 + layer.filter_count if layer.op.is_binary else layer.inputs[0].channels
     if zeros.dtype != np.float32 or zeros.shape != (count,) or not (layer.op.is_binary or layer.reads_uint8):
         raise ValueError(f"its zero points are {zeros.dtype}{list(zeros.shape)}")
     if not (np.abs(zeros) <= MAX_ZERO_POINT).all():
@@ -252,7 +268,11 @@ def _check_addressing(layer: Layer) -> None:
         raise ValueError("its steps do not match its gate")
     if gate and (gate.encoding.packed or gate.channels not in (1, layer.channels)):
         raise ValueError("its gate does not match its channels")
-    if gate and (gate.height, gate.width) not in ((1, 1), layer.extent):
+    if (
+        gate
+        and not layer.varies
+        and any(own not in (1, size) for own, size in zip(gate.extent, layer.extent, strict=True))
+    ):
         raise ValueError("its gate does not match its pixels")
     if (
         shortcut
@@ -260,9 +280,33 @@ def _check_addressing(layer: Layer) -> None:
         and not layer.channels - shortcut.first == shortcut.span <= shortcut.port.channels
     ):
         raise ValueError("its shortcut's slice does not match its channels")
-    if (layer.picks or layer.border) and (layer.op.has_weights or layer.op.is_softmax):
+    if (layer.picks or layer.border) and not layer.op.is_pool:
         raise ValueError("only a pool may pick channels, or have such a border")
-    if layer.picks and (len(layer.picks) != layer.channels or not 0 <= min(layer.picks) <= max(layer.picks) < channels):
+    if layer.picks and not 0 <= min(layer.picks) <= max(layer.picks) < channels:
         raise ValueError("its picks do not match its channels")
+    if layer.op.is_pool and (len(layer.picks) or channels) not in (layer.channels, layer.filter_count):
+        raise ValueError(f"its {'picks' if layer.picks else 'inputs'} do not match its channels")
     if layer.border and not layer.window.only_pads(layer.inputs[0], layer.border):
         raise ValueError("its window does not suit its border")
+
+
+def _check_core(layer: Layer) -> None:
+    first, shuffle = layer.inputs[0], layer.shuffle
+    if bool(shuffle) != (layer.op is Op.BINARY_CONV_TRANSPOSE) and not layer.op.is_pool:
+        raise ValueError("its op does not match its shuffle")
+    if shuffle and (min(own.factor for own in shuffle) < 1 or min(*shuffle.y[1:], *shuffle.x[1:]) < 0):
+        raise ValueError(f"its shuffle is {[*shuffle.y, *shuffle.x]}")
+    slides = bool(layer.op.has_weights or layer.op.is_softmax or (layer.op.is_pool and not shuffle))
+    if (not slides and layer.window != UNIT_WINDOW) or BROADCAST in layer.window:
+        raise ValueError("its window does not suit its op")
+    if layer.op in (Op.ROW_NORM, Op.LINE_SOFTMAX) and [port.channels for port in layer.inputs] != [layer.channels]:
+        raise ValueError("its input does not match its channels")
+    if layer.op is Op.BINARY_MAT_MUL:
+        _, last = layer.inputs
+        if any(port.encoding not in (Encoding.SIGNS, Encoding.FLAGS, Encoding.TERNARY) for port in layer.inputs):
+            raise ValueError("its inputs are not ±1, 0 and 1, or ternary")
+        channels = (last.channels, layer.groups) if layer.scores else (layer.groups, last.channels)
+        if (first.channels, layer.channels) != channels or layer.groups < 1 or last.channels % layer.groups:
+            raise ValueError("its heads do not match its channels")
+        if last.height != 1 or (layer.scores and first.height != 1):
+            raise ValueError("its tokens are not one line")

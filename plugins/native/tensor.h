@@ -9,8 +9,9 @@
 namespace bnnrt {
 
 inline constexpr const char* kDomain = "bnnrt";
-inline constexpr const char* kOps[] = {"BinaryFC",   "BinaryConv", "DirectConv", "WinogradConv",  "PackBits",
-                                       "UnpackBits", "Pointwise",  "RowSoftmax", "RowLogSoftmax", "FusedLayers"};
+inline constexpr const char* kOps[] = {
+    "BinaryFC",   "BinaryConv", "BinaryConvTranspose", "BinaryMatMul",  "DirectConv", "WinogradConv", "PackBits",
+    "UnpackBits", "Pointwise",  "RowSoftmax",          "RowLogSoftmax", "RowNorm",    "LineSoftmax",  "FusedLayers"};
 
 enum class Element : int32_t { kFloat32 = 1, kUint8 = 2, kInt32 = 6, kFloat16 = 10 };  // ONNX's numbers
 

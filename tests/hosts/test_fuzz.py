@@ -15,10 +15,10 @@ from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support import ROOT
 from support.layer_cases import CASES
-from support.random_layers import random_layer
+from support.random_layers import attention, random_layer, upsampling, varying
 
 EDGES = [0, 1, 2, 3, 5, -1, 7, 31, 32, 33, 255, 65535, 65536, 2**24, 2**24 + 1, 2**30, 2**31 - 1, -(2**31)]
-ADDED = ["border", "coding", "gate", "picks"]
+ADDED = ["border", "coding", "gate", "norm", "picks", "scores", "shuffle"]
 
 
 def mutated(fields, rng, edges):
@@ -46,14 +46,21 @@ def mutations_of(program, rng):
 
 
 def layers(rng):
-    drawn = (random_layer(seed, modern=seed >= 250) for seed in range(450))
-    for layer, count in [*((own, 100) for own in CASES.values()), *((own, 3) for own in drawn)]:
+    drawn = [random_layer(seed, modern=seed >= 250) for seed in range(450)]
+    drawn += [draw(seed) for draw in (upsampling, attention) for seed in range(60)]
+    for layer, count in [
+        *((own, 100) for own in CASES.values()),
+        *((own, 4) for own in drawn),
+        *((own, 30) for own in drawn[450:]),
+    ]:
         for index in range(count):
-            fields = {own.name: own.value for own in nodes.attributes(layer) if own.name != "form"}
+            written = varying(layer) if index % 4 == 3 else layer
+            fields = {own.name: own.value for own in nodes.attributes(written) if own.name != "form"}
+            fields["sizes"] = [size for port in layer.operands for size in port.extent]
             for name in rng.sample(sorted(fields), rng.choice([1, 1, 2])) if index else ():
                 fields[name] = mutated(fields[name], rng, [*EDGES, 2**40, 2**62, -(2**62)])
             if index % 10 == 9:  # one that the layer may not have had
-                fields[rng.choice(ADDED)] = [rng.choice(EDGES[:7]) for _ in range(rng.choice([1, 2, 5]))]
+                fields[rng.choice(ADDED)] = [rng.choice(EDGES[:7]) for _ in range(rng.choice([1, 2, 5, 6]))]
             yield " ".join(
                 [layer.op, *(f"{name} {len(own)} {' '.join(map(str, own))}" for name, own in fields.items())]
             )

@@ -6,22 +6,12 @@ import pytest
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Form, Op, Port
-from bnnrt.core.library import CPU_KERNELS, cpu_kernels
 from bnnrt.core.nodes import model_of
 from bnnrt.core.packing import filters, pack
 from bnnrt.plugins import reference
 from bnnrt.runtimes.ort import CpuModel
 from support.layer_cases import CASES, F16, F32, SIGNS, U8, assert_same, conv, dense, make, operands_of, run, square
 from support.random_layers import random_layer
-
-
-@pytest.fixture(params=CPU_KERNELS)
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("BNNRT_CPU", request.param)
-    try:
-        assert cpu_kernels() == request.param
-    except BnnrtError:
-        pytest.skip(f"this CPU lacks {request.param}")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -51,7 +51,7 @@ def make(op, inputs, channels=None, window=UNIT_WINDOW, *, steps=SIGN, bits=SIGN
     )
     spread, weights = 1, None
     if op.has_weights:
-        shape = (channels, window.y.size, window.x.size, inputs[0].channels // layer.groups)
+        shape = (layer.filter_count, window.y.size, window.x.size, inputs[0].channels // layer.groups)
         weights = (
             (rng.integers(-4, 5, shape) / 4).astype(np.float32) if float_weights else pack(rng.random(shape) < 0.5)
         )

@@ -1,8 +1,25 @@
 """Seeded layers of every kind, with sizes that fall on both sides of a vector, a word, a panel and a tile."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from bnnrt.core.layers import UNIT_WINDOW, Border, Encoding, Op, Port, Reduce, Shortcut, Slide, Step, Window
+from bnnrt.core.layers import (
+    ANY,
+    BROADCAST,
+    UNIT_WINDOW,
+    Border,
+    Encoding,
+    Op,
+    Port,
+    Reduce,
+    Shortcut,
+    Shuffle,
+    Slide,
+    Spread,
+    Step,
+    Window,
+)
 from support.layer_cases import (
     AFFINE,
     EVERY_STEP,
@@ -14,6 +31,7 @@ from support.layer_cases import (
     SIGNS,
     TERNARY,
     U8,
+    UINT2,
     about,
     make,
     on_pixels,
@@ -100,3 +118,56 @@ def random_layer(seed, modern=False):
         pool=pick(UNIT_WINDOW, pool(height, width)) if Step.SIGN in steps else UNIT_WINDOW,
         shortcut=shortcut if Step.SHORTCUT in steps else None,
     )
+
+
+def _picker(seed):
+    rng = np.random.default_rng(seed)
+    return lambda *options: options[rng.integers(len(options))]
+
+
+def upsampling(seed):
+    """A transposed convolution, a pixel shuffle, or pixels that are repeated."""
+    pick = _picker(seed)
+    extent, channels = pick((2, 3), (1, 90), (7, 7), (19, 12)), pick(1, 7, 16, 48)
+    shuffle = Shuffle(*(Spread(pick(1, 2, 2, 3), *pick((0, 0), (1, 0), (0, 1)) * (own > 1)) for own in extent))
+    epilogue = {"steps": pick(AFFINE, EVERY_STEP), "values": pick(F32, F16), "channels_last": pick(True, False)}
+    if pick(0, 1):
+        groups, window = pick(1, 1, 2), Window(*(pick(Slide(), Slide(2, 1, 1, 1, 1)) for _ in extent))
+        image, coding = Port(pick(SIGNS, TERNARY, UINT2), groups * pick(3, 40), *extent), pick(SIGNS, TERNARY)
+        core = {"groups": groups, "coding": coding, "shuffle": shuffle}
+        return make(Op.BINARY_CONV_TRANSPOSE, image, groups * channels, window, seed=seed, **core, **epilogue)
+    image = Port(pick(F32, F16, SIGNS, UINT2), channels * pick(1, shuffle.phases), *extent)
+    return make(Op.POINTWISE, image, channels, seed=seed, shuffle=shuffle, **epilogue)
+
+
+def attention(seed):
+    """Either of its products. The scores may have a mask for the keys, or for both."""
+    pick = _picker(seed)
+    heads, depth, queries, keys = pick(1, 3, 12, 33), pick(1, 8, 32, 64, 100), pick(1, 5, 40), pick(1, 31, 64, 65, 197)
+
+    def packed(*sizes):
+        return Port(pick(SIGNS, FLAGS, TERNARY), *sizes)
+
+    options = {"groups": heads, "seed": seed, "values": pick(F32, F16), "steps": pick(AFFINE, EVERY_STEP)}
+    if pick(0, 1):
+        inputs = packed(heads, queries, keys), packed(heads * depth, 1, keys)
+        return make(Op.BINARY_MAT_MUL, inputs, heads * depth, **options)
+    if options["steps"] == EVERY_STEP and pick(0, 1, 1):
+        mask = Port(F32, pick(1, heads), pick(1, queries), keys, False)
+        options["shortcut"] = Shortcut(mask, 0, heads, Window(BROADCAST if mask.height == 1 else Slide()))
+    inputs = packed(heads * depth, 1, queries), packed(heads * depth, 1, keys)
+    return make(Op.BINARY_MAT_MUL, inputs, heads, scores=True, channels_last=pick(True, False), **options)
+
+
+def varying(layer):
+    """With every height and width left open, but for those of one pixel."""
+
+    def opened(port):
+        return port and port._replace(height=ANY if port.height > 1 else 1, width=ANY if port.width > 1 else 1)
+
+    def result(port):
+        return port and (port._replace(height=ANY, width=ANY) if layer.varies else port)
+
+    shortcut = layer.shortcut and layer.shortcut._replace(port=opened(layer.shortcut.port))
+    layer = replace(layer, inputs=tuple(map(opened, layer.inputs)), gate=opened(layer.gate), shortcut=shortcut)
+    return replace(layer, values=result(layer.values), bits=result(layer.bits), values_shape=())

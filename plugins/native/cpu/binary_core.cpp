@@ -16,14 +16,12 @@ namespace {
 class BinaryCore final : public CpuCore {
  public:
   BinaryCore(const Layer& layer, const uint32_t* weights, const Kernels& kernels)
-      : layer_(layer),
-        input_(layer.inputs[0]),
+      : input_(layer.inputs[0]),
         kernels_(kernels),
         inputs_(input_.channels / layer.groups),
         outputs_(layer.channels / layer.groups),
         bytes_(ceil_div(inputs_, 8)),
-        down_(layer.window.y, input_.height, layer.height),
-        along_(layer.window.x, input_.width, layer.width),
+        borders_(layer),
         stride_(round_up(layer.channels, kWidestVector)) {
     const int taps = layer.window.taps(), words = ceil_div(inputs_, 32), depth = taps * input_.planes() * bytes_;
     std::vector<int> ones;  // [channel][tap]
@@ -37,30 +35,29 @@ class BinaryCore final : public CpuCore {
       }
       filters_.push_back(kernels.arrange(filters.data(), outputs_, depth));
     }
-    offsets_.resize(down_.taps.size() * along_.taps.size() * stride_);
-    for (int channel = 0; channel < layer.channels; ++channel) tabulate(channel, &ones[int64_t(channel) * taps]);
+    offsets_.resize(borders_.count() * stride_);
+    for (int channel = 0; channel < layer.channels; ++channel) tabulate(layer, channel, &ones[int64_t(channel) * taps]);
   }
 
-  Cost cost() const override {
-    const int64_t depth = int64_t(layer_.window.taps()) * input_.planes() * bytes_;
-    return {layer_.groups * (10 + round_up(outputs_, 32) * depth / 32.), 4 * stride_ + 2 * depth, layer_.groups == 1};
+  Cost cost(const Layer& layer) const override {
+    const int64_t depth = int64_t(layer.window.taps()) * input_.planes() * bytes_;
+    return {layer.groups * (10 + round_up(outputs_, 32) * depth / 32.), 4 * stride_ + 2 * depth, layer.groups == 1};
   }
 
-  Sums compute(const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
+  Sums compute(const Layer& layer, const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
     // A group counts whole words of columns, and the next one writes over those that were not its own.
-    const Rows<int32_t> counts = rows_in(workspace.counts, tile, layer_.channels - outputs_ + round_up(outputs_, 32));
-    const View<uint8_t> view{layer_.window, input_.height, input_.width, input_.planes() * bytes_, 0, true};
-    for (int group = 0; group < layer_.groups; ++group) {
+    const Rows<int32_t> counts = rows_in(workspace.counts, tile, layer.channels - outputs_ + round_up(outputs_, 32));
+    const View<uint8_t> view{layer.window, layer.inputs[0].height, layer.inputs[0].width, input_.planes() * bytes_, 0,
+                             true};
+    for (int group = 0; group < layer.groups; ++group) {
       const Windows<uint8_t> windows = workspace.bit_stage.windows(view, tile, [&](Pixels pixels, Rows<uint8_t> to) {
         read(static_cast<const uint32_t*>(inputs->data), group, pixels, to.data);
       });
-      const Columns columns = layer_.groups == 1 ? tile.columns : Columns{0, outputs_};
+      const Columns columns = layer.groups == 1 ? tile.columns : Columns{0, outputs_};
       kernels_.count(windows, filters_[group].data(), columns, counts.from(group * outputs_), workspace.patches);
     }
-    const int32_t **const offsets = workspace.offsets.take(tile.pixels.count), **next = offsets;
-    for_pixels(tile, [&](int, int y, int x) {
-      *next++ = &offsets_[(down_.class_of[tile.y + y] * along_.taps.size() + along_.class_of[tile.x + x]) * stride_];
-    });
+    const int32_t** const offsets = workspace.offsets.take(tile.pixels.count);
+    borders_.for_rows(layer, tile, [&](int row, int64_t own) { offsets[row] = &offsets_[own * stride_]; });
     return {{}, counts, offsets, input_.gain() / 2};
   }
 
@@ -73,24 +70,23 @@ class BinaryCore final : public CpuCore {
       copy_bits(tensor, group * inputs, inputs, to);
   }
 
-  void tabulate(int channel, const int* ones) {
-    const TapSums sums(layer_.window, [&](int tap) { return 2 * ones[tap] - inputs_; });
-    const int all = sums.all(), population = (all + inputs_ * layer_.window.taps()) / 2;
+  void tabulate(const Layer& layer, int channel, const int* ones) {
+    const TapSums sums(layer.window, [&](int tap) { return 2 * ones[tap] - inputs_; });
+    const int all = sums.all(), population = (all + inputs_ * layer.window.taps()) / 2;
     int64_t place = channel;
-    for (const auto& lines : down_.taps)
-      for (const auto& columns : along_.taps) {
+    for (const auto& lines : borders_.down.taps)
+      for (const auto& columns : borders_.along.taps) {
         const int outside = all - sums.within(lines, columns);
         offsets_[place] = input_.gain() * input_.planes() * population + input_.low() * all +
-                          (layer_.pad_value - input_.low()) * outside;
+                          (layer.pad_value - input_.low()) * outside;
         place += stride_;
       }
   }
 
-  const Layer& layer_;
-  const Port& input_;
+  const Port input_;  // but for its sizes
   const Kernels& kernels_;
   const int inputs_, outputs_, bytes_;  // of one group, and the bytes of one plane of its pixel
-  const Borders down_, along_;
+  const BorderClasses borders_;
   const int64_t stride_;
   std::vector<Buffer<uint8_t>> filters_;  // of each group
   Buffer<int32_t> offsets_;               // [border class][stride]

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "cpu/kernels.h"
+#include "cpu/tiling.h"
 
 namespace bnnrt {
 
@@ -18,18 +18,68 @@ inline void copy_bits(const uint32_t* words, int first, int count, uint8_t* to) 
   }
 }
 
-// Along one axis, the outputs whose windows keep the same taps inside the image.
-struct Borders {
+// Along one axis, the outputs whose windows keep the same taps inside the image. Where its length varies, there is a
+// class for each number of taps that the start and the end could take.
+class Borders {
+ public:
   Borders(const Slide& slide, int inputs, int outputs) {
+    if (outputs == kAny) {
+      const auto lost = [&](int side) {
+        const bool same = slide.before == kSame || slide.after == kSame;
+        return std::min<int>(slide.size, ceil_div(same ? slide.span() / 2 : side, slide.dilation));
+      };
+      ends_ = lost(slide.after) + 1;
+      require(product({lost(slide.before) + 1, ends_}) <= kMaxClasses,
+              "a window over a size that varies pads too much");
+      for (int first = 0; first <= lost(slide.before); ++first)
+        for (int end = 0; end < ends_; ++end) taps.emplace_back(first, slide.size - end);
+    }
     for (int output = 0; output < outputs; ++output) {
       const std::pair kept(slide.tap_at(output, 0), slide.tap_at(output, inputs));
       if (taps.empty() || kept != taps.back()) taps.push_back(kept);
-      class_of.push_back(taps.size() - 1);
+      classes_.push_back(taps.size() - 1);
     }
   }
 
+  int class_of(const Slide& slide, int inputs, int output) const {
+    if (!classes_.empty()) return classes_[output];
+    if (const int first = slide.input(output, 0); first >= 0 && first + slide.span() <= inputs) return 0;
+    return slide.tap_at(output, 0) * ends_ + slide.size - slide.tap_at(output, inputs);
+  }
+
   std::vector<std::pair<int, int>> taps;
-  std::vector<int> class_of;
+
+ private:
+  static constexpr int kMaxClasses = 1024;
+
+  std::vector<int> classes_;  // of each output
+  int ends_ = 0;
+};
+
+// Both axes' classes together.
+struct BorderClasses {
+  explicit BorderClasses(const Layer& layer)
+      : down(layer.window.y, layer.inputs[0].height, layer.height),
+        along(layer.window.x, layer.inputs[0].width, layer.width) {
+    require(!layer.varies || product({count(), layer.channels}) <= 1 << 26,
+            "a window over a size that varies pads too much");
+  }
+
+  int64_t count() const { return down.taps.size() * along.taps.size(); }
+
+  // Calls visit(row, class) for each of the tile's pixels.
+  template <class Visit>
+  void for_rows(const Layer& layer, const Tile& tile, Visit visit) const {
+    const Port& input = layer.inputs[0];
+    for (int line = 0, row = 0; line < tile.images * tile.height; ++line) {
+      const int64_t first =
+          down.class_of(layer.window.y, input.height, tile.y + line % tile.height) * along.taps.size();
+      for (int x = tile.x; x < tile.x + tile.width; ++x)
+        visit(row++, first + along.class_of(layer.window.x, input.width, x));
+    }
+  }
+
+  Borders down, along;
 };
 
 // The taps inside the image are a rectangle, whose total four corners of a summed-area table give.

@@ -43,53 +43,59 @@ struct CpuLayer::Task {
   Scratch<float> spread, values;
 };
 
-CpuLayer::CpuLayer(Layer layer, const std::vector<Tensor>& constants) : layer_(std::move(layer)) {
-  const int rows = layer_.table_rows();
-  require(constants.size() == size_t(layer_.has_weights() + layer_.has_zero_points + (rows > 0)),
+CpuLayer::CpuLayer(const Layer& layer, std::vector<Tensor> constants)
+    : stride_(round_up(layer.channels, kWidestVector)), pools_(layer.bits && !layer.pool.is_unit()) {
+  const int rows = layer.table_rows();
+  require(constants.size() == size_t(layer.has_weights() + layer.has_zero_points + (rows > 0)),
           "wrong number of inputs");
-  core_ = make_core(constants);
-  if (const auto& added = layer_.shortcut) shortcut_ = pool_core({added->port}, added->window, added->reduce, kernels_);
-  if (layer_.gate) gate_ = pool_core({*layer_.gate}, {}, Reduce::kMax, kernels_);
+  if (layer.shortcut) shortcut_ = pool_core(layer, Pooled::kShortcut, kernels_);
+  if (layer.gate) gate_ = pool_core(layer, Pooled::kGate, kernels_);
   if (rows > 0) {
     const Tensor& table = constants.back();
-    require(table.element == Element::kFloat32 && table.shape == std::vector<int64_t>{rows, layer_.channels},
+    require(table.element == Element::kFloat32 && table.shape == std::vector<int64_t>{rows, layer.channels},
             "the table has the wrong type or shape");
-    arrange_table(static_cast<const float*>(table.data));
+    arrange_table(layer, static_cast<const float*>(table.data));
+    constants.pop_back();
   }
+  if (layer.has_weights() && layer.shuffle) phases_ = std::make_unique<CpuLayer>(layer.split().first, constants);
+  core_ = make_core(phases_ ? layer.split().second : layer, constants);
 }
 
-std::unique_ptr<CpuCore> CpuLayer::make_core(const std::vector<Tensor>& constants) const {
-  if (layer_.core == Core::kPool) return pool_core(layer_, kernels_);
-  if (!layer_.has_weights()) return softmax_core(layer_, kernels_);
+std::unique_ptr<CpuCore> CpuLayer::make_core(const Layer& layer, const std::vector<Tensor>& constants) const {
+  if (layer.core == Core::kPool) return pool_core(layer, Pooled::kInputs, kernels_);
+  if (layer.core == Core::kScores) return scores_core(kernels_);
+  if (layer.core == Core::kMix) return mix_core(kernels_);
+  if (layer.core == Core::kNorm) return norm_core(layer, kernels_);
+  if (layer.core == Core::kLineSoftmax) return line_softmax_core(kernels_);
+  if (!layer.has_weights()) return softmax_core(layer, kernels_);
   const Tensor& weights = constants[0];
   const bool packed = weights.element == Element::kInt32;
-  const int inputs = layer_.inputs[0].channels / layer_.groups;
-  const std::vector<int64_t> shape{layer_.channels, layer_.window.y.size, layer_.window.x.size,
-                                   packed ? layer_.coding.planes() * ceil_div(inputs, 32) : inputs};
-  require(packed || (layer_.core == Core::kDirect && weights.element == Element::kFloat32),
+  const int inputs = layer.inputs[0].channels / layer.groups;
+  const std::vector<int64_t> shape{layer.channels, layer.window.y.size, layer.window.x.size,
+                                   packed ? layer.coding.planes() * ceil_div(inputs, 32) : inputs};
+  require(packed || (layer.core == Core::kDirect && weights.element == Element::kFloat32),
           "the weights have the wrong type");
   require(weights.shape == shape, "the weights have the wrong shape");
-  const int zeros = layer_.core == Core::kDirect ? inputs : 1 + layer_.channels;
-  const float* zero_points = layer_.has_zero_points ? zero_points_of(constants[1], zeros) : nullptr;
-  if (layer_.core == Core::kDirect) return direct_core(layer_, weights, zero_points, kernels_);
-  if (layer_.is_few_bit())
-    return few_bit_core(layer_, static_cast<const uint32_t*>(weights.data), zero_points, kernels_);
-  const auto make = layer_.groups > 1 && inputs == 1 ? depthwise_core : binary_core;
-  return make(layer_, static_cast<const uint32_t*>(weights.data), kernels_);
+  const int zeros = layer.core == Core::kDirect ? inputs : 1 + layer.channels;
+  const float* zero_points = layer.has_zero_points ? zero_points_of(constants[1], zeros) : nullptr;
+  if (layer.core == Core::kDirect) return direct_core(layer, weights, zero_points, kernels_);
+  if (layer.is_few_bit()) return few_bit_core(layer, static_cast<const uint32_t*>(weights.data), zero_points, kernels_);
+  const auto make = layer.groups > 1 && inputs == 1 ? depthwise_core : binary_core;
+  return make(layer, static_cast<const uint32_t*>(weights.data), kernels_);
 }
 
-void CpuLayer::arrange_table(const float* table) {
-  const int channels = layer_.channels;
+void CpuLayer::arrange_table(const Layer& layer, const float* table) {
+  const int channels = layer.channels;
   // Nothing is >= NaN, so the bits beyond the last channel stay zero.
-  table_.assign(layer_.table_rows() * stride_, std::numeric_limits<float>::quiet_NaN());
-  for (int64_t row = 0; row < layer_.table_rows(); ++row)
+  table_.assign(layer.table_rows() * stride_, std::numeric_limits<float>::quiet_NaN());
+  for (int64_t row = 0; row < layer.table_rows(); ++row)
     std::copy_n(table + row * channels, channels, &table_[row * stride_]);
-  if (!layer_.bits) return;
+  if (!layer.bits) return;
 
-  for (auto step = layer_.steps.begin(); *step != Step::kSign; ++step) table += layer_.rows(*step) * channels;
-  const float *below = table + layer_.bits->thresholds() * channels, *invert = below + channels;
-  below_.resize(layer_.bits->words());
-  invert_.resize(layer_.bits->depth());
+  for (auto step = layer.steps.begin(); *step != Step::kSign; ++step) table += layer.rows(*step) * channels;
+  const float *below = table + layer.bits->thresholds() * channels, *invert = below + channels;
+  below_.resize(layer.bits->words());
+  invert_.resize(layer.bits->depth());
   for (int c = 0; c < channels; ++c) {
     below_[c / 32] |= uint32_t((below[c] != 0) ^ (!pools_ && invert[c] != 0)) << c % 32;
     for (size_t word = c / 32; word < invert_.size(); word += below_.size())
@@ -97,87 +103,99 @@ void CpuLayer::arrange_table(const float* table) {
   }
 }
 
-void CpuLayer::run(const std::vector<Tensor>& operands, const std::vector<void*>& results, int64_t batch,
-                   const ParallelFor& parallel_for) const {
+void CpuLayer::run(const Layer& layer, const std::vector<Tensor>& operands, const std::vector<void*>& results,
+                   int64_t batch, const ParallelFor& parallel_for) const {
   if (batch == 0) return;
-  Cost cost = core_->cost();
-  cost.cycles += stride_ * (2 + layer_.steps.size()) / 12.;
-  const Tiling tiling(layer_, batch, cost);
-  const int64_t unpooled_words = pools_ ? batch * layer_.height * layer_.width * layer_.bits->depth() : 0;
+  if (layer.has_weights() && layer.shuffle) {
+    const auto [sums, rest] = layer.split();
+    const std::unique_ptr<float[]> phases(new float[batch * sums.values->elements() + kWidestVector]);
+    phases_->run(sums, {operands[0]}, {phases.get()}, batch, parallel_for);
+    std::vector<Tensor> others = operands;
+    others[0].data = phases.get();
+    return run(rest, others, results, batch, parallel_for);
+  }
+  Cost cost = core_->cost(layer);
+  cost.cycles += stride_ * (2 + layer.steps.size()) / 12.;
+  const Tiling tiling(layer, batch, cost);
+  const int64_t unpooled_words = pools_ ? batch * layer.height * layer.width * layer.bits->depth() : 0;
   const std::unique_ptr<uint32_t[]> unpooled(new uint32_t[unpooled_words]);
   uint32_t* const bits = static_cast<uint32_t*>(results.back());
   in_shares(parallel_for, tiling.tasks(), tiling.size(), [&](int64_t first, int64_t last) {
     Task task;
     for (int64_t index = first; index < last; ++index)
-      run_tile(operands, results.front(), pools_ ? unpooled.get() : bits, tiling[index], task);
+      run_tile(layer, operands, results.front(), pools_ ? unpooled.get() : bits, tiling[index], task);
   });
   if (!pools_) return;
-  const int64_t lines = batch * layer_.bits->height;
+  const int64_t lines = batch * layer.bits->height;
   in_shares(parallel_for, std::min(lines, tasks_for(unpooled_words)), lines,
-            [&](int64_t first, int64_t last) { pool_bits(unpooled.get(), bits, first, last); });
+            [&](int64_t first, int64_t last) { pool_bits(layer, unpooled.get(), bits, first, last); });
 }
 
-void CpuLayer::run_tile(const std::vector<Tensor>& operands, void* values, uint32_t* bits, const Tile& tile,
-                        Task& task) const {
-  const Sums sums = core_->compute(operands.data(), tile, task.core);
-  EpilogueTile work{layer_, tile.pixels.count, tile.columns, {table_.data(), stride_}, below_.data(), sums, {}, {}, {}};
-  if (shortcut_) work.shortcut = shortcut(operands.back(), tile, task);
+void CpuLayer::run_tile(const Layer& layer, const std::vector<Tensor>& operands, void* values, uint32_t* bits,
+                        const Tile& tile, Task& task) const {
+  const Sums sums = core_->compute(layer, operands.data(), tile, task.core);
+  EpilogueTile work{layer, tile.pixels.count, tile.columns, {table_.data(), stride_}, below_.data(), sums, {}, {}, {}};
+  if (shortcut_) work.shortcut = shortcut(layer, operands.back(), tile, task);
   if (gate_) {
-    work.gate = gate(operands[layer_.inputs.size()], tile, task);
-    work.gate_rows = layer_.gate->pixels() == 1 ? tile.height * tile.width : 1;
+    work.gate = gate(layer, operands[layer.inputs.size()], tile, task);
+    work.gate_rows = layer.gate->pixels() == 1 ? tile.height * tile.width : 1;
   }
-  const bool converts = layer_.values && !is_rows(*layer_.values);
+  const bool converts = layer.values && !is_rows(*layer.values);
   if (converts)
-    work.values = rows_in(task.values, tile, layer_.channels);
-  else if (layer_.values)
-    work.values = {static_cast<float*>(values) + tile.pixels.first * layer_.channels, layer_.channels};
-  if (const auto& port = layer_.bits) {
+    work.values = rows_in(task.values, tile, layer.channels);
+  else if (layer.values)
+    work.values = {static_cast<float*>(values) + tile.pixels.first * layer.channels, layer.channels};
+  if (const auto& port = layer.bits) {
     work.bits = {bits + tile.pixels.first * port->depth(), port->depth()};
     if (tile.columns.last % 32)  // no vector may reach the end of a plane's last word
       for (int plane = 1; plane <= work.rows * port->planes(); ++plane) work.bits.data[plane * port->words() - 1] = 0;
   }
   kernels_.finish(work);
-  if (converts) kernels_.write(*layer_.values, values, tile.pixels, tile.columns, work.values);
+  if (converts) kernels_.write(*layer.values, values, tile.pixels, tile.columns, work.values);
 }
 
-Rows<const float> CpuLayer::shortcut(const Tensor& tensor, const Tile& tile, Task& task) const {
-  const Shortcut& added = *layer_.shortcut;
+Rows<const float> CpuLayer::shortcut(const Layer& layer, const Tensor& tensor, const Tile& tile, Task& task) const {
+  const Shortcut& added = *layer.shortcut;
   const int skipped = std::max(0, -added.first), first = added.first + skipped, count = added.count - skipped;
-  const Rows<const float> pooled = shortcut_->compute(&tensor, tile, task.shortcut).floats.from(skipped);
+  const Rows<const float> pooled = shortcut_->compute(layer, &tensor, tile, task.shortcut).floats.from(skipped);
   const bool aligned = skipped % kWidestVector == 0;  // or the last vector might reach past the tensor
-  if (count == layer_.channels && count <= added.port.channels && aligned) return pooled;
-  const Rows<float> spread = rows_in(task.spread, tile, layer_.channels);  // the other columns stay zero
+  if (count == layer.channels && count <= added.port.channels && aligned) return pooled;
+  const Rows<float> spread = rows_in(task.spread, tile, layer.channels);  // the other columns stay zero
   for (int row = 0; row < tile.pixels.count; ++row)
-    for (int done = 0; done < count; done += added.port.channels)
-      std::copy_n(pooled[row], std::min(added.port.channels, count - done), spread[row] + first + done);
+    if (added.port.channels == 1)
+      std::fill_n(spread[row] + first, count, *pooled[row]);
+    else
+      for (int done = 0; done < count; done += added.port.channels)
+        std::copy_n(pooled[row], std::min(added.port.channels, count - done), spread[row] + first + done);
   return spread;
 }
 
-Rows<const float> CpuLayer::gate(const Tensor& tensor, const Tile& tile, Task& task) const {
+Rows<const float> CpuLayer::gate(const Layer& layer, const Tensor& tensor, const Tile& tile, Task& task) const {
   const Tile samples{tile.image, 0, 0, tile.images, 1, 1, {tile.image, tile.images}, tile.columns};
-  return gate_->compute(&tensor, layer_.gate->pixels() == 1 ? samples : tile, task.gate).floats;
+  return gate_->compute(layer, &tensor, layer.gate->pixels() == 1 ? samples : tile, task.gate).floats;
 }
 
 // Down the height first, where a line is one long run of words.
-void CpuLayer::pool_bits(const uint32_t* unpooled, uint32_t* bits, int64_t first_line, int64_t last_line) const {
-  const auto [down, along] = layer_.pool;
-  const int depth = layer_.bits->depth(), height = layer_.bits->height, width = layer_.bits->width;
-  const int64_t length = int64_t(layer_.width) * depth;
+void CpuLayer::pool_bits(const Layer& layer, const uint32_t* unpooled, uint32_t* bits, int64_t first_line,
+                         int64_t last_line) const {
+  const auto [down, along] = layer.pool;
+  const int depth = layer.bits->depth(), height = layer.bits->height, width = layer.bits->width;
+  const int64_t length = int64_t(layer.width) * depth;
   std::vector<std::pair<int, int>> taps;
-  for (int x = 0; x < width; ++x) taps.emplace_back(along.tap_at(x, 0), along.tap_at(x, layer_.width));
+  for (int x = 0; x < width; ++x) taps.emplace_back(along.tap_at(x, 0), along.tap_at(x, layer.width));
   std::vector<uint32_t> any(length);
   bits += first_line * width * depth;
   for (int64_t line = first_line; line < last_line; ++line) {
     const int y = line % height;
     std::fill(any.begin(), any.end(), 0);
-    for (int tap = down.tap_at(y, 0), last = down.tap_at(y, layer_.height); tap < last; ++tap) {
-      const uint32_t* seen = unpooled + (line / height * layer_.height + down.input(y, tap)) * length;
-      keep_higher(*layer_.bits, any.data(), seen, layer_.width);
+    for (int tap = down.tap_at(y, 0), last = down.tap_at(y, layer.height); tap < last; ++tap) {
+      const uint32_t* seen = unpooled + (line / height * layer.height + down.input(y, tap)) * length;
+      keep_higher(*layer.bits, any.data(), seen, layer.width);
     }
     std::fill_n(bits, width * depth, 0);
     for (int x = 0; x < width; ++x, bits += depth) {
       for (int tap = taps[x].first; tap < taps[x].second; ++tap)
-        keep_higher(*layer_.bits, bits, &any[along.input(x, tap) * depth], 1);
+        keep_higher(*layer.bits, bits, &any[along.input(x, tap) * depth], 1);
       for (int word = 0; word < depth; ++word) bits[word] ^= invert_[word];
     }
   }

@@ -30,67 +30,61 @@ int population(const uint8_t* bytes, int count) {
 class FewBitCore : public CpuCore {
  protected:
   FewBitCore(const Layer& layer, const uint32_t* weights, const float* zero_points, const Kernels& kernels)
-      : layer_(layer),
-        input_(layer.inputs[0]),
+      : input_(layer.inputs[0]),
+        coding_(layer.coding),
         kernels_(kernels),
         inputs_(input_.channels / layer.groups),
         words_(ceil_div(inputs_, 32)),
         taps_(layer.window.taps()),
         stride_(round_up(layer.channels, kWidestVector) + kWidestVector),
-        down_(layer.window.y, input_.height, layer.height),
-        along_(layer.window.x, input_.width, layer.width),
+        borders_(layer),
         zero_points_(stride_),
-        offsets_(down_.taps.size() * along_.taps.size() * stride_) {
+        offsets_(borders_.count() * stride_) {
     if (zero_points) std::copy_n(zero_points + 1, layer.channels, zero_points_.begin());
     for (int channel = 0; channel < layer.channels; ++channel)
-      tabulate(weights, channel, zero_points ? *zero_points : 0);
+      tabulate(layer, weights, channel, zero_points ? *zero_points : 0);
   }
 
   const uint32_t* plane_of(const uint32_t* weights, int64_t channel, int tap, int plane) const {
-    return weights + ((channel * taps_ + tap) * layer_.coding.planes() + plane) * words_;
+    return weights + ((channel * taps_ + tap) * coding_.planes() + plane) * words_;
   }
 
   // Of one tap's weights.
   int total_of(const uint32_t* weights, int channel, int tap) const {
-    const Coding& coding = layer_.coding;
-    int total = coding.low() * inputs_;
-    for (int plane = 0; plane < coding.planes(); ++plane)
+    int total = coding_.low() * inputs_;
+    for (int plane = 0; plane < coding_.planes(); ++plane)
       for (int first = 0; first < inputs_; first += 32) {
         const uint32_t word = plane_of(weights, channel, tap, plane)[first / 32] << std::max(0, first + 32 - inputs_);
-        total += coding.gain() * population(word) << coding.exponent(plane);
+        total += coding_.gain() * population(word) << coding_.exponent(plane);
       }
     return total;
   }
 
   // Calls visit(row, T) for each of the tile's pixels.
   template <class Visit>
-  void for_rows(const Tile& tile, Visit visit) const {
-    int row = 0;
-    for_pixels(tile, [&](int, int y, int x) {
-      visit(row++,
-            &offsets_[(down_.class_of[tile.y + y] * along_.taps.size() + along_.class_of[tile.x + x]) * stride_]);
-    });
+  void for_rows(const Layer& layer, const Tile& tile, Visit visit) const {
+    borders_.for_rows(layer, tile, [&](int row, int64_t own) { visit(row, &offsets_[own * stride_]); });
   }
 
-  const Layer& layer_;
-  const Port& input_;
+  const Port input_;  // but for its sizes
+  const Coding coding_;
   const Kernels& kernels_;
   const int inputs_, words_, taps_;  // of a group's filter
   const int64_t stride_;
-  const Borders down_, along_;
+  const BorderClasses borders_;
   Buffer<float> zero_points_, offsets_;  // [stride], and [border class][stride]
 
  private:
-  void tabulate(const uint32_t* weights, int channel, double input_zero) {
-    TapSums sums(layer_.window, [&](int tap) { return total_of(weights, channel, tap); });
+  void tabulate(const Layer& layer, const uint32_t* weights, int channel, double input_zero) {
+    TapSums sums(layer.window, [&](int tap) { return total_of(weights, channel, tap); });
     const double zero = zero_points_[channel];
     int64_t place = channel;
-    for (const auto& lines : down_.taps)
-      for (const auto& columns : along_.taps) {
+    for (const auto& lines : borders_.down.taps)
+      for (const auto& columns : borders_.along.taps) {
         const int inside = sums.within(lines, columns);
         const int count = inputs_ * (lines.second - lines.first) * (columns.second - columns.first);
         offsets_[place] = (input_.low() - input_zero) * (inside - count * zero) +
-                          layer_.pad_value * (sums.all() - inside - (inputs_ * taps_ - count) * zero);
+                          layer.pad_value * (sums.all() - inside - (inputs_ * taps_ - count) * zero);
         place += stride_;
       }
   }
@@ -119,23 +113,23 @@ class PlanesCore final : public FewBitCore {
     needs_inputs_ = middle() || std::any_of(zero_points_.begin(), zero_points_.end(), [](float z) { return z != 0; });
   }
 
-  Cost cost() const override {
-    const int64_t depth = int64_t(taps_) * bytes_, pairs = input_.planes() * layer_.coding.planes();
-    return {layer_.groups * pairs * (10 + round_up(outputs_, 32) * (depth + 4) / 32.),
-            4 * (1 + pairs) * stride_ + 2 * depth, layer_.groups == 1};
+  Cost cost(const Layer& layer) const override {
+    const int64_t depth = int64_t(taps_) * bytes_, pairs = input_.planes() * layer.coding.planes();
+    return {layer.groups * pairs * (10 + round_up(outputs_, 32) * (depth + 4) / 32.),
+            4 * (1 + pairs) * stride_ + 2 * depth, layer.groups == 1};
   }
 
-  Sums compute(const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
-    const Coding& coding = layer_.coding;
+  Sums compute(const Layer& layer, const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
+    const Coding& coding = layer.coding;
     const int64_t rows = round_up(tile.pixels.count, kRowUnit), width = round_up(outputs_, 32);
     const int pairs = input_.planes() * coding.planes();
     int32_t *const counts = workspace.counts.take(rows * (pairs * width + 1)), *const ones =
                                                                                    counts + rows * pairs * width;
     const Rows<float> sums = rows_in(workspace.floats, tile, stride_);  // a group writes over the one before's spare
-    const Columns columns = layer_.groups == 1 ? tile.columns : Columns{0, outputs_};
-    const View<uint8_t> view{layer_.window, input_.height, input_.width, bytes_, 0, true};
+    const Columns columns = layer.groups == 1 ? tile.columns : Columns{0, outputs_};
+    const View<uint8_t> view{layer.window, layer.inputs[0].height, layer.inputs[0].width, bytes_, 0, true};
     PlaneCounts work{pairs, rows * width, {}, input_.gain() * coding.gain(), columns};
-    for (int group = 0; group < layer_.groups; ++group) {
+    for (int group = 0; group < layer.groups; ++group) {
       std::fill_n(ones, rows, 0);
       for (int plane = 0; plane < input_.planes(); ++plane) {
         const Windows<uint8_t> windows = workspace.bit_stage.windows(view, tile, [&](Pixels pixels, Rows<uint8_t> to) {
@@ -154,7 +148,7 @@ class PlanesCore final : public FewBitCore {
                          << input_.exponent(plane);
       }
       const int first = group * outputs_;
-      for_rows(tile, [&](int row, const float* offsets) {
+      for_rows(layer, tile, [&](int row, const float* offsets) {
         const int total = input_.gain() * ones[row];
         kernels_.combine(work, {counts + row * width, &bases_[first], middle() * total, float(total),
                                 &zero_points_[first], offsets + first, sums[row] + first});
@@ -165,7 +159,7 @@ class PlanesCore final : public FewBitCore {
 
  private:
   // Twice the weights' middle level.
-  int middle() const { return 2 * layer_.coding.low() + layer_.coding.gain() * layer_.coding.thresholds(); }
+  int middle() const { return 2 * coding_.low() + coding_.gain() * coding_.thresholds(); }
 
   const int outputs_, bytes_;             // of one group, and of one plane of its pixel
   std::vector<Buffer<uint8_t>> filters_;  // [group][plane]
@@ -182,15 +176,15 @@ class DepthwisePlanesCore final : public FewBitCore {
       for (int tap = 0; tap < taps_; ++tap) weights_[tap * stride_ + channel] = total_of(weights, channel, tap);
   }
 
-  Cost cost() const override {
-    return {stride_ * (2 * taps_ + 8) / 12., 4 * stride_ * (2 + fresh_pixels(layer_.window, input_)), false};
+  Cost cost(const Layer& layer) const override {
+    return {stride_ * (2 * taps_ + 8) / 12., 4 * stride_ * (2 + fresh_pixels(layer.window, layer.inputs[0])), false};
   }
 
-  Sums compute(const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
-    const int channels = layer_.channels, copies = channels / input_.channels;
-    const View<float> view{layer_.window, input_.height, input_.width, channels, 0, false};
+  Sums compute(const Layer& layer, const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
+    const int channels = layer.channels, copies = channels / input_.channels;
+    const View<float> view{layer.window, layer.inputs[0].height, layer.inputs[0].width, channels, 0, false};
     const Windows<float> windows = workspace.float_stage.windows(view, tile, [&](Pixels pixels, Rows<float> to) {
-      kernels_.read(input_, inputs->data, pixels, to);
+      kernels_.read(layer.inputs[0], inputs->data, pixels, to);
       for (int row = 0; row < pixels.count && copies > 1; ++row)
         for (int c = input_.channels; c--;) std::fill_n(to[row] + c * copies, copies, float(to[row][c]));
       std::for_each(to[0], to[pixels.count], [low = float(input_.low())](float& level) { level -= low; });
@@ -198,7 +192,7 @@ class DepthwisePlanesCore final : public FewBitCore {
     const Rows<float> sums = rows_in(workspace.floats, tile, 2 * stride_), totals = sums.from(stride_);
     kernels_.multiply_depthwise(windows, {weights_.data(), stride_}, sums);
     kernels_.pool(windows, Reduce::kMean, totals);
-    for_rows(tile, [&](int row, const float* offsets) {
+    for_rows(layer, tile, [&](int row, const float* offsets) {
       for (int c = 0; c < channels; ++c) sums[row][c] = sums[row][c] - zero_points_[c] * totals[row][c] + offsets[c];
     });
     return {sums};

@@ -9,7 +9,7 @@ float sign_of(const uint32_t* words, int index) { return words[index / 32] >> in
 class DirectCore final : public CpuCore {
  public:
   DirectCore(const Layer& layer, const Tensor& weights, const float* zero_points, const Kernels& kernels)
-      : layer_(layer), input_(layer.inputs[0]), kernels_(kernels) {
+      : input_(layer.inputs[0]), kernels_(kernels) {
     const int64_t taps = layer.window.taps(), depth = taps * input_.channels, panel = kernels.float_panel;
     filters_.resize(round_up(layer.channels, panel) * depth);
     for (int64_t channel = 0; channel < layer.channels; ++channel)
@@ -25,28 +25,28 @@ class DirectCore final : public CpuCore {
     if (zero_points) zero_points_.assign(zero_points, zero_points + input_.channels);
   }
 
-  Cost cost() const override {
-    const int64_t columns = round_up(layer_.channels, kWidestVector);
-    return {double(columns) * layer_.window.taps() * input_.channels / 16,
-            4 * (columns + fresh_pixels(layer_.window, input_) * input_.channels), true};
+  Cost cost(const Layer& layer) const override {
+    const int64_t columns = round_up(layer.channels, kWidestVector);
+    return {double(columns) * layer.window.taps() * input_.channels / 16,
+            4 * (columns + fresh_pixels(layer.window, layer.inputs[0]) * input_.channels), true};
   }
 
-  Sums compute(const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
-    View<float> view{layer_.window, input_.height, input_.width, input_.channels, 0, true};
-    if (input_.encoding == Encoding::kFloat32 && input_.interleaved()) view.tensor = static_cast<float*>(inputs->data);
+  Sums compute(const Layer& layer, const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
+    const Port& input = layer.inputs[0];
+    View<float> view{layer.window, input.height, input.width, input.channels, 0, true};
+    if (input.encoding == Encoding::kFloat32 && input.interleaved()) view.tensor = static_cast<float*>(inputs->data);
     const Windows<float> windows = workspace.float_stage.windows(view, tile, [&](Pixels pixels, Rows<float> to) {
-      kernels_.read(input_, inputs->data, pixels, to);
+      kernels_.read(input, inputs->data, pixels, to);
       for (size_t c = 0; c < zero_points_.size(); ++c)
         for (int row = 0; row < pixels.count; ++row) to[row][c] -= zero_points_[c];
     });
-    const Rows<float> sums = rows_in(workspace.floats, tile, layer_.channels);
+    const Rows<float> sums = rows_in(workspace.floats, tile, layer.channels);
     kernels_.multiply(windows, filters_.data(), signs_, tile.columns, sums);
     return {sums};
   }
 
  private:
-  const Layer& layer_;
-  const Port& input_;
+  const Port input_;  // but for its sizes
   const Kernels& kernels_;
   bool signs_;
   Buffer<float> filters_;
@@ -57,35 +57,31 @@ class DirectCore final : public CpuCore {
 class DepthwiseCore final : public CpuCore {
  public:
   DepthwiseCore(const Layer& layer, const uint32_t* weights, const Kernels& kernels)
-      : layer_(layer),
-        kernels_(kernels),
-        stride_(round_up(layer.channels, kWidestVector)),
-        taps_(layer.window.taps() * stride_) {
+      : kernels_(kernels), stride_(round_up(layer.channels, kWidestVector)), taps_(layer.window.taps() * stride_) {
     for (int channel = 0; channel < layer.channels; ++channel)
       for (int tap = 0; tap < layer.window.taps(); ++tap) taps_[tap * stride_ + channel] = sign_of(weights++, 0);
   }
 
-  Cost cost() const override {
-    return {stride_ * (layer_.window.taps() + 4) / 12.,
-            4 * stride_ * (1 + fresh_pixels(layer_.window, layer_.inputs[0])), false};
+  Cost cost(const Layer& layer) const override {
+    return {stride_ * (layer.window.taps() + 4) / 12., 4 * stride_ * (1 + fresh_pixels(layer.window, layer.inputs[0])),
+            false};
   }
 
-  Sums compute(const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
-    const Port& input = layer_.inputs[0];
-    const int copies = layer_.channels / input.channels;
-    const View<float> view{layer_.window, input.height, input.width, layer_.channels, float(layer_.pad_value), false};
+  Sums compute(const Layer& layer, const Tensor* inputs, const Tile& tile, Workspace& workspace) const override {
+    const Port& input = layer.inputs[0];
+    const int copies = layer.channels / input.channels;
+    const View<float> view{layer.window, input.height, input.width, layer.channels, float(layer.pad_value), false};
     const Windows<float> windows = workspace.float_stage.windows(view, tile, [&](Pixels pixels, Rows<float> to) {
       kernels_.read(input, inputs->data, pixels, to);
       for (int row = 0; row < pixels.count && copies > 1; ++row)
         for (int c = input.channels; c--;) std::fill_n(to[row] + c * copies, copies, float(to[row][c]));
     });
-    const Rows<float> sums = rows_in(workspace.floats, tile, layer_.channels);
+    const Rows<float> sums = rows_in(workspace.floats, tile, layer.channels);
     kernels_.multiply_depthwise(windows, {taps_.data(), stride_}, sums);
     return {sums};
   }
 
  private:
-  const Layer& layer_;
   const Kernels& kernels_;
   const int64_t stride_;
   Buffer<float> taps_;

@@ -75,6 +75,11 @@ struct PlaneCounts {
   };
 };
 
+// Sixty-four values, each -1, 0 or 1.
+struct Trits {
+  uint64_t nonzero, negative;
+};
+
 struct EpilogueTile {
   const Layer& layer;
   int rows;
@@ -111,7 +116,10 @@ struct Kernels {
                 Scratch<uint8_t>& scratch);
 
   void (*combine)(const PlaneCounts& counts, const PlaneCounts::Row& row);
+  // The product of one vector of so many words with each of `count` others.
+  void (*dot)(const Trits* one, Rows<const Trits> others, int words, int count, Rows<float> sums);
 
+  void (*exponentiate)(float* values, int count);
   void (*finish)(const EpilogueTile& tile);
 };
 

@@ -10,7 +10,10 @@
 
 namespace bnnrt {
 
-enum class Core { kBinary, kDirect, kPool, kSoftmax, kLogSoftmax };
+constexpr int kAny = 0;    // in place of a height or a width that varies, and of a window's size that covers one
+constexpr int kSame = -1;  // in place of one side's padding
+
+enum class Core { kBinary, kDirect, kPool, kSoftmax, kLogSoftmax, kScores, kMix, kNorm, kLineSoftmax };
 enum class Encoding { kFloat32, kFloat16, kSigns, kFlags, kTernary, kUint8, kUint2, kUint3, kUint4 };
 enum class Reduce { kMax, kMean, kMeanInside };
 enum class Border { kConstant, kReflect, kEdge, kWrap };
@@ -39,6 +42,7 @@ struct Port : Coding {
   int channels, height, width;
   bool channels_last;
 
+  bool varies() const { return height == kAny || width == kAny; }
   bool floats() const { return encoding <= Encoding::kFloat16; }
   bool interleaved() const { return channels_last || channels == 1 || pixels() == 1; }
   int words() const { return ceil_div(channels, 32); }  // of one plane
@@ -55,6 +59,7 @@ struct Slide {
   int size = 1, stride = 1, dilation = 1, before = 0, after = 0;
 
   int input(int output, int tap) const { return output * stride + tap * dilation - before; }
+  int span() const { return (size - 1) * dilation + 1; }
   bool is_unit() const { return size == 1 && stride == 1 && !before && !after; }
 
   // The first tap that is not before `place`, or the size.
@@ -70,6 +75,16 @@ struct Window {
   bool is_unit() const { return y.is_unit() && x.is_unit(); }
 };
 
+struct Spread {
+  int factor, before, after;
+};
+
+struct Shuffle {
+  Spread y, x;
+
+  int phases() const { return y.factor * x.factor; }
+};
+
 struct Shortcut {
   Port port;
   int first, count;
@@ -81,21 +96,28 @@ struct Layer {
   // An attribute's integers by its name, or none where the node lacks it.
   using Attributes = std::function<std::vector<int64_t>(const char*)>;
 
-  // Throws unless the attributes describe a layer that is safe to run.
+  // Throws unless the attributes describe a layer that is safe to run. One that varies must be sized first.
   Layer(std::string_view op, const Attributes& attributes);
+
+  // The layer on operands of these shapes. Throws unless it takes them.
+  Layer sized(const std::vector<Tensor>& operands) const;
+  // A transposed convolution as two layers: the sums of all its phases, and their shuffle with the epilogue.
+  std::pair<Layer, Layer> split() const;
 
   bool has_weights() const { return core == Core::kBinary || core == Core::kDirect; }
   bool is_few_bit() const {
     return core == Core::kBinary && (coding.encoding != Encoding::kSigns || has_zero_points || inputs[0].positional());
   }
   int rows(Step step) const { return step == Step::kSign ? bits->thresholds() + 2 : step <= Step::kPrelu; }
+  int filters() const { return channels * (shuffle ? shuffle->phases() : 1); }
   int table_rows() const;
   std::vector<Port> operands() const;
   std::vector<TensorType> results(int64_t batch) const;
 
   Core core;
+  bool varies;
   std::vector<Port> inputs;
-  int channels, height, width;  // of the core's result
+  int channels, height = kAny, width = kAny;  // of the core's result
   int groups, pad_value;
   Reduce reduce;
   Window window, pool;
@@ -107,6 +129,9 @@ struct Layer {
   bool has_zero_points;
   std::vector<int> picks;
   Border border = Border::kConstant;
+  std::optional<Shuffle> shuffle;
+  float epsilon = 0;
+  bool centres = false;
 };
 
 }  // namespace bnnrt

@@ -29,7 +29,7 @@ Tiling::Tiling(const Layer& layer, int64_t batch, Cost cost) : channels_(layer.c
   };
   images_ = cut(batch, image);
   lines_ = cut(layer.height, layer.width);
-  pixels_ = cut(layer.width, 1);
+  pixels_ = cost.whole_lines ? Cut{layer.width, 1} : cut(layer.width, 1);
   if (pixels_.parts > 1) lines_.parts = lines_.length;
   if (lines_.parts > 1 || pixels_.parts > 1) images_.parts = batch;
 }

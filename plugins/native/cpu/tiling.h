@@ -27,6 +27,7 @@ struct Cost {
   double cycles;    // roughly
   int64_t bytes;    // of scratch memory
   bool has_panels;  // then a tile needs enough pixels to pay for fetching the filters, and may take only some columns
+  bool whole_lines = false;
 };
 
 class Tiling {

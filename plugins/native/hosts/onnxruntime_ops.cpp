@@ -189,32 +189,40 @@ struct Kernel {
 
 class CpuKernel final : public Kernel {
  public:
-  explicit CpuKernel(const Node& node) : Kernel(node), layer_(prepare(node)), ports_(layer_.layer().operands()) {}
+  explicit CpuKernel(const Node& node)
+      : Kernel(node),
+        layer_(parse(node)),
+        count_(layer_.operands().size()),
+        cpu_layer_(layer_, node.constants(count_)) {}
 
   void compute(OrtKernelContext* context) const override {
-    Halves halves;
-    std::vector<Tensor> operands = host.inputs(context, ports_.size());
-    const int64_t batch = operands[0].shape.empty() ? 0 : operands[0].shape[0];
-    for (size_t i = 0; i < ports_.size(); ++i) {
-      operands[i] = halves.input(operands[i], ports_[i].element());
-      require_samples(operands[i], i, batch, ports_[i].element(), ports_[i].elements());
-    }
-    const std::vector<TensorType> types = layer_.layer().results(batch);
-    const std::vector<Tensor> given = host.outputs(context, types);
-    std::vector<Tensor> results;
-    for (size_t i = 0; i < types.size(); ++i) results.push_back(halves.stand_in(given[i], types[i].element));
-    layer_.run(operands, buffers_of(results, types), batch,
-               [&](size_t count, const std::function<void(size_t)>& body) { parallel_for(context, count, body); });
-    for (size_t i = 0; i < types.size(); ++i) Halves::copy_out(results[i], given[i]);
+    std::vector<Tensor> operands = host.inputs(context, count_);
+    layer_.varies ? run(context, layer_.sized(operands), operands) : run(context, layer_, operands);
   }
 
  private:
-  static CpuLayer prepare(const Node& node) {
+  static Layer parse(const Node& node) {
     require(!node.program(), "a compiled model needs the CUDA provider; on the CPU, run the converted model");
     Layer layer(node.op, [&](const char* name) { return node.integers(name); });
     node.require_outputs(layer.results(0).size());
-    const std::vector<Tensor> constants = node.constants(layer.operands().size());
-    return CpuLayer(std::move(layer), constants);
+    return layer;
+  }
+
+  void run(OrtKernelContext* context, const Layer& layer, std::vector<Tensor>& operands) const {
+    Halves halves;
+    const std::vector<Port> ports = layer.operands();
+    const int64_t batch = operands[0].shape.empty() ? 0 : operands[0].shape[0];
+    for (size_t i = 0; i < ports.size(); ++i) {
+      operands[i] = halves.input(operands[i], ports[i].element());
+      require_samples(operands[i], i, batch, ports[i].element(), ports[i].elements());
+    }
+    const std::vector<TensorType> types = layer.results(batch);
+    const std::vector<Tensor> given = host.outputs(context, types);
+    std::vector<Tensor> results;
+    for (size_t i = 0; i < types.size(); ++i) results.push_back(halves.stand_in(given[i], types[i].element));
+    cpu_layer_.run(layer, operands, buffers_of(results, types), batch,
+                   [&](size_t count, const std::function<void(size_t)>& body) { parallel_for(context, count, body); });
+    for (size_t i = 0; i < types.size(); ++i) Halves::copy_out(results[i], given[i]);
   }
 
   void parallel_for(OrtKernelContext* context, size_t count, const std::function<void(size_t)>& body) const {
@@ -234,8 +242,9 @@ class CpuKernel final : public Kernel {
     require(!job.starved, "out of memory");
   }
 
-  CpuLayer layer_;
-  std::vector<Port> ports_;
+  Layer layer_;
+  size_t count_;  // of its operands
+  CpuLayer cpu_layer_;
 };
 
 // The node's last output is its workspace: that way ONNX Runtime owns the memory, and keeps it for the stream's work.

@@ -37,7 +37,16 @@ void try_program(std::istream& in) {
 void try_layer(const std::string& op, std::istream& in) {
   std::map<std::string, std::vector<int64_t>> attributes;
   for (std::string name; in >> name;) attributes[name] = numbers(in);
-  const Layer layer(op, [&](const char* name) { return attributes[name]; });
+  const Layer parsed(op, [&](const char* name) { return attributes[name]; });
+  std::vector<Tensor> shapes;
+  for (Port port : parsed.operands()) {
+    const std::vector<int64_t>& sizes = attributes["sizes"];  // no attribute: a height and a width for each operand
+    const auto given = [&](size_t index) { return index < sizes.size() ? sizes[index] : 1; };
+    std::vector<int64_t> shape{1, given(2 * shapes.size()), given(2 * shapes.size() + 1)};
+    shape.insert(port.channels_last ? shape.end() : shape.begin() + 1, port.depth());
+    shapes.push_back({{port.element(), shape}, nullptr});
+  }
+  const Layer layer = parsed.varies ? parsed.sized(shapes) : parsed;
 
   std::list<std::vector<char>> memory;
   const auto tensor = [&](Element element, std::vector<int64_t> shape) {
@@ -45,21 +54,21 @@ void try_layer(const std::string& op, std::istream& in) {
     return Tensor{{element, shape}, memory.emplace_back(product(shape) * element_bytes(element), 0x35).data()};
   };
   const int64_t taps = layer.window.taps() + layer.pool.taps() + (layer.shortcut ? layer.shortcut->window.taps() : 0);
-  require(product({layer.height, layer.width, taps, layer.channels + layer.inputs[0].channels}) < kMaxWork,
+  require(product({layer.height, layer.width, taps, layer.filters() + layer.inputs[0].channels}) < kMaxWork,
           "too large to try");
   std::vector<Tensor> constants, operands;
   std::vector<void*> results;
   if (layer.has_weights())
     constants.push_back(
-        tensor(Element::kInt32, {layer.channels, layer.window.y.size, layer.window.x.size,
+        tensor(Element::kInt32, {layer.filters(), layer.window.y.size, layer.window.x.size,
                                  layer.coding.planes() * ceil_div(layer.inputs[0].channels / layer.groups, 32)}));
   if (layer.has_zero_points)
     constants.push_back(
-        tensor(Element::kFloat32, {layer.core == Core::kBinary ? 1 + layer.channels : layer.inputs[0].channels}));
+        tensor(Element::kFloat32, {layer.core == Core::kBinary ? 1 + layer.filters() : layer.inputs[0].channels}));
   if (layer.table_rows()) constants.push_back(tensor(Element::kFloat32, {layer.table_rows(), layer.channels}));
   for (const Port& port : layer.operands()) operands.push_back(tensor(port.element(), {port.elements()}));
   for (const TensorType& type : layer.results(1)) results.push_back(tensor(type.element, type.shape).data);
-  CpuLayer(layer, constants).run(operands, results, 1, [](size_t count, const auto& body) {
+  CpuLayer(parsed, constants).run(layer, operands, results, 1, [](size_t count, const auto& body) {
     for (size_t i = 0; i < count; ++i) body(i);
   });
 }

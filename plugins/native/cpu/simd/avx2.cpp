@@ -24,7 +24,7 @@ unsigned at_least(Floats v, Floats threshold) { return _mm256_movemask_ps(_mm256
 BNNRT_END_TARGET
 }  // namespace
 
-const Kernels kAvx2Kernels{"avx2", kFloatPanel, read,  write,   multiply, multiply_depthwise,
-                           pool,   arrange,     count, combine, finish};
+const Kernels kAvx2Kernels{"avx2", kFloatPanel, read, write,        multiply, multiply_depthwise, pool, arrange,
+                           count,  combine,     dot,  exponentiate, finish};
 
 }  // namespace bnnrt

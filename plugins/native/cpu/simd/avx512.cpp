@@ -55,7 +55,7 @@ void count_rows(Rows<const uint8_t> patches, const uint8_t* panel, int words, Ro
 BNNRT_END_TARGET
 }  // namespace
 
-const Kernels kAvx512Kernels{"avx512", kFloatPanel, read,  write,   multiply, multiply_depthwise,
-                             pool,     arrange,     count, combine, finish};
+const Kernels kAvx512Kernels{"avx512", kFloatPanel, read, write,        multiply, multiply_depthwise, pool, arrange,
+                             count,    combine,     dot,  exponentiate, finish};
 
 }  // namespace bnnrt

@@ -22,6 +22,10 @@ struct Exponential {
   Floats power, rest;
 };
 
+inline void exponentiate(float* values, int count) {
+  for (int i = 0; i < count; i += kLanes) store(values + i, Exponential(load(values + i)).value());
+}
+
 inline Floats sigmoid(Floats x) { return 1 / (1 + Exponential(-x).value()); }
 
 inline Floats hyperbolic_tangent(Floats x) {

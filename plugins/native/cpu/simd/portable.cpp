@@ -46,7 +46,7 @@ void count_rows(Rows<const uint8_t> patch, const uint8_t* panel, int words, Rows
 
 }  // namespace
 
-const Kernels kPortableKernels{"portable", kFloatPanel, read,  write,   multiply, multiply_depthwise,
-                               pool,       arrange,     count, combine, finish};
+const Kernels kPortableKernels{"portable", kFloatPanel, read, write,        multiply, multiply_depthwise, pool, arrange,
+                               count,      combine,     dot,  exponentiate, finish};
 
 }  // namespace bnnrt
