@@ -69,10 +69,10 @@ def convert(
 ) -> Conversion:
     """Rewrites a trained network to portable custom ops, and verifies the result on generated inputs.
 
-    `shapes` fixes axes that vary: an input's name with its shape, or an axis's name with its size. `zero="plus"` takes
-    every Sign(0) as +1, and "exact" none. `keep_float` names layers to leave alone. `strict` fails if a binary layer
-    stays float, and warns if there is none. `winograd` is "auto", which leaves float 3×3 layers for `compile` to
-    decide, "always", "never" or a form's name.
+    `shapes` fixes axes that vary, as a GPU needs: an input's name with its shape, or an axis's name with its size.
+    `zero="plus"` takes every Sign(0) as +1, and "exact" none. `keep_float` names layers to leave alone. `strict` fails
+    if a binary layer stays float, and warns if there is none. `winograd` is "auto", which leaves float 3×3 layers for
+    `compile` to decide, "always", "never" or a form's name.
     """
     source = read(model)
     source_files = [path.resolve() for path in files_of(source)]

@@ -179,6 +179,8 @@ class _Run:
         outputs: dict[Hashable, TensorType] = {}
         for node in members:
             layer = nodes.to_layer(node)
+            if layer.needs_cpu:
+                raise BnnrtError(f"{node.op_type} {node.name!r} has no GPU kernel: run the model on the cpu backend")
             reads = nodes.operands(node, layer)
             calls.append(Call(layer, reads, node.outputs))
             for value, port in zip(reads, layer.operands, strict=True):

@@ -13,6 +13,7 @@ from bnnrt.converters import convert as converter
 from bnnrt.converters import prepare
 from bnnrt.converters.convert import Options
 from bnnrt.converters.forms import choose_forms
+from bnnrt.converters.prepare import probes
 from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT
@@ -35,6 +36,7 @@ from bnnrt.tools.profile import profile, profile_fused
 from bnnrt.tools.tuning import Tuner
 
 _LOG = logging.getLogger("bnnrt")
+_ON_GPU = "GPU code is made for one size"
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ def portable(model: ir.Model, options: Options) -> ir.Model:
 
 def settled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
     """A converted model, with the float 3×3 layers in the forms that suit this precision and these GPUs."""
+    require_fixed_sizes(model, _ON_GPU)
     record = Record.of(model)
     if record is None or not any(layer.winograd for layer in record.layers):
         return model
@@ -114,6 +117,7 @@ def compiled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
 
 def with_code(model: ir.Model, codegen: Codegen) -> ir.Model:
     """Compiles a converted model's layers as they stand."""
+    require_fixed_sizes(model, _ON_GPU)
     precision = codegen.precision or Precision.EXACT
     compiler.add_gpu_code(model, codegen.targets(), precision, codegen.merge, codegen.chooser(), codegen.explain)
     return model
@@ -176,6 +180,12 @@ def require_built_with(manifest: Manifest, options: Options, precision: Precisio
         raise BnnrtError("the engine is built already, and its options cannot change: start again from the ONNX model")
 
 
+def require_fixed_sizes(model: ir.Model, why: str) -> None:
+    for value, index in list(probes.open_axes(model.graph))[:1]:
+        axis, option = probes.words_for(value.name, index, value.shape)
+        raise BnnrtError(f"{axis} varies, and {why}: give the source model with {option}")
+
+
 def require_device(backend: Backend | None, model: ir.Model) -> None:
     """A missing GPU is better told before a conversion than after."""
     if backend not in (None, Backend.CPU) or (backend is None and is_compiled(model)):
@@ -205,6 +215,7 @@ def benchmarked(
         raise BnnrtError("--layers times kernels one by one: it needs a model not yet compiled")
     require_device(backend or (Backend.NATIVE if codegen.tune else None), model)
     layered = portable(model, options)
+    require_fixed_sizes(layered, "a time is for one size")
     codegen = replace(codegen, batch=None if Signature.of(layered).inputs[0].shape[:1] != (None,) else batch)
     subject = loaded(layered.clone(), backend, options, codegen)
     on_gpu = subject.backend is not Backend.CPU
@@ -265,6 +276,7 @@ def verified(
             return _replica(source, options, record, deployed.backend, codegen).run(inputs, labels, deployed)
     fresh = converter.convert(source, options, winograd.Chooser(options.winograd))
     layered = fresh if subject is None else subject
+    backend = backend or (Backend.CPU if probes.open_axes(layered.graph) else None)
     if backend is not Backend.CPU and cuda.has_gpu():
         layered = settled(layered.clone(), options, codegen)
     verification = _verifier(source, layered, options, backend or best_backend(layered), codegen).run(inputs, labels)

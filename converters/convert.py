@@ -12,6 +12,7 @@ from bnnrt.converters import prepare
 from bnnrt.converters.fuse import Plan
 from bnnrt.converters.graph import ANY_BATCH, LINEAR, activations, constant, dims, op_of
 from bnnrt.converters.graph.write import stamp_versions
+from bnnrt.converters.prepare.probes import sample_shapes
 from bnnrt.converters.prepare.read import STORED_BYTES
 from bnnrt.converters.prepare.squeezes import SQUEEZED
 from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, curves, pixels, slopes
@@ -61,13 +62,15 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     independent_rows = prepare.simplify(model)
     squeezed += [str(value.name) for value in graph.outputs if value.meta.get(SQUEEZED)]
 
-    trace = Trace(graph)
+    trace, probes = Trace(graph), sample_shapes(graph)
     if slopes.respell(trace) or trace.misplaced:
         trace = Trace(graph, trace.misplaced)
     curves.mark(trace)
     linears = [node for node in ir.traversal.RecursiveGraphIterator(graph) if op_of(node) in LINEAR]
     kept = [trace.tensors[node] for node in _named(linears, options.keep_float) if node in trace.tensors]
-    keeps_zero = {Zero.KEEP: zero_arrives(model.clone()), Zero.PLUS: None, Zero.EXACT: lambda _: True}[options.zero]
+    keeps_zero = {Zero.KEEP: zero_arrives(model.clone(), probes), Zero.PLUS: None, Zero.EXACT: lambda _: True}[
+        options.zero
+    ]
     classifier = Classifier(trace, kept, keeps_zero, pick)
     plan = Plan(trace, classifier)
     layers = [_describe(node, trace, classifier, plan) for node in linears]
@@ -83,7 +86,7 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
         node.metadata_props.clear()  # exporters' stack traces, which can outweigh the packed weights
     graph.opset_imports[nodes.DOMAIN] = nodes.version(graph)
     stamp_versions(model)
-    Record(asdict(options), plan.origins, plus_signs, layers, notes, source_bytes).store(model)
+    Record(asdict(options), plan.origins, plus_signs, layers, notes, source_bytes, probes=probes).store(model)
     model.metadata_props[nodes.INDEPENDENT_ROWS_KEY] = str(int(independent_rows))
     return model
 

@@ -10,7 +10,7 @@ from bnnrt.converters.report import LayerReport
 from bnnrt.core.errors import BnnrtError
 
 KEY = "bnnrt.record"
-_LATER = ("direct", "zero", "pooled", "weights")  # left out unless they are set, since 0.1 refuses them
+_LATER = ("direct", "zero", "pooled", "weights", "probes")  # left out unless they are set, since 0.1 refuses them
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Record:
     notes: list[str]
     source_bytes: int
     direct: list[str] = field(default_factory=list)  # the 3×3 layers that `compile` took from the host as DirectConv
+    probes: list[dict[str, list[int]]] = field(default_factory=list)  # shapes of the inputs' rows, if those vary
 
     @property
     def forms(self) -> dict[str, str]:

@@ -71,7 +71,7 @@ def _winograd(layer: LayerReport) -> str | None:
 def facts(fields: dict[str, Any]) -> None:
     def text(value: Any) -> str:
         if isinstance(value, dict) and "dtype" in value:
-            return f"{value['name']} {value['dtype']}{value['shape']}".replace("[-1", "[N")
+            return f"{value['name']} {value['dtype']}{value['shape']}".replace("[-1", "[N").replace(", -1", ", ?")
         if isinstance(value, dict):
             return ", ".join(f"{key}: {text(own)}" for key, own in value.items())
         return "; ".join(map(text, value)) if isinstance(value, list) else str(value)

@@ -32,7 +32,8 @@ class TensorInfo(NamedTuple):
         return cls(str(value.name), value.dtype.numpy(), shape)
 
     def describe(self) -> str:
-        return f"{self.dtype}[{', '.join('N' if size is None else str(size) for size in self.shape)}]"
+        sizes = (("?" if axis else "N") if size is None else str(size) for axis, size in enumerate(self.shape))
+        return f"{self.dtype}[{', '.join(sizes)}]"
 
     def to_dict(self) -> dict[str, Any]:
         shape = [-1 if size is None else size for size in self.shape]

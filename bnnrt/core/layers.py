@@ -20,6 +20,7 @@ Array = NDArray[Any]
 
 ANY = 0  # in place of a height or a width that varies, and of a window's size that covers one
 SAME = -1  # in place of one side's padding: as much as ONNX's SAME takes, with the odd pixel on that side
+MAX_FACTOR = 64  # of a shuffle, along one axis
 MAX_INPUTS = 32
 MAX_ZERO_POINT = 1024  # in size, so that a half holds any pixel less a whole zero point
 MAX_PLANE_PAIRS = 4  # each costs a binary product, and int8 costs eight
@@ -164,7 +165,13 @@ class Slide(NamedTuple):
     before: int = 0
     after: int = 0
 
+    @property
+    def is_same(self) -> bool:
+        return SAME in (self.before, self.after)
+
     def outputs(self, length: int) -> int:
+        if self.is_same:
+            return ceil_div(length, self.stride)
         return (length + self.before + self.after - (self.size - 1) * self.dilation - 1) // self.stride + 1
 
 
@@ -179,6 +186,10 @@ class Window(NamedTuple):
     @property
     def padded(self) -> bool:
         return any(slide.before or slide.after for slide in self)
+
+    @property
+    def has_fixed_padding(self) -> bool:
+        return not (self.y.is_same or self.x.is_same)
 
     @property
     def suits_winograd(self) -> bool:
@@ -346,6 +357,15 @@ class Layer:
     def varies(self) -> bool:
         """Then only `sizes.sized` knows its extents."""
         return any(ANY in port.extent for port in self.operands)
+
+    @property
+    def needs_cpu(self) -> bool:
+        """Whether no GPU kernel computes it."""
+        windows = (self.window, self.pool, self.shortcut.window if self.shortcut else UNIT_WINDOW)
+        follows_size = any(own.is_same or ANY in (own.size, own.stride) for window in windows for own in window)
+        partly_gated = self.gate is not None and self.gate.extent not in ((1, 1), self.extent)
+        attends = self.op in (Op.BINARY_MAT_MUL, Op.ROW_NORM, Op.LINE_SOFTMAX)
+        return self.varies or follows_size or partly_gated or attends or self.shuffle is not None
 
     @property
     def operands(self) -> tuple[Port, ...]:

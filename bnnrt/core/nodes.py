@@ -10,6 +10,7 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import (
     ANY,
     BROADCAST,
+    MAX_FACTOR,
     MAX_FEW_BIT_FAN_IN,
     MAX_PLANE_PAIRS,
     MAX_ZERO_POINT,
@@ -294,7 +295,9 @@ def _check_core(layer: Layer) -> None:
     first, shuffle = layer.inputs[0], layer.shuffle
     if bool(shuffle) != (layer.op is Op.BINARY_CONV_TRANSPOSE) and not layer.op.is_pool:
         raise ValueError("its op does not match its shuffle")
-    if shuffle and (min(own.factor for own in shuffle) < 1 or min(*shuffle.y[1:], *shuffle.x[1:]) < 0):
+    if shuffle and (
+        not all(1 <= own.factor <= MAX_FACTOR for own in shuffle) or min(*shuffle.y[1:], *shuffle.x[1:]) < 0
+    ):
         raise ValueError(f"its shuffle is {[*shuffle.y, *shuffle.x]}")
     slides = bool(layer.op.has_weights or layer.op.is_softmax or (layer.op.is_pool and not shuffle))
     if (not slides and layer.window != UNIT_WINDOW) or BROADCAST in layer.window:

@@ -20,6 +20,8 @@ class Axis(enum.IntEnum):
 
 def extent_in(port: Port, shape: Sequence[int]) -> Extent:
     """Of a sample of this shape. Where both sizes vary it must be the port's own; otherwise any shape serves."""
+    if ANY not in port.extent:
+        return port.extent
     if port.extent == (ANY, ANY):
         return shape[1 - port.channels_last], shape[2 - port.channels_last]
     length = math.prod(shape) // (port.depth * (port.height or 1) * (port.width or 1))
@@ -60,8 +62,8 @@ def along(slide: Slide, length: int) -> Slide:
     """With numbers for ANY and SAME."""
     if slide.size == ANY:
         return Slide(length)
-    if SAME not in (slide.before, slide.after):
+    if not slide.is_same:
         return slide
-    total = (slide.size - 1) * slide.dilation - (length - 1) % slide.stride
+    total = max(0, (slide.size - 1) * slide.dilation - (length - 1) % slide.stride)
     before = total // 2 if slide.after == SAME else total - total // 2
     return slide._replace(before=before, after=total - before)

@@ -92,6 +92,7 @@ class Model(abc.ABC):
     def __init__(self, signature: Signature) -> None:
         self.signature, self.inputs, self.outputs = signature, signature.inputs, signature.outputs
         self._any_rows = signature.independent_rows and all(info.shape[:1] == (None,) for info in self.inputs)
+        self._varying = [info for info in self.inputs if None in info.shape[1:]]
         self._shapes: Plans[_Shapes] = Plans()
 
     def __call__(self, /, *ordered: Any, stream: Any = None, out: Any = None, **named: Any) -> Any:
@@ -160,7 +161,8 @@ class Model(abc.ABC):
         return self.run_whole({info.name: info.accept(arrays[info.name][rows]) for info in self.inputs})
 
     def _run_slices(self, arrays: Mapping[str, Array], rows: int, out: Mapping[str, Array] | None) -> dict[str, Array]:
-        width = max(1, min(self.max_batch, self._slice_rows, _EDGE_BYTES // self._edge_bytes))
+        width = min(self._slice_rows, _EDGE_BYTES // self._edge_bytes) // self._places(arrays)
+        width = max(1, min(self.max_batch, width))
         if rows <= width:
             return self._run_slice(arrays, slice(None))
         results: dict[str, Array] = {}
@@ -171,6 +173,11 @@ class Model(abc.ABC):
             for name, part in parts.items():
                 results[name][taken] = part
         return results
+
+    def _places(self, arrays: Mapping[str, Array]) -> int:
+        """The product of a row's sizes that vary. A row's memory is reckoned as if each of those were 1."""
+        rows = (zip(info.shape[1:], arrays[info.name].shape[1:], strict=True) for info in self._varying)
+        return max([1, *(math.prod(size for own, size in row if own is None) for row in rows)])
 
     def _run_fixed_batches(self, arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
         fixed = next(info.shape[0] for info in self.inputs if info.shape and info.shape[0] is not None)

@@ -9,14 +9,27 @@ import onnx_ir as ir
 
 from bnnrt.converters.fuse.demand import Demand, Findings
 from bnnrt.converters.fuse.epilogue import Epilogue
-from bnnrt.converters.graph import dims, prune
+from bnnrt.converters.fuse.varying import opened, with_any
+from bnnrt.converters.graph import dims, lengths, prune
 from bnnrt.converters.recognise import Classifier
 from bnnrt.converters.recognise.products import Product
 from bnnrt.converters.recognise.signs import Activation
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.record import Origin
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Bordered, Gate, Map, Pool, Softmax, Sum, Tensor, Total, tensors_between
+from bnnrt.converters.trace.tensors import (
+    Bordered,
+    Gate,
+    Map,
+    Pool,
+    Softmax,
+    Sum,
+    Tensor,
+    Total,
+    Transposed,
+    Upsampled,
+    tensors_between,
+)
 from bnnrt.core import nodes
 from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
 from bnnrt.core.packing import filters, float_encoding, pack
@@ -72,8 +85,8 @@ class Plan:
 
     def write(self) -> None:
         graph = self._trace.graph
-        for node in self._nodes:
-            graph.append(nodes.to_node(*node, graph))
+        for layer, name, operands, results in self._nodes:
+            graph.append(nodes.to_node(opened(layer), name, operands, results, graph))
         for old, new in self._replaced.items():
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         graph.sort()
@@ -112,6 +125,8 @@ class Plan:
             layer = replace(layer, window=core.window, reduce=core.reduce)
         elif isinstance(core, Bordered):
             layer = replace(layer, window=core.pixels, border=core.border)
+        elif isinstance(core, Upsampled):
+            layer = replace(layer, shuffle=core.shuffle)
         draft = _Draft(core.name, layer, [source.value for source in sources])
         draft.epilogue.extend(intake.steps or [])
         if unpacked:
@@ -125,7 +140,12 @@ class Plan:
         source = self._bits_of(product.activation) if product.activation else self._floats_of(product.image or core)
         pad_value = product.activation.pad_value if product.activation else 0
         layer = Layer(product.op, (source.port,), core.extent.channels, product.window, core.groups, pad_value)
-        layer = replace(layer, form=product.form, coding=product.coding)
+        layer = replace(
+            layer,
+            form=product.form,
+            coding=product.coding,
+            shuffle=core.shuffle if isinstance(core, Transposed) else None,
+        )
         layer = replace(layer, weights=product.weights, zero_points=product.zero_points)
         folded = tensors_between(product.image, core)[:-1] if product.image and product.image.is_pixels else []
         draft = _Draft(core.name, layer, [source.value], absorbed=folded)
@@ -205,7 +225,7 @@ class Plan:
             draft.epilogue.extend([(Step.SCALE, flips)])
         draft.absorbed += activation.function.tensors
         padding = [side for slide in activation.padding for side in (slide.before, slide.after)]
-        compared = str(start.value.name), list(start.extent), start.channels_last, start.dtype.name
+        compared = str(start.value.name), list(with_any(start.extent)), start.channels_last, start.dtype.name
         origin = Origin(str(end.value.name), end.channels_last, staircase.scale, padding, *compared, staircase.zero)
         self.origins[str(draft.bits.value.name)] = origin
 
@@ -244,6 +264,7 @@ class Plan:
             channels_last = tensor.channels_last if shown is tensor.value else self._trace.views[shown].channels_last
             channels, height, width = tensor.extent
             order = height * width == 1 or (channels > 1 and (hidden or channels_last))
+            order = channels_last if lengths.count(tensor.extent) == 2 and not hidden else order
             encoding = Encoding.UINT8 if tensor.is_pixels else float_encoding(tensor.dtype)
             port, value = Port(encoding, channels, height, width, order), shown
             if hidden:
@@ -265,7 +286,8 @@ class Plan:
         return self._bits[key]
 
     def _new_value(self, name: str, like: ir.Value, port: Port) -> ir.Value:
-        return nodes.result_value(_fresh(name, self._names), port, port.shape, (dims(like) or (0,))[0])
+        shape = lengths.shape_of([(dims(like) or (0,))[0], *port.shape])
+        return ir.val(_fresh(name, self._names), ir.DataType.from_numpy(port.encoding.dtype), shape)
 
 
 def _identity(activation: Activation) -> object:
@@ -276,7 +298,7 @@ def _identity(activation: Activation) -> object:
 
 def _with_filters_times(layer: Layer, flips: Array) -> Layer:
     assert layer.weights is not None
-    flipped = filters(layer) * flips[:, None, None, None]
+    flipped = filters(layer) * np.resize(flips, layer.filter_count)[:, None, None, None]
     return replace(layer, weights=flipped if layer.weights.dtype == np.float32 else pack(flipped > 0))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from bnnrt.converters.fuse.intake import Intake, intake_of
-from bnnrt.converters.graph import reads
+from bnnrt.converters.graph import lengths, reads
 from bnnrt.converters.recognise import Classifier
 from bnnrt.converters.recognise.products import Product
 from bnnrt.converters.recognise.signs import Activation, Recogniser
@@ -26,6 +26,7 @@ from bnnrt.converters.trace.tensors import (
     Sum,
     Tensor,
     Total,
+    Upsampled,
 )
 
 _MAX_SHORTCUT_TAPS = 9
@@ -111,7 +112,7 @@ class Demand:
             return True
         if tensor not in self.ours and (activation := self._activation(tensor)) is not None:
             self.unpacked[tensor] = activation
-            self.intakes[tensor] = Intake([], tensor.picks if isinstance(tensor, Pick) else ())
+            self.intakes[tensor] = Intake([], tensor.picks if isinstance(tensor, Pick | Upsampled) else ())
             self.ours.add(tensor)
             self._compare(activation)
             return True
@@ -146,8 +147,13 @@ class Demand:
             self._wanted.add(tensor.value)
 
     def _activation(self, tensor: Tensor) -> Activation | None:
-        """The levels that it is, or that it only picks or pads. A host keeps its own quantisers of several bits."""
-        image = tensor.inputs[0] if isinstance(tensor, Pick | Bordered) and len(tensor.inputs) == 1 else tensor
+        """The levels that it is, or that it only picks, pads or upsamples.
+
+        A host keeps its own quantisers of several bits.
+        """
+        image = (
+            tensor.inputs[0] if isinstance(tensor, Pick | Bordered | Upsampled) and len(tensor.inputs) == 1 else tensor
+        )
         if not isinstance(image, Map):
             return None
         if image is tensor and image.root not in self.ours and image.root not in self._within_reach:
@@ -199,7 +205,10 @@ def _is_computable(tensor: Tensor) -> bool:
     """A mean that the host reads is part of a LayerNorm, or the like, which the host would rather have whole."""
     if isinstance(tensor, Total):
         return None not in tensor.consumers
-    return isinstance(tensor, Pool | Sum | Gate | Concat | Pick | Bordered | Softmax) or steps_of(tensor) is not None
+    return (
+        isinstance(tensor, Pool | Sum | Gate | Concat | Pick | Bordered | Softmax | Upsampled)
+        or steps_of(tensor) is not None
+    )
 
 
 def _is_slice(pick: Pick) -> bool:
@@ -208,4 +217,5 @@ def _is_slice(pick: Pick) -> bool:
 
 def _is_worth_absorbing(pool: Pool) -> bool:
     """A large pool is worth a layer of its own, and one that has other readers gets one anyway."""
-    return pool.window.taps <= _MAX_SHORTCUT_TAPS and len(set(pool.consumers)) == 1
+    small = pool.window.taps <= _MAX_SHORTCUT_TAPS and not lengths.count([pool.window.taps])
+    return small and len(set(pool.consumers)) == 1

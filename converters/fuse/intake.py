@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from bnnrt.converters.recognise.steps import steps_of
-from bnnrt.converters.trace.tensors import Bordered, Map, Pick, Pool, Steps, Tensor
+from bnnrt.converters.trace.tensors import Bordered, Map, Pick, Pool, Steps, Tensor, Upsampled
 from bnnrt.core.layers import Reduce, Step
 
 
@@ -20,7 +20,7 @@ def intake_of(core: Tensor, ours: Container[Tensor]) -> Intake:
         return Intake(image.inputs, () if image.takes_all else image.picks)
     if isinstance(core, Pool) and isinstance(image, Map) and _may_come_first(core, image):
         return Intake(image.sources, steps=steps_of(image))
-    return Intake(core.sources)
+    return Intake(core.sources, core.picks if isinstance(core, Upsampled) else ())
 
 
 def _may_come_first(pool: Pool, image: Map) -> bool:

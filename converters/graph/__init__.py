@@ -1,10 +1,12 @@
 """Small questions that every pass asks of an ONNX graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from bnnrt.converters.graph import lengths
 from bnnrt.core.layers import Array
 from bnnrt.core.nodes import initializer
 
@@ -63,11 +65,22 @@ def setting(node: ir.Node, name: str, index: int, default: Any = None) -> Any:
 
 def dims(value: ir.Value | None) -> tuple[int, ...] | None:
     """The shape, if all of it is known."""
-    return value.shape.numpy() if value is not None and value.shape is not None and value.shape.is_static() else None
+    if value is None or value.shape is None:
+        return None
+    sizes = lengths.sizes_in(value.shape)
+    return None if None in sizes else tuple(size or 0 for size in sizes)
 
 
 def varies(size: int) -> bool:
     return size != 0 and size % ANY_BATCH == 0
+
+
+def reshape_target(before: Sequence[int], after: Sequence[int]) -> Array | None:
+    """The constant with which a Reshape does this at every size, if there is one."""
+    loose = [axis for axis, size in enumerate(after) if varies(size) or isinstance(size, lengths.Length)]
+    copied = [axis for axis in loose if len(loose) > 1 and before[axis : axis + 1] == after[axis : axis + 1]]
+    target = [0 if axis in copied else -1 if axis in loose else size for axis, size in enumerate(after)]
+    return np.array(target, np.int64) if len(loose) <= len(copied) + 1 else None
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

@@ -1,13 +1,14 @@
 """Runs a source model node by node, as it is written, and shows its inner tensors."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters.graph import Builder, attribute, constant, op_of, reads, varies
 from bnnrt.converters.graph.evaluate import evaluate
+from bnnrt.converters.graph.inputs import generated
 from bnnrt.converters.graph.write import stamp_versions
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import TensorInfo
@@ -59,6 +60,22 @@ class SourceRunner:
         with _blamed(f" (if it takes only one batch size, add --shape {self._batch_name}=SIZE)" if named else ""):
             parts = [run_session(self._session, {**part, **self._feeds}) for part in self._batches(feeds)]
         return {name: _joined([part[name] for part in parts]) for name in parts[0]}
+
+    def probed(self, probes: Sequence[Mapping[str, Sequence[int]]]) -> Iterator[list[TensorInfo]]:
+        """Its inputs, at each of those shapes of a row that it runs. No inference sees an index pass a table's end."""
+        faults = []
+        for shapes in probes:
+            inputs = [info._replace(shape=(*info.shape[:1], *shapes[info.name])) for info in self.inputs]
+            try:
+                self.run(generated(inputs, 1, "normal"))
+            except BnnrtError as error:
+                faults.append(error)
+            else:
+                yield inputs
+        if not probes:
+            yield self.inputs
+        elif len(faults) == len(probes):
+            raise BnnrtError(f"{faults[0]}; no size that was tried suits it, so give one with --shape")
 
     def rerun(self, name: str, changed: str, arrays: list[Array], known: Mapping[str, Array]) -> list[Array]:
         """A tensor with each of `arrays` in place of `changed`. The `known` tensors before that are not run again.

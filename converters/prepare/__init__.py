@@ -6,12 +6,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from bnnrt.converters.graph import ANY_BATCH, attribute, dims, op_of, prune, varies
+from bnnrt.converters.graph import ANY_BATCH, attribute, dims, lengths, op_of, prune, varies
 from bnnrt.converters.graph.source_runner import has_halves
 from bnnrt.converters.graph.write import stamp_versions
-from bnnrt.converters.prepare import batch, channels, qonnx, squeezes
+from bnnrt.converters.prepare import batch, channels, probes, qonnx, squeezes
 from bnnrt.converters.prepare.batch import BATCH_NAME
-from bnnrt.converters.prepare.fold import Folder
+from bnnrt.converters.prepare.fold import UNSURE, Folder
 from bnnrt.core.errors import BnnrtError, one_line
 
 # An input's name with its shape, or a symbolic axis's name with its size.
@@ -22,7 +22,7 @@ NEWEST_OPSET = 23  # what ONNX Runtime 1.24 and TensorRT 10 both read
 
 
 def tidy(model: ir.Model, shapes: Shapes) -> None:
-    """Inlines functions, gives everything one name, and fixes every input axis but the batch. No number changes."""
+    """Inlines functions, gives everything one name, and fixes the axes that `shapes` names. No number changes."""
     graph = model.graph
     for value in [value for value in graph.inputs if value.is_initializer()]:
         graph.inputs.remove(value)
@@ -46,7 +46,8 @@ def tidy(model: ir.Model, shapes: Shapes) -> None:
 def simplify(model: ir.Model) -> bool:
     """Folds constants, and frees a fixed batch where that is safe. Returns whether rows are independent.
 
-    From here on every shape that is known is numeric, with `ANY_BATCH` for a batch that varies.
+    From here on every shape that is known is numeric, with `ANY_BATCH` for a batch that varies, and a `Length` for
+    any other axis that does.
     """
     graph = model.graph
     fold(graph)
@@ -61,6 +62,7 @@ def simplify(model: ir.Model) -> bool:
 
 def fold(graph: ir.Graph, only: Container[str] | None = None) -> None:
     _number_batch(graph)
+    probes.choose(graph, lambda copy: Folder(copy, only).run())
     Folder(graph, only).run()
     prune(graph)
     for domain in qonnx.DOMAINS:
@@ -128,9 +130,18 @@ def restore_shapes(graph: ir.Graph, declared: Mapping[str | None, ir.Shape | Non
         unnamed = "batch" if not several else f"{first.name}_batch" if first.is_graph_input() else None
         name = ir.SymbolicDim(first.meta.get(BATCH_NAME) or unnamed)
         axes = [name if size == ANY_BATCH else ir.SymbolicDim(None) if varies(size) else size for size in shape]
+        for index in (index for index in range(len(shape)) if _is_open(value, index)):
+            named = old[index] if old and len(old) == len(shape) else None
+            axes[index] = named if isinstance(named, ir.SymbolicDim) else ir.SymbolicDim(None)
         if old and shape and varies(shape[0]) and isinstance(old[0], ir.SymbolicDim) and old[0].value:
             axes[0] = old[0]
         value.shape = ir.Shape(axes)
+
+
+def _is_open(value: ir.Value, index: int) -> bool:
+    """A host would fold the Shape of a tensor whose sizes are all stated."""
+    size = (dims(value) or ())[index]
+    return isinstance(size, lengths.Length) or (UNSURE in value.meta and not varies(size))
 
 
 def _lower_opset(graph: ir.Graph) -> None:
@@ -186,11 +197,11 @@ def _fix_axes(graph: ir.Graph, shapes: Shapes) -> None:
                 axes[0] = axis if fixed or isinstance(axis, ir.SymbolicDim) else ir.SymbolicDim(None)
                 continue
             size = sizes[index - len(axes)] if index and sizes else axis if fixed else shapes.get(str(axis))
+            if size is None:
+                axes[index] = axis if isinstance(axis, ir.SymbolicDim) else ir.SymbolicDim(None)
+                continue
             if not isinstance(size, int):
-                label = axis.value if isinstance(axis, ir.SymbolicDim) else None
-                how = f"{label}=SIZE" if label else f"{value.name}=SIZExSIZEx…"
-                which = f"{index} ({label})" if label else index
-                raise BnnrtError(f"axis {which} of input {value.name!r} varies: fix it with --shape {how}")
+                raise BnnrtError(f"--shape: {axis} is one axis, and takes one size")
             if size < 1 or (fixed and size != axis):
                 raise BnnrtError(f"--shape: axis {index} of input {value.name!r} is {axis}, and cannot be {size}")
             axes[index] = size

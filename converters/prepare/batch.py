@@ -10,10 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
-from bnnrt.converters.graph import attribute, constant, dims, op_of, reads, setting, varies
+from bnnrt.converters.graph import attribute, constant, dims, lengths, op_of, reads, setting, varies
 from bnnrt.core.layers import Array
 
 BATCH_NAME = "batch name"  # a key of an input's `meta`
+HOLDS_BATCH = "holds batch"  # one of a tensor that is computed from shapes, where other axes vary too
 
 _PER_SAMPLE = frozenset(
     """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool
@@ -23,6 +24,7 @@ _DEFAULT_AXIS = {"ArgMax": 0, "ArgMin": 0} | dict.fromkeys(
     ["Hardmax", "LayerNormalization", "LogSoftmax", "LpNormalization", "RMSNormalization", "Softmax", "TopK"], -1
 )
 _COPIES = frozenset({"Dropout", "Identity"})
+_SHAPE_OPERANDS = {"Expand": 1, "Reshape": 1, "Resize": 3}
 _NO_END = 10**9  # tf2onnx ends `x[:]` here, and PyTorch later
 
 
@@ -62,13 +64,14 @@ def free_batch(graph: ir.Graph, batch: int) -> None:
     for value, axis in axes.items():
         sizes = list(dims(value) or ())
         sizes[axis] = sizes[axis] // batch * graphs.ANY_BATCH
-        value.shape = ir.Shape(sizes)
+        value.shape = lengths.shape_of(sizes)
     for node in list(filter(graphs.activations, graph)):
         op, build, x, shape = op_of(node), graphs.Builder(node), node.inputs[0], dims(node.outputs[0]) or ()
-        if op in graphs.RESHAPES - _COPIES:
-            build.finish(build.op("Reshape", x, np.array([-1 if varies(size) else size for size in shape], np.int64)))
+        if op in graphs.RESHAPES - _COPIES and (target := graphs.reshape_target(dims(x) or (), shape)) is not None:
+            build.finish(build.op("Reshape", x, target))
         elif op == "Expand":
-            build.finish(build.op("Expand", x, np.array([1, *shape[1:]], np.int64)))
+            sizes = [1 if isinstance(size, lengths.Length) else size for size in shape[1:]]
+            build.finish(build.op("Expand", x, np.array([1, *sizes], np.int64)))
         elif op == "Resize" and graphs.input_at(node, 3):  # its sizes name the batch
             build.finish(build.op("Resize", *node.inputs[:2], *_any_batch_sizes(node, build), **node.attributes))
 
@@ -76,7 +79,7 @@ def free_batch(graph: ir.Graph, batch: int) -> None:
 def _any_batch_sizes(node: ir.Node, build: graphs.Builder) -> list[ir.Value | Array | None]:
     """A Resize's scales and sizes. Only whole factors are sure to give the same sizes and coordinates."""
     before, after = (np.array(dims(value), np.int64) for value in (node.inputs[0], node.outputs[0]))
-    if not (after % before).any():
+    if not (after % before).any() and not lengths.count(dims(node.inputs[0]) or ()):
         return [(after // before).astype(np.float32)]
     rows = build.op("Gather", build.op("Shape", node.inputs[0]), np.zeros(1, np.int64))
     return [node.inputs[2], build.op("Concat", rows, after[1:], axis=0)]
@@ -85,8 +88,11 @@ def _any_batch_sizes(node: ir.Node, build: graphs.Builder) -> list[ir.Value | Ar
 def _row_axes(graph: ir.Graph, batch: int) -> dict[ir.Value, int]:
     """Nothing, if some node may mix rows."""
     axes = dict.fromkeys(graph.inputs, 0)
-    for node in (node for node in graph if constant(node.outputs[0]) is None):
-        given = graphs.activations(node)
+    rowless = _rowless(graph) if batch == graphs.ANY_BATCH else set()
+    for node in (node for node in graph if constant(node.outputs[0]) is None and node.outputs[0] not in rowless):
+        given = [value for value in graphs.activations(node) if value not in rowless]
+        if not all(_serves_all_rows(node, value) for value in rowless.intersection(node.inputs)):
+            return {}
         used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         if not given or not used or not all(map(dims, (*given, *used))):
             return {}
@@ -100,6 +106,27 @@ def _row_axes(graph: ir.Graph, batch: int) -> dict[ir.Value, int]:
     return axes
 
 
+def _rowless(graph: ir.Graph) -> set[ir.Value]:
+    """Shapes, and what is computed from constants and from other sizes than the batch, as a table of positions is."""
+    shapes: set[ir.Value] = set()
+    shared: set[ir.Value] = set()
+    for node in graph:
+        given = [value for value in reads(node) if constant(value) is None]
+        if given and all(value in shared for value in given) and not op_of(node).startswith(graphs.RANDOM):
+            shared.update(node.outputs)
+        for value in (value for value in node.outputs if HOLDS_BATCH in value.meta):
+            (shapes if value.meta[HOLDS_BATCH] else shared).add(value)
+    return shapes | shared
+
+
+def _serves_all_rows(node: ir.Node, value: ir.Value) -> bool:
+    if op_of(node) in _SHAPE_OPERANDS:
+        return graphs.input_at(node, _SHAPE_OPERANDS[node.op_type]) is value
+    own, rank = dims(value), len(dims(node.outputs[0]) or ())
+    alike = own is not None and (len(own) < rank or own[0] == 1)
+    return graphs.is_elementwise(node) and alike and not value.meta.get(HOLDS_BATCH)
+
+
 def _moved_axis(node: ir.Node, given: list[ir.Value], used: list[ir.Value], axis: int, batch: int) -> int | None:
     """Where the rows are in the node's results. Our layers need them first, so elsewhere they may only be moved."""
     op, before, after = op_of(node), dims(given[0]) or (), dims(used[0]) or ()
@@ -109,21 +136,30 @@ def _moved_axis(node: ir.Node, given: list[ir.Value], used: list[ir.Value], axis
             return list(attribute(node, "perm", range(rank)[::-1])).index(axis)
         if op in graphs.RESHAPES:
             outer = math.prod(before[:axis])
+            if op == "Reshape" and batch != graphs.ANY_BATCH and not _may_be_freed(before, after, axis):
+                return None
             return next(
                 (i for i, size in enumerate(after) if math.prod(after[:i]) == outer and size % batch == 0), None
             )
         if op == "Slice":
-            return None if _slices_rows(node, axis, rank) else axis
+            return None if cut(node, axis, rank) != 1 else axis
         along = attribute(node, "axis", 0) % rank
         return None if along == axis else axis + (len(after) - rank) * (along < axis)
     return 0 if axis == 0 and _treats_rows_alone(node, given, used) else None
 
 
-def _slices_rows(node: ir.Node, axis: int, rank: int) -> bool:
+def _may_be_freed(before: tuple[int, ...], after: tuple[int, ...], axis: int) -> bool:
+    """A Reshape can leave only one size open, so beside a Length the batch must be copied."""
+    return not lengths.count(after) or (axis == 0 and before[0] == after[0])
+
+
+def cut(node: ir.Node, axis: int, rank: int) -> int | None:
+    """A Slice's step along an axis, or None if it also crops that at some size."""
     starts, ends = setting(node, "starts", 1), setting(node, "ends", 2)
     axes, strides = setting(node, "axes", 3, range(len(starts))), setting(node, "steps", 4, [1] * len(starts))
-    cuts = zip(axes, starts, ends, strides, strict=True)
-    return any(along % rank == axis and (start or end < _NO_END or by != 1) for along, start, end, by in cuts)
+    cuts = {along % rank: own for along, *own in zip(axes, starts, ends, strides, strict=True)}
+    start, end, step = cuts.get(axis, (0, _NO_END, 1))
+    return None if start or end < _NO_END else step
 
 
 def _treats_rows_alone(node: ir.Node, given: list[ir.Value], used: list[ir.Value]) -> bool:

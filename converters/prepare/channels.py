@@ -4,12 +4,13 @@ Exporters spell `x[:, 16:] = y` with dozens of nodes that compute indices from s
 the batch. So those nodes are run on the indices of their tensors' elements, and the result shows what they do.
 """
 
+import itertools
 import math
 
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import ANY_BATCH, REARRANGEMENTS, attribute, constant, dims, op_of, prune, varies
+from bnnrt.converters.graph import ANY_BATCH, REARRANGEMENTS, attribute, constant, dims, lengths, op_of, prune, varies
 from bnnrt.converters.graph.evaluate import CannotEvaluate, evaluate
 from bnnrt.core.layers import Array
 from bnnrt.core.nodes import initializer
@@ -39,7 +40,8 @@ def _respelt(value: ir.Value) -> bool:
     shape = dims(value)
     if not shape or value.dtype is None or not value.dtype.is_floating_point() or constant(value) is not None:
         return False
-    for axis in (1, 3) if len(shape) == 4 else (1,) * (len(shape) in (2, 3)):
+    axes = (1, 3) if len(shape) == 4 else (1,) * (len(shape) in (2, 3))
+    for axis in (axis for axis in axes if not isinstance(shape[axis], lengths.Length)):
         first, *others = (_Indices(value, axis, rows).picks() for rows in ((2, 3) if varies(shape[0]) else shape[:1]))
         if first and all(other == first for other in others):
             _replace(value, axis, *first)
@@ -75,7 +77,8 @@ class _Indices:
         shape, wanted = self._shape(value), self._shape(self._result)
         if constant(value) is not None:
             raise CannotEvaluate
-        if len(shape) != len(wanted) or np.delete(np.subtract(shape, wanted), self._axis).any():
+        differing = {axis for axis, sizes in enumerate(itertools.zip_longest(shape, wanted)) if len(set(sizes)) > 1}
+        if len(shape) != len(wanted) or differing - {self._axis} or isinstance(shape[self._axis], lengths.Length):
             return self._run(value, moves=True)
         first = sum(own.size for own in self._sources.values())
         return self._sources.setdefault(value, first + np.arange(math.prod(shape), dtype=np.int32).reshape(shape))
@@ -114,7 +117,7 @@ def _replace(value: ir.Value, axis: int, sources: list[ir.Value], picks: list[in
     def add(op: str, inputs: list[ir.Value], role: str, channels: int, **attributes: int) -> ir.Value:
         shape = list(dims(value) or ())
         shape[axis] = channels
-        result = ir.Value(name=f"{name}/{role}", type=value.type, shape=ir.Shape(shape))
+        result = ir.Value(name=f"{name}/{role}", type=value.type, shape=lengths.shape_of(shape))
         graph.insert_before(anchor, ir.node(op, inputs, attributes, outputs=[result], name=result.name))
         return result
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
-from bnnrt.converters.graph import attribute, constant, dims, op_of, reads, setting, varies
+from bnnrt.converters.graph import attribute, constant, dims, lengths, op_of, reads, setting, varies
 
 SQUEEZED = "squeezed"  # a key of an output's `meta`
 
@@ -18,7 +18,9 @@ def keep_batch(graph: ir.Graph) -> None:
         bare = op_of(node) == "Squeeze" and graphs.input_at(node, 1) is None and not attribute(node, "axes")
         if not bare or graphs.ANY_BATCH not in (shape := dims(node.outputs[0]) or ()):
             continue
-        outputs = None if any(map(varies, shape[1:])) else _outputs_without_batch(node.outputs[0])
+        outputs = (
+            None if any(map(varies, shape[1:])) or lengths.count(shape) else _outputs_without_batch(node.outputs[0])
+        )
         if outputs is None:
             for value in graphs.downstream(graph, node.outputs):
                 value.shape = None

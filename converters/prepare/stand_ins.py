@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import RESHAPES, Builder, activations, attribute, constant, dims, op_of, setting
+from bnnrt.converters.graph import RESHAPES, Builder, activations, attribute, constant, dims, lengths, op_of, setting
 from bnnrt.converters.prepare import einsum
 from bnnrt.converters.prepare.batch import batches
 from bnnrt.core.layers import MAX_INPUTS
@@ -99,7 +99,7 @@ def _restored_axes(node: ir.Node) -> list[ir.Node]:
     ):
         return []
     reduce.attributes["keepdims"] = ir.AttrInt64("keepdims", 1)
-    means.shape, build = ir.Shape([shape[0], *[1] * len(axes)]), Builder(node)
+    means.shape, build = lengths.shape_of([shape[0], *[1] * len(axes)]), Builder(node)
     return build.finish(build.op("Reshape", means, np.array([-1, *shape[1:]], np.int64)))
 
 

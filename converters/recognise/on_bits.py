@@ -1,5 +1,7 @@
 """A linear node whose weights and input both have few levels, as a binary layer."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bnnrt.converters.recognise import weights
@@ -7,9 +9,10 @@ from bnnrt.converters.recognise.few_bits import FewBitWeights
 from bnnrt.converters.recognise.products import Product, unpadded
 from bnnrt.converters.recognise.signs import Activation, Recogniser
 from bnnrt.converters.recognise.weights import BinaryWeights
-from bnnrt.converters.trace.tensors import Gate, Linear, Pad, Tensor
+from bnnrt.converters.trace.tensors import Gate, Linear, Pad, Tensor, Transposed
 from bnnrt.converters.trace.windows import with_padding
 from bnnrt.core.layers import MAX_FEW_BIT_FAN_IN, MAX_PLANE_PAIRS, UNIT_WINDOW, Encoding, Layer, Op, Port, Window
+from bnnrt.core.packing import pack_levels, unpack_levels
 
 
 def coding_of(found: BinaryWeights | FewBitWeights) -> Encoding:
@@ -36,7 +39,19 @@ def on_bits(linear: Linear, found: BinaryWeights | FewBitWeights, recogniser: Re
     if layer.is_few_bit and (layer.fan_in > MAX_FEW_BIT_FAN_IN or not (layer.groups == 1 or layer.counts_in_16_bits)):
         return f"it sums over {layer.fan_in:,} inputs, too many for a few-bit layer" + " in groups" * (layer.groups > 1)
     planes, scales = found[0], found.scales * scale
-    return Product(linear, planes, scales, window, activation, zero_points=points, coding=coding, gate=gate)
+    product = Product(linear, planes, scales, window, activation, zero_points=points, coding=coding, gate=gate)
+    return _in_phases(product, linear, port) if isinstance(linear, Transposed) else product
+
+
+def _in_phases(product: Product, linear: Transposed, port: Port) -> Product | str:
+    """A phase with fewer taps than another has zeros for the rest, which take a second plane."""
+    points, coding = product.zero_points, Encoding.TERNARY if linear.has_gaps else product.coding
+    offset = product.coding.positional or (points is not None and points[1:].any())
+    if linear.has_gaps and (offset or coding.planes * port.encoding.planes > MAX_PLANE_PAIRS):
+        return "its stride does not divide its filter, which takes ±α or ternary weights and at most 2-bit inputs"
+    weights = pack_levels(linear.in_phases(unpack_levels(product.weights, port.channels, product.coding)), coding)
+    points = None if points is None else np.append(points[:1], np.tile(points[1:], linear.shuffle.phases))
+    return replace(product, weights=weights, coding=coding, zero_points=points)
 
 
 def _ungated(linear: Linear) -> tuple[Tensor, Tensor | None, Window]:
@@ -44,13 +59,13 @@ def _ungated(linear: Linear) -> tuple[Tensor, Tensor | None, Window]:
     (given,), (image, window) = linear.inputs, unpadded(linear)
     if isinstance(image, Gate):
         channels, height, width = image.inputs[1].extent
-        if channels == 1 and (height * width == 1 or window == UNIT_WINDOW):
+        if channels == 1 and (height * width == 1 or (window == UNIT_WINDOW and not isinstance(linear, Transposed))):
             return image.inputs[0], image.inputs[1], given.pixels if isinstance(given, Pad) else UNIT_WINDOW
     return given, None, UNIT_WINDOW
 
 
 def _activation(linear: Linear, image: Tensor, recogniser: Recogniser, may_pad: bool) -> Activation | None:
-    activation = recogniser.activation(image, may_pad and linear.node.op_type == "Conv")
+    activation = recogniser.activation(image, may_pad and linear.takes_padding)
     if activation and activation.pad_value and linear.window.padded:  # two rings of padding, with two values
         return recogniser.activation(image)
     return activation

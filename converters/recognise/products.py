@@ -11,7 +11,7 @@ from bnnrt.converters.recognise.functions import Domain
 from bnnrt.converters.recognise.signs import Activation
 from bnnrt.converters.recognise.weights import BinaryWeights, FloatWeights
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Linear, Pad, Tensor
+from bnnrt.converters.trace.tensors import Linear, Pad, Tensor, Transposed
 from bnnrt.converters.trace.windows import with_padding
 from bnnrt.core.layers import Array, Encoding, Form, Op, Window
 from bnnrt.core.packing import pack, unpack
@@ -36,6 +36,8 @@ class Product:
 
     @property
     def op(self) -> Op:
+        if isinstance(self.linear, Transposed):
+            return Op.BINARY_CONV_TRANSPOSE
         if self.form:
             return Op.WINOGRAD_CONV
         return Op.DIRECT_CONV if self.image else Op.BINARY_CONV if self.linear.node.op_type == "Conv" else Op.BINARY_FC
@@ -47,7 +49,8 @@ class Product:
         if self.zero_points is not None or self.coding is not Encoding.SIGNS or not self.activation.staircase.is_plain:
             return self._few_bit_sums(self.activation.staircase.ladder.reach)
         # Signs keep the parity of their count, unless zero padding takes an odd number of them away.
-        whole = not self.window.padded or self.activation.pad_value or self.linear.weights.shape[3] % 2 == 0
+        every_tap = not isinstance(self.linear, Transposed) and (not self.window.padded or self.activation.pad_value)
+        whole = every_tap or self.linear.weights.shape[3] % 2 == 0
         spacing = 2 if self.activation.staircase.encoding is Encoding.SIGNS and whole else 1
         return functions.sums(self.linear.weights[0].size, spacing)
 
@@ -104,7 +107,8 @@ def suits_direct(linear: Linear, binary_weights: bool) -> bool:
     """For a stem, a head, a 1×1 convolution, or ±α weights. cuDNN does the others better."""
     small = linear.node.op_type != "Conv" or linear.window.taps == 1
     first = list(upstream(linear.inputs[0]))[-1].value.is_graph_input()
-    return linear.groups == 1 and linear.gain > 0 and (binary_weights or first or small or reads_pixels(linear))
+    plain = linear.groups == 1 and linear.gain > 0 and not isinstance(linear, Transposed)
+    return plain and (binary_weights or first or small or reads_pixels(linear))
 
 
 def direct(linear: Linear, found: BinaryWeights | FloatWeights | None) -> Product:
@@ -133,7 +137,7 @@ def _on_pixels(
 def unpadded(linear: Linear) -> tuple[Tensor, Window]:
     """The image that a float layer reads, and its window, which takes in a Pad of zeros."""
     image = linear.inputs[0]
-    if isinstance(image, Pad) and image.fill == 0 and not image.pads_channels and linear.node.op_type == "Conv":
+    if isinstance(image, Pad) and image.fill == 0 and not image.pads_channels and linear.takes_padding:
         return image.inputs[0], with_padding(linear.window, image.pixels)
     return image, linear.window
 

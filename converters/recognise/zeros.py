@@ -6,7 +6,7 @@ does, or if whole numbers give evenly spaced values that would reach it.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from bnnrt.converters.graph.inputs import generated
 from bnnrt.converters.graph.source_runner import SourceRunner
 from bnnrt.converters.trace.tensors import Map
 from bnnrt.core.errors import BnnrtError
+from bnnrt.core.interface import TensorInfo
 from bnnrt.core.layers import Array
 
 _HALF_CHANCE, _CHANCE = 2e-3, 2e-5  # above the share of zeros that rounding gives, in float16 and otherwise
@@ -24,12 +25,13 @@ _WHOLE_RUNS = 6
 _UNIT = 2.0**-24  # in which values are counted
 
 
-def zero_arrives(model: ir.Model) -> Callable[[Map], bool]:
+def zero_arrives(model: ir.Model, probes: Sequence[Mapping[str, Sequence[int]]] = ()) -> Callable[[Map], bool]:
     @functools.cache
     def by_design() -> set[str] | None:
         names = [str(value.name) for node in model.graph if op_of(node) == "Sign" for value in activations(node)]
         try:
-            return set(_reached(SourceRunner(model, names), names))
+            runner = SourceRunner(model, names)
+            return set(_reached(runner, next(runner.probed(probes)), names))
         except BnnrtError:
             return None
 
@@ -40,15 +42,15 @@ def zero_arrives(model: ir.Model) -> Callable[[Map], bool]:
     return arrives
 
 
-def _reached(runner: SourceRunner, names: list[str]) -> Iterator[str]:
-    noise = generated(runner.inputs, runner.fixed_batch or 2, "normal")
+def _reached(runner: SourceRunner, inputs: list[TensorInfo], names: list[str]) -> Iterator[str]:
+    noise = generated(inputs, runner.fixed_batch or 2, "normal")
     black, seen = runner.run({name: np.zeros_like(array) for name, array in noise.items()}), runner.run(noise)
     yield from (name for name in names if not black[name].all() or _often_zero(seen[name]))
 
-    elements = sum(math.prod(size or 1 for size in info.shape[1:]) for info in runner.inputs)
+    elements = sum(math.prod(size or 1 for size in info.shape[1:]) for info in inputs)
     rows = runner.fixed_batch or int(np.clip(_WHOLE_ELEMENTS // elements, 2, 32))
     pixels = np.random.default_rng(0).integers
-    given = generated(runner.inputs, rows, "normal")
+    given = generated(inputs, rows, "normal")
     seen = runner.run(
         {k: pixels(0, 256, x.shape).astype(x.dtype) if x.dtype.kind == "f" else x for k, x in given.items()}
     )
@@ -56,7 +58,7 @@ def _reached(runner: SourceRunner, names: list[str]) -> Iterator[str]:
 
     lattices: dict[str, _Lattice] = {}
     for seed in range(_WHOLE_RUNS):
-        given = generated(runner.inputs, rows, "normal", seed)
+        given = generated(inputs, rows, "normal", seed)
         seen = runner.run({name: np.rint(x * (1 + seed)) if x.dtype.kind == "f" else x for name, x in given.items()})
         for name in names:
             lattices.setdefault(name, _Lattice()).add(np.atleast_1d(seen[name]))

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
-from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, op_of, reads, setting
+from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, lengths, op_of, reads, setting
 from bnnrt.converters.prepare.batch import batches
 from bnnrt.converters.trace.picks import pick_of
-from bnnrt.converters.trace.readers import READERS, Refusal, Shape, require
+from bnnrt.converters.trace.readers import CPU_READERS, READERS, Refusal, Shape, require
 from bnnrt.converters.trace.tensors import Extent, Gate, Linear, Map, Sum, Tensor, View, root_of, tensors_between
 from bnnrt.converters.trace.views import (
     broadcast_extent,
@@ -19,15 +19,17 @@ from bnnrt.converters.trace.views import (
     likely_layout,
     per_channel,
     sample_shape,
+    tells_sizes,
     transposed,
 )
 from bnnrt.core.layers import Array
 
 UNKNOWN = "no layer of ours computes it"
 _UNKNOWN = {
-    "ConvTranspose": "transposed convolutions are not supported",
+    "ConvTranspose": "transposed convolutions convert only in a model whose sizes vary",
     "Einsum": "it is not the product of a tensor and one constant matrix",
 }
+_VARYING = "its channels vary, or it merges axes that vary"
 _NO_LAYOUT = "its constants vary over the pixels"
 
 
@@ -44,6 +46,8 @@ class Trace:
         self.graph, self._placed, self._batches = graph, placed, batches(graph)
         self.misplaced: dict[ir.Node, Placement] = {}
         self.opset = graph.opset_imports[""]
+        varying = any(lengths.count(dims(value) or ()) for value in graph.inputs)
+        self._readers = READERS | CPU_READERS if varying else READERS
         self.views: dict[ir.Value, View] = {}
         self.tensors: dict[ir.Node, Tensor] = {}  # in the graph's order
         self.refusals: dict[ir.Node, str] = {}  # why each of the other nodes is the host's
@@ -61,7 +65,8 @@ class Trace:
     def _read(self, node: ir.Node) -> None:
         op, given, result = op_of(node), graphs.activations(node), node.outputs[0]
         moves = op in graphs.RESHAPES or op == "Transpose"
-        require(moves or is_elementwise(node) or op in READERS or op == "BatchNormalization", _UNKNOWN.get(op, UNKNOWN))
+        known = moves or is_elementwise(node) or op in self._readers or op == "BatchNormalization"
+        require(known, _UNKNOWN.get(op, UNKNOWN))
         require(given, "it reads only constants")
         if op != "Concat" and not is_elementwise(node):
             require(constant(node.inputs[0]) is None, "its weights are its first operand")
@@ -71,13 +76,15 @@ class Trace:
         require(len({(dims(value) or ())[0] for value in (*given, result)}) == 1, "it changes the first axis")
         require(not any(y.uses() or y.is_graph_output() for y in node.outputs[1:]), "its second output is used")
         if not moves:
-            tensor = READERS.get(op, Trace._elementwise)(self, node, shapes[0], shapes[-1])
+            tensor = self._readers.get(op, Trace._elementwise)(self, node, shapes[0], shapes[-1])
         elif view := self._moved(node, given[0], shapes[0]):
+            require(tells_sizes(shapes[-1], view.tensor.extent, view.channels_last), _VARYING)
             self.views[result] = view
             return self.layout_nodes.add(node)
         else:
             shuffle = pick_of(node, self.view(given[0]), shapes[0])
             tensor = require(shuffle, "it leaves the image neither channels-first nor last")
+        require(tells_sizes(shapes[-1], tensor.extent, tensor.channels_last), _VARYING)
         self.tensors[node], self.views[result] = tensor, View(tensor, tensor.channels_last)
         for source in tensor.inputs:
             source.consumers.append(tensor)
@@ -90,6 +97,7 @@ class Trace:
     def _source(self, value: ir.Value, extent: Extent, channels_last: bool) -> View:
         """The value as a new image. If it was a view of another, the two are joined only through the host's memory."""
         key = value, extent, channels_last
+        require(tells_sizes(sample_shape(value) or (), extent, channels_last), _VARYING)
         if key not in self._sources:
             self._give_to_host(value)
             self._sources[key] = Tensor(value, extent, channels_last)
@@ -178,6 +186,7 @@ class Trace:
         """The constants of a node with one input may go with the channels of another layout than that input's."""
         x = graphs.activations(node)[0]
         own = [View(Tensor(x, extent_of(shape, last), last), last) for last in (False, True) if len(views) == 1]
+        own = [view for view in own if tells_sizes(shape, view.tensor.extent, view.channels_last)]
         options = ((view, _constants(node, view, shape)) for view in (views[0], *own))
         view, constants = require(next((pair for pair in options if pair[1] is not None), None), _NO_LAYOUT)
         layout = view.tensor.extent, view.channels_last

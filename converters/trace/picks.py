@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import constant
+from bnnrt.converters.graph import constant, dims
 from bnnrt.converters.graph.evaluate import CannotEvaluate, evaluate
 from bnnrt.converters.trace.tensors import Concat, Extent, Pick, Tensor, View
 from bnnrt.converters.trace.views import as_image
@@ -27,7 +27,7 @@ def pick_of(node: ir.Node, view: View, shape: Sequence[int]) -> Pick | None:
     except CannotEvaluate:
         return None
     count, spare = divmod(moved.size, 2 * height * width)
-    if spare or not count or len(moved) != 2:
+    if spare or not count or len(moved) != 2 or math.prod((dims(node.outputs[0]) or ())[1:]) != count * height * width:
         return None
     after = as_image(moved, Extent(count, height, width), view.channels_last)
     picks = after[0, 0, 0] // (1 if view.channels_last else height * width)

@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import activations, attribute, constant, input_at, setting
+from bnnrt.converters.graph import activations, attribute, constant, input_at, lengths, setting
+from bnnrt.converters.prepare.batch import cut
 from bnnrt.converters.trace.picks import channels_of, pick_of, picked
 from bnnrt.converters.trace.tensors import (
     Bordered,
@@ -20,15 +21,30 @@ from bnnrt.converters.trace.tensors import (
     Softmax,
     Tensor,
     Total,
+    Transposed,
     View,
 )
+from bnnrt.converters.trace.upsampling import phases_of, upsampled
 from bnnrt.converters.trace.views import as_image, extent_of, is_laid_out
 from bnnrt.converters.trace.windows import window_of
-from bnnrt.core.layers import MAX_INPUTS, UNIT_WINDOW, Array, Border, Encoding, Port, Reduce, Slide, Window
+from bnnrt.core.layers import (
+    MAX_INPUTS,
+    UNIT_WINDOW,
+    Array,
+    Border,
+    Encoding,
+    Port,
+    Reduce,
+    Shuffle,
+    Slide,
+    Spread,
+    Window,
+)
 
 Shape = tuple[int, ...]  # of a sample
 _Found = TypeVar("_Found")
 _RANK = "only images of one or two spatial axes are supported, not three spatial axes or more"
+_UNFIT = "its weights or bias do not fit its channels"
 _WINDOW = "its window does not fit its padding and its output"
 
 
@@ -56,11 +72,36 @@ def _conv(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
     bias = np.zeros(result[0], weights.dtype) if bias is None else bias
     require(len(shape) in (2, 3), _RANK)
     fits = weights.shape[1] * groups == shape[0] and len(weights) % groups == 0 and bias.shape == result[:1]
-    require(fits, "its weights or bias do not fit its channels")
+    require(fits, _UNFIT)
     window = require(window_of(node, weights.shape[2:], shape[1:], result[1:]), _WINDOW)
     filters = weights.reshape(*weights.shape[:2], window.y.size, window.x.size).transpose(0, 2, 3, 1)
     image, filters = _unshuffled(images.image(node.inputs[0], False), filters)
     return Linear(*_made(node, result, False, image), weights=filters, window=window, groups=groups, bias=bias)
+
+
+def _transposed(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
+    assert weights is not None
+    bias = np.zeros(result[0], weights.dtype) if bias is None else bias
+    require(len(shape) in (2, 3), _RANK)
+    require(attribute(node, "group", 1) == 1, "it has groups")
+    require(weights.shape[:2] == (shape[0], result[0]) and bias.shape == result[:1], _UNFIT)
+    automatic = attribute(node, "auto_pad", "").startswith("SAME") or attribute(node, "output_shape")
+    require(not automatic, "its padding is not given as `pads`")
+    sizes = enumerate(zip(weights.shape[2:], shape[1:], result[1:], strict=True))
+    axes = [(Slide(), Spread(), np.zeros((1, 1), int))] * (3 - len(shape))
+    axes += [require(phases_of(node, axis, *own), _WINDOW) for axis, own in sizes]
+    slides, spreads, taps = zip(*axes, strict=True)
+    filters = weights.reshape(*weights.shape[:2], -1, weights.shape[-1]).transpose(1, 2, 3, 0)
+    made = _made(node, result, False, images.image(node.inputs[0], False))
+    return Transposed(*made, weights=filters, window=Window(*slides), bias=bias, shuffle=Shuffle(*spreads), taps=taps)
+
+
+def _upsampled(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    require(len(shape) in (2, 3), _RANK)
+    copies = node.op_type == "DepthToSpace" or attribute(node, "mode", "nearest") == "nearest"
+    found = upsampled(node, images.image(node.inputs[0], False), result) if copies else None
+    return require(found, "it does more than repeat each pixel a whole number of times")
 
 
 def _dense(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
@@ -126,6 +167,7 @@ def _total(images: Images, node: ir.Node, shape: Shape, axes: list[int]) -> Tota
     of_channels = (last or axes == [1]) and is_laid_out(view, extent_of(shape, last), last)
     if not of_channels and axes != list(range(1, len(shape) + 1)):
         return None
+    require(node.op_type == "ReduceMean" or not lengths.count([count]), "it sums a number of pixels that varies")
     extent = view.tensor.extent._replace(channels=1) if of_channels else Extent(1)
     return Total(node.outputs[0], extent, True, [view.tensor], gain=1 if node.op_type == "ReduceSum" else 1 / count)
 
@@ -136,6 +178,8 @@ def _gather(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
 
 def _slice(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
     """x[:, :, ::2, ::2] is a pool with a window of one pixel."""
+    varying = [axis for axis, size in enumerate(shape, 1) if isinstance(size, lengths.Length)]
+    require(all(cut(node, axis, len(shape) + 1) for axis in varying), "it crops an axis that varies")
     if pick := pick_of(node, images.view(node.inputs[0]), shape):
         return pick
     starts, axes, strides = setting(node, "starts", 1), setting(node, "axes", 3), setting(node, "steps", 4)
@@ -195,10 +239,15 @@ def _whole(image: Tensor) -> Window:
     return Window(Slide(image.extent.height), Slide(image.extent.width))
 
 
-READERS: dict[str, Callable[[Any, ir.Node, Shape, Shape], Tensor]] = {
+Readers = dict[str, Callable[[Any, ir.Node, Shape, Shape], Tensor]]
+READERS: Readers = {
     **{"Concat": _concat, "Conv": _conv, "Gemm": _dense, "MatMul": _dense, "Pad": _pad, "Slice": _slice},
     "Gather": _gather,
     **dict.fromkeys(["AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"], _pool),
     **dict.fromkeys(["ReduceMax", "ReduceMean", "ReduceSum"], _reduce),
     **dict.fromkeys(["LogSoftmax", "Softmax"], _softmax),
 }
+# No GPU kernel computes their layers, so they serve only where sizes vary, as those of no compiled model do.
+CPU_READERS: Readers = {"ConvTranspose": _transposed} | dict.fromkeys(
+    ["DepthToSpace", "Resize", "Upsample"], _upsampled
+)

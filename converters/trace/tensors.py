@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.core.layers import UNIT_WINDOW, Array, Border, Reduce, Step, Window
+from bnnrt.core.layers import UNIT_WINDOW, Array, Border, Reduce, Shuffle, Step, Window
 
 Steps = list[tuple[Step, Array | float]]
 
@@ -87,6 +87,38 @@ class Linear(Tensor):
     groups: int = 1
     gain: float = 1.0
     bias: Array
+
+    @property
+    def takes_padding(self) -> bool:
+        """Whether a Pad before it can join its window."""
+        return self.node.op_type == "Conv" and self.window.has_fixed_padding
+
+
+@dataclass(eq=False, kw_only=True)
+class Transposed(Linear):
+    """A ConvTranspose. Its weights are as the source has them, and its window is that of its phases."""
+
+    shuffle: Shuffle
+    taps: tuple[Array, Array]  # for each axis, [phases, window]: the source's tap, or −1 where a phase has none
+
+    @property
+    def has_gaps(self) -> bool:
+        return any((own < 0).any() for own in self.taps)
+
+    def in_phases(self, filters: Array) -> Array:
+        """Numbers in the shape of its weights, as the filters of one phase after another."""
+        down, along = self.taps
+        padded = np.pad(filters, [(0, 0), (0, 1), (0, 1), (0, 0)])
+        phases = padded[:, down[:, None, :, None], along[None, :, None, :]].transpose(1, 2, 0, 3, 4, 5)
+        return phases.reshape(-1, *phases.shape[3:])
+
+
+@dataclass(eq=False, kw_only=True)
+class Upsampled(Tensor):
+    """Each pixel becomes several: the same, or with those of its channels that `picks` lists for each phase."""
+
+    shuffle: Shuffle
+    picks: tuple[int, ...]
 
 
 @dataclass(eq=False, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import RESHAPES, attribute, dims, is_elementwise, op_of, varies
+from bnnrt.converters.graph import RESHAPES, attribute, dims, is_elementwise, lengths, op_of, varies
 from bnnrt.converters.trace.tensors import Extent, View
 from bnnrt.core.layers import Array
 
@@ -24,12 +24,25 @@ def sample_shape(value: ir.Value | None) -> tuple[int, ...] | None:
 
 def extent_of(shape: Sequence[int], channels_last: bool) -> Extent:
     channels, *pixels = (shape[-1], *shape[:-1]) if channels_last else shape
+    if len(pixels) > 2 and lengths.count(pixels):
+        return Extent(channels, 1, math.prod(pixels))
     return Extent(channels, math.prod(pixels[:-1]), pixels[-1] if pixels else 1)
 
 
 def is_laid_out(view: View, extent: Extent, channels_last: bool) -> bool:
     either_order = extent.channels == 1 or extent.height * extent.width == 1
     return view.tensor.extent == extent and (either_order or view.channels_last == channels_last)
+
+
+def tells_sizes(shape: Sequence[int], extent: Extent, channels_last: bool) -> bool:
+    """Whether a layer can find the image's sizes in a value of this shape, and that shape from them."""
+    channels, *pixels = extent
+    if isinstance(channels, lengths.Length):
+        return False
+    if lengths.count(pixels) == 2:
+        return list(shape) == ([*pixels, channels] if channels_last else [channels, *pixels])
+    known = (*pixels, math.prod(pixels))
+    return all(size in known for size in shape if isinstance(size, lengths.Length))
 
 
 def as_image(array: Array, extent: Extent, channels_last: bool) -> Array:
@@ -68,13 +81,19 @@ def broadcast_extent(own: Sequence[int], view: View, shape: Sequence[int]) -> Ex
     whole, indices = view.tensor.extent, np.arange(math.prod(own), dtype=np.int32)
     seen = as_image(np.broadcast_to(indices.reshape(own), shape), whole, view.channels_last)
     for extent in (whole, Extent(whole.channels), whole._replace(channels=1), Extent(1)):
-        if math.prod(extent) == indices.size and (seen == as_image(indices, extent, view.channels_last)).all():
+        if math.prod(extent) == math.prod(own) and (seen == as_image(indices, extent, view.channels_last)).all():
             return extent
     return None
 
 
 def likely_layout(value: ir.Value, shape: tuple[int, ...]) -> tuple[Extent, bool]:
-    """For a value from the host: the extent and order in which the nodes after it read it."""
+    """For a value from the host: the extent and order in which the nodes after it read it. Channels never vary."""
+    plain = [(extent_of(shape, last), last) for last in (False, True)]
+    options = (own for own in (_as_read(value, shape), *plain) if tells_sizes(shape, *own))
+    return next(options, (Extent(1, 1, math.prod(shape)), False))
+
+
+def _as_read(value: ir.Value, shape: tuple[int, ...]) -> tuple[Extent, bool]:
     swapped = False
     for _ in range(_LOOKAHEAD):
         node = next((use.node for use in value.uses() if op_of(use.node) not in ("Shape", "Size")), None)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from bnnrt.converters.graph import attribute
-from bnnrt.core.layers import Slide, Window, ceil_div
+from bnnrt.converters.graph.lengths import Length
+from bnnrt.core.layers import SAME, Slide, Window, ceil_div
 
 
 def window_of(node: ir.Node, sizes: Sequence[int], lengths: Sequence[int], outputs: Sequence[int]) -> Window | None:
@@ -17,6 +18,12 @@ def window_of(node: ir.Node, sizes: Sequence[int], lengths: Sequence[int], outpu
     for axis, length in enumerate(lengths):
         slide = Slide(sizes[axis], strides[axis], dilations[axis], pads[axis], pads[rank + axis])
         span = (slide.size - 1) * slide.dilation + 1
+        if isinstance(length, Length):
+            slides.append(_at_any_length(node, slide))
+            crops = auto_pad.startswith("SAME") and slide.stride > span + 2  # ONNX Runtime then pads by less than 0
+            if crops or min(pads) < 0 or slides[-1].outputs(length) != outputs[axis]:
+                return None
+            continue
         if auto_pad.startswith("SAME"):
             total = max(0, (ceil_div(length, slide.stride) - 1) * slide.stride + span - length)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
@@ -30,6 +37,15 @@ def window_of(node: ir.Node, sizes: Sequence[int], lengths: Sequence[int], outpu
             return None
         slides.append(slide)
     return Window(*[Slide()] * (2 - rank), *slides)
+
+
+def _at_any_length(node: ir.Node, slide: Slide) -> Slide:
+    reach, rule = (slide.size - 1) * slide.dilation, attribute(node, "auto_pad", "NOTSET")
+    if not rule.startswith("SAME"):
+        most = min(slide.after + slide.stride - 1, reach)  # lets any last window that starts inside hang over
+        return slide._replace(after=max(slide.after, most)) if attribute(node, "ceil_mode") else slide
+    less, more = (reach // 2, reach - reach // 2) if slide.stride == 1 else (0, SAME if reach else 0)
+    return slide._replace(before=less, after=more) if rule == "SAME_UPPER" else slide._replace(before=more, after=less)
 
 
 def with_padding(window: Window, padding: Window) -> Window:

@@ -10,6 +10,7 @@ rounding explains it.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -25,19 +26,19 @@ from bnnrt.converters.record import Record
 from bnnrt.converters.trace.tensors import Extent
 from bnnrt.converters.trace.views import as_image
 from bnnrt.converters.verify import rounding
-from bnnrt.converters.verify.pieces import Jump, Model, Pieces, Result
+from bnnrt.converters.verify.pieces import Jump, Model, Pieces, Result, extent_of
 from bnnrt.converters.verify.rounding import FLOAT16_BOUND, FLOAT32_BOUND, Bound
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.interface import Backend, accept
+from bnnrt.core.interface import Backend, TensorInfo, accept
 from bnnrt.core.layers import Array, Encoding, Layer, Step, ceil_div, round_up
-from bnnrt.core.packing import decode
 from bnnrt.core.progress import track
 
 _CHUNK_ELEMENTS = 1 << 24  # of the source's tensors at a time
 _TENSOR_ELEMENTS = 1 << 21  # of one of them, which is compared in float64
 _MAX_CHUNK_ROWS = 128
 _MAX_FIXED_ROWS = 32  # where the source takes them a few at a time
+_PROBES = 2  # the sizes at which generated inputs run, where those vary
 _PEAK = 10  # a Winograd form's largest error over its rms error: it gathers in the corners of a tile
 _MARGIN = 4  # two runs that differ by rounding alone may differ this many times less than a third does
 _FICKLE_SHARE = 0.25  # if optimising changes more of the source's rows than this, it may change any
@@ -153,16 +154,10 @@ class Verifier:
         self._whole_checks = [Check(info.name, "whole model's output", "rows") for info in self.whole.outputs]
         self._least: dict[str, float] = {}  # for a result whose sums have cancelled, the size of their terms
 
-        sizes = [math.prod(size or 1 for size in info.shape[1:]) for info in self._source.inputs]
-        sizes += [result.port.pixels * result.port.channels for result in results]
-        sizes += [2 * jump.elements for jump in self._jumps]
-        self._source_batch = self._source.fixed_batch or 1
-        most = _MAX_FIXED_ROWS if self._source.fixed_batch else _MAX_CHUNK_ROWS
-        rows = max(2, min(_CHUNK_ELEMENTS // sum(sizes), _TENSOR_ELEMENTS // max(sizes), most))
+        self._source_batch, self._probes = self._source.fixed_batch or 1, record.probes
         self._inputs = self.whole.inputs
         self._independent_rows = converted.metadata_props.get(nodes.INDEPENDENT_ROWS_KEY) == "1"
         self._fixed_batch = next((info.shape[0] for info in self._inputs if info.shape), None)
-        self._rows = self._fixed_batch or round_up(rows, self._source_batch)
 
     def run(
         self, inputs: Mapping[str, Any] | None, labels: Array | None, deployed: Model | None = None
@@ -190,13 +185,32 @@ class Verifier:
             verification.accuracy = accuracy(np.concatenate(ours), labels)
         return verification
 
+    def _rows(self, inputs: list[TensorInfo]) -> int:
+        """Of a chunk, for inputs of these sizes."""
+        if self._fixed_batch:
+            return self._fixed_batch
+        sizes = [math.prod(size or 1 for size in info.shape[1:]) for info in inputs]
+        if self._probes:
+            batch = [info._replace(shape=(None, *info.shape[1:])) if info.shape else info for info in inputs]
+            shown = self._source.run(generated(batch, self._source_batch, "normal"))
+            sizes += [tensor.size // self._source_batch for tensor in shown.values()]
+        else:
+            sizes += [result.port.pixels * result.port.channels for result in self._pieces.results]
+            sizes += [2 * jump.elements for jump in self._jumps]
+        most = _MAX_FIXED_ROWS if self._source.fixed_batch or self._probes else _MAX_CHUNK_ROWS
+        rows = max(2, min(_CHUNK_ELEMENTS // sum(sizes), _TENSOR_ELEMENTS // max(sizes), most))
+        return round_up(rows, self._source_batch)
+
     def _generated(self) -> list[_Chunk]:
-        repeats = range(ceil_div(16, self._rows) if self._fixed_batch else 1)
-        return [
-            _Chunk(generated(self._inputs, self._rows, kind, seed), self._rows, self._rows)
-            for kind in get_args(Kind)
-            for seed in repeats
-        ]
+        chunks = []
+        for sized in itertools.islice(self._source.probed(self._probes), _PROBES):
+            rows, shapes = self._rows(sized), {info.name: info.shape[1:] for info in sized}
+            inputs = [info._replace(shape=info.shape[:1] + shapes[info.name]) for info in self._inputs]
+            seeds = range(ceil_div(16, rows) if self._fixed_batch else 1)
+            chunks += [
+                _Chunk(generated(inputs, rows, kind, seed), rows, rows) for kind in get_args(Kind) for seed in seeds
+            ]
+        return chunks
 
     def _given(self, inputs: Mapping[str, Any], labels: Array | None) -> list[_Chunk]:
         arrays = accept(self._source.inputs, inputs)
@@ -210,8 +224,9 @@ class Verifier:
             self.whole.run(arrays)
             return [_Chunk(arrays, total, total)]
         chunks = []
-        for first in range(0, total, self._rows):
-            real = min(self._rows, total - first)
+        most = self._rows([info._replace(shape=arrays[info.name].shape) for info in self._inputs])
+        for first in range(0, total, most):
+            real = min(most, total - first)
             rows = round_up(real, self._source_batch)
             taken = slice(first, first + rows) if rows == real else np.arange(first, first + rows) % total
             chunks.append(_Chunk({name: x[taken] if x.ndim else x for name, x in arrays.items()}, rows, real))
@@ -230,7 +245,7 @@ class Verifier:
         for result in self._pieces.results:
             wanted, check = result.image(source[result.origin.source]), self._checks[result.name]
             compare = self._compare_bits if result.port.encoding.packed else self._compare_values
-            rounded, wrong = compare(result, decode(cut[result.name], result.port), wanted, source)
+            rounded, wrong = compare(result, result.decoded(cut[result.name]), wanted, source)
             count(check, result.name, wrong)
             check.rounded += chunk.tally(rounded, unfed)
             flipped |= chunk.marked(rounded | wrong)
@@ -307,7 +322,8 @@ class Verifier:
         origin = result.origin
         assert origin.tap and origin.tap_extent
         before = source[origin.tap]
-        image = as_image(before if like is None else like, Extent(*origin.tap_extent), origin.tap_channels_last)
+        extent = extent_of(before, Extent(*origin.tap_extent), origin.tap_channels_last)
+        image = as_image(before if like is None else like, extent, origin.tap_channels_last)
         error = self._bound_of(result).before_sign * rounding.channel_sizes(image)
         error = (error if origin.tap_channels_last else error.transpose(0, 3, 1, 2)).reshape(before.shape)
         nudged = rounding.nudged(before, error)
@@ -384,8 +400,10 @@ def compare_constants(converted: ir.Model, fresh: ir.Model, verification: Verifi
                 tolerance = 0 if found.dtype.kind == "i" else 1e-5
                 close = np.isclose(found, right, tolerance, tolerance / 10, equal_nan=True)
                 same = close.reshape(len(found), -1).all(1)
-                if (wrong := np.flatnonzero(alike & ~same)).size:
-                    checks[str(node.name)].fault = f"its {what} for channel {wrong[0]} are not the source's"
+                if (wrong := np.flatnonzero(np.resize(alike, same.shape) & ~same)).size:
+                    checks[
+                        str(node.name)
+                    ].fault = f"its {what} for channel {wrong[0] % len(alike)} are not the source's"
         zeros = layer.zero_points, wanted.zero_points
         if zeros[0] is not None and zeros[1] is not None and not np.allclose(zeros[0], zeros[1], 1e-5, 1e-5):
             checks[str(node.name)].fault = "its zero points are not the source's"

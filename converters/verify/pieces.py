@@ -17,8 +17,9 @@ from bnnrt.converters.trace.views import as_image
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import Backend, TensorInfo
-from bnnrt.core.layers import Array, Layer, Port
-from bnnrt.core.packing import encode
+from bnnrt.core.layers import Array, Encoding, Layer, Port
+from bnnrt.core.packing import decode, encode
+from bnnrt.core.sizes import extent_in
 
 _JUMPS = COMPARISONS | {"Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round", "Shrink", "Sign"}
 
@@ -44,6 +45,10 @@ class Result(NamedTuple):
     layer: Layer
     operand: str  # the source's tensor that the layer reads
 
+    def decoded(self, tensor: Array) -> Array:
+        height, width = extent_in(self.port, tensor.shape[1:])
+        return decode(tensor, self.port._replace(height=height, width=width))
+
     def image(self, tensor: Array) -> Array:
         """The source's tensor as ours should be: [rows, height, width, channels], with bits as their levels."""
         port, origin = self.port, self.origin
@@ -51,10 +56,11 @@ class Result(NamedTuple):
             pixels = as_image(tensor, Extent(port.channels, 1, tensor[0].size // port.channels), origin.channels_last)
             return pixels.mean(2, np.float64, keepdims=True).astype(np.float32)
         top, bottom, left, right = origin.padding
-        extent = Extent(port.channels, top + port.height + bottom, left + port.width + right)
+        padded = [size and size + more for size, more in zip(port.extent, (top + bottom, left + right), strict=True)]
+        _, height, width = extent = extent_of(tensor, Extent(port.channels, *padded), origin.channels_last)
         if math.prod(extent) not in (math.prod(tensor.shape[1:]), tensor.size):  # one row may be squeezed
             raise BnnrtError(f"the converted model is not of this source, whose {origin.source!r} has another shape")
-        image = as_image(tensor, extent, origin.channels_last)[:, top : top + port.height, left : left + port.width]
+        image = as_image(tensor, extent, origin.channels_last)[:, top : height - bottom, left : width - right]
         if not port.encoding.packed:
             return image.astype(np.float32)
         return np.round(image / np.float32(origin.scale) + np.float32(origin.zero))
@@ -116,8 +122,21 @@ class Pieces:
     def _run(self, feeds: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
         shapes = {info.name: info.shape[1:] for info in self._model().inputs}
         fed = {_fed(own.name): given[own.name] for own in self.results if _fed(own.name) in shapes}
-        inputs = {**feeds, **{name: x.reshape(-1, *shapes[name]) for name, x in fed.items()}}
+        inputs = {**feeds, **{name: _shaped(x, shapes[name]) for name, x in fed.items()}}
         return inputs | self._model().run_whole({name: inputs[name] for name in shapes})
+
+
+def extent_of(tensor: Array, extent: Extent, channels_last: bool) -> Extent:
+    """With the sizes that the tensor has in place of ANY."""
+    port = Port(Encoding.FLOAT32, *extent, channels_last)
+    return Extent(extent.channels, *extent_in(port, tensor.shape[1:]))
+
+
+def _shaped(tensor: Array, shape: tuple[int | None, ...]) -> Array:
+    """One with two axes that vary has its shape already."""
+    if None not in shape:
+        return tensor.reshape(-1, *filter(None, shape))
+    return tensor if shape.count(None) > 1 else tensor.reshape(len(tensor), *(size or -1 for size in shape))
 
 
 def _results(graph: ir.Graph, record: Record) -> Iterator[Result]:

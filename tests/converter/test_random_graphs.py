@@ -1,6 +1,7 @@
 """Random graphs, converted and held against ONNX Runtime on the source. BNNRT_SEEDS=0:5000 chooses other seeds."""
 
 import os
+import re
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from onnx import numpy_helper
 
 import bnnrt
 from support.random_graphs import Graph
+from support.varying_graphs import VaryingGraph
 
 SEEDS = range(*map(int, os.environ.get("BNNRT_SEEDS", "0:270").split(":")))
 
@@ -35,17 +37,19 @@ def converted(graph):
 
 def assert_same(seed, graph, model, rows):
     feeds = graph.feeds(rows)
-    expected = run_source(Graph(seed, standard=True).model(), feeds)
-    got = bnnrt.load(model, "cpu").run(feeds)
+    assert_equal(graph, bnnrt.load(model, "cpu").run(feeds), run_source(Graph(seed, standard=True).model(), feeds))
+
+
+def assert_equal(graph, got, expected):
     assert list(got) == list(dict.fromkeys(graph.outputs))
     for (name, array), wanted in zip(got.items(), expected, strict=True):
         tolerance = 8 * np.finfo(graph.dtype).eps if name in graph.rounded else 0
         np.testing.assert_allclose(array, wanted, tolerance, tolerance, equal_nan=False, err_msg=name, strict=True)
 
 
-def live_layers(seed):
+def live_layers(seed, kind=Graph):
     """The binary layers, less those whose input is all zeros, as after a gamma of zero: one level makes no step."""
-    graph = Graph(seed, standard=True)
+    graph = kind(seed, standard=True)
     graph.outputs += [bits for _, bits in graph.binary]
     seen = dict(zip(dict.fromkeys(graph.outputs), run_source(graph.model(), graph.feeds(12)), strict=True))
     return [name for name, bits in graph.binary if seen[bits].any()]
@@ -64,6 +68,28 @@ def test_a_random_graph_converts_and_computes_the_same(seed):
     left = {layer.name: layer.reason for layer in conversion.report.layers if not layer.op.startswith("Binary")}
     assert not {name: left[name] for name in wanted if name in left}
     assert sum(node.op_type.startswith("Binary") for node in conversion.model.graph.node) >= len(wanted)
+
+
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS[::2] if VaryingGraph(seed).axes["x0"]])
+def test_with_sizes_that_vary_it_computes_the_same_from_one_pixel_up(seed):
+    graph, rng = VaryingGraph(seed), np.random.default_rng(seed)
+    conversion, source = converted(graph), VaryingGraph(seed, standard=True).model()
+    onnx.checker.check_model(conversion.model)
+    left = {layer.name: layer.reason for layer in conversion.report.layers if not layer.op.startswith("Binary")}
+    assert not {name: left[name] for name in live_layers(seed, VaryingGraph) if name in left}
+
+    model, drawn = bnnrt.load(conversion.model, "cpu"), [graph.ports[0][2][axis] for axis in graph.axes["x0"]]
+    for sizes in (drawn, [1, 1], *rng.integers(1, [[4], [9], [20], [45]], (4, 2)).tolist()):
+        feeds, small = graph.feeds_at(2, sizes), any(map(int.__lt__, sizes, drawn))
+        try:
+            expected = run_source(source, feeds)
+        except Exception:  # its exceptions share no other base
+            assert sizes != drawn
+            continue
+        try:
+            assert_equal(graph, model.run(feeds), expected)
+        except bnnrt.BnnrtError as error:
+            assert small and re.search("larger than its padded input|no pixels|suit the border", str(error))
 
 
 def with_a_wrong_weight(model, layer):

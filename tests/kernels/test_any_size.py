@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bnnrt import compiler
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import ANY, SAME, Norm, Op, Port, Reduce, Slide, Window
 from bnnrt.core.nodes import model_of
 from bnnrt.core.packing import decode
 from bnnrt.plugins import reference
+from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes.ort import CpuModel
 from support.layer_cases import CASES, F16, F32, SIGNS, assert_same, conv, make, operands_of, run, square
 from support.random_layers import attention, random_layer, upsampling, varying
@@ -109,3 +111,9 @@ def test_operands_of_unequal_sizes_are_refused():
     bits, shortcut = operands_of(layer, 2)
     with pytest.raises(BnnrtError, match="shortcut does not match the core in height or width"):
         run(CpuModel(model_of(varying(layer))), [bits, shortcut[:, :, 1:]])
+
+
+@pytest.mark.parametrize("layer", [upsampling(0), attention(0), varying(CASES["residual"])])
+def test_compile_refuses_what_only_the_cpu_runs(layer):
+    with pytest.raises(BnnrtError, match="'layer' has no GPU kernel"):
+        compiler.add_gpu_code(model_of(layer), [Target(89)])

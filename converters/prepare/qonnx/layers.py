@@ -84,7 +84,7 @@ def patches(build: Lowering) -> ir.Value:
     dilations, pads = list(attribute(node, "dilations", [1, 1])), attribute(node, "pad_amount", [0] * 4)
     sizes = [size for size in build.shape[1:] if isinstance(size, int)]
     if (len(sizes), len(kernel), len(strides), len(dilations), len(pads)) != (3, 2, 2, 2, 4):
-        raise build.refusal("is not a two-dimensional window on an NHWC image of known size")
+        raise build.refusal("is not a two-dimensional window on an NHWC image of known size, such as --shape gives")
     image = _to_first(build, build.x)
     if any(pads):
         sides, fill = [0, 0, *pads[:2], 0, 0, *pads[2:]], float(attribute(node, "pad_value", 0))

@@ -50,7 +50,7 @@ class Fields {
     const Slide slide{next(least_size), next(least_stride), next(1), next(kSame), next(kSame)};
     const int64_t span = int64_t(slide.size - 1) * slide.dilation + 1;
     const bool same = slide.before == kSame || slide.after == kSame, plain = !slide.before && !slide.after;
-    require(span <= 4 * kMaxSize && (!same || (slide.before + slide.after == kSame && span >= slide.stride)) &&
+    require(span <= 4 * kMaxSize && (!same || slide.before + slide.after == kSame) &&
                 (slide.stride || (slide.size == 1 && plain)),
             "attribute '", name_, "' is no window");
     return slide;
@@ -142,7 +142,7 @@ void check_size(int64_t channels, int64_t height, int64_t width) {
 int slide_over(Slide& slide, int length) {
   if (slide.size == kAny) slide = {length};
   if (slide.before == kSame || slide.after == kSame) {
-    const int total = slide.span() - 1 - (length - 1) % slide.stride;
+    const int total = std::max(0, slide.span() - 1 - (length - 1) % slide.stride);
     slide.before = slide.after == kSame ? total / 2 : total - total / 2;
     slide.after = total - slide.before;
   }
