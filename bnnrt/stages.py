@@ -306,9 +306,14 @@ def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Ba
     if half:
         layered = layered.clone()
         compiler.narrow_inner_floats(layered.graph)
-    has_einsum = any(node.op_type == "Einsum" for node in source.graph)  # our layers stand for its parts
-    written = prepare.as_written(source, options.shapes) if has_einsum else None
-    source = prepare.as_written(source, options.shapes, {"Einsum"})
+    # Our layers stand for an Einsum's parts, and for tensors in the layouts that the converter gave them.
+    rearranged = record.rearranged if (record := Record.of(layered)) else []
+    respelt = rearranged or any(node.op_type == "Einsum" for node in source.graph)
+    written = prepare.as_written(source, options.shapes) if respelt else None
+    if rearranged:
+        source = prepare.rearranged(source, options.shapes, rearranged)
+    else:
+        source = prepare.as_written(source, options.shapes, {"Einsum"})
     return Verifier(source, layered, load, half, ort.CpuModel if backend is Backend.CPU else load, written)
 
 

@@ -12,10 +12,12 @@ from bnnrt.converters import prepare
 from bnnrt.converters.fuse import Plan
 from bnnrt.converters.graph import ANY_BATCH, LINEAR, activations, constant, dims, op_of
 from bnnrt.converters.graph.write import stamp_versions
+from bnnrt.converters.prepare.attention import SOURCE_OP
+from bnnrt.converters.prepare.batch import common_batch
 from bnnrt.converters.prepare.probes import sample_shapes
 from bnnrt.converters.prepare.read import STORED_BYTES
 from bnnrt.converters.prepare.squeezes import SQUEEZED
-from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, curves, pixels, slopes
+from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, attention, curves, pixels, slopes
 from bnnrt.converters.recognise.products import unpadded, upstream
 from bnnrt.converters.recognise.weights import BinaryWeights, recognise
 from bnnrt.converters.recognise.winograd import Picker, Rule
@@ -26,7 +28,7 @@ from bnnrt.converters.trace import UNKNOWN, Trace
 from bnnrt.converters.trace.tensors import Linear
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.layers import Array, Encoding
+from bnnrt.core.layers import Array, Encoding, Op
 
 _INPUT_KINDS = {Encoding.SIGNS: "±1", Encoding.FLAGS: "{0, 1}", Encoding.TERNARY: "ternary"}
 
@@ -62,7 +64,14 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     independent_rows = prepare.simplify(model)
     squeezed += [str(value.name) for value in graph.outputs if value.meta.get(SQUEEZED)]
 
+    if rearranged := prepare.put_rows_first(graph):
+        independent_rows = common_batch(graph) is not None
+
     trace, probes = Trace(graph), sample_shapes(graph)
+    paired = [node for node in attention.candidates(trace) if node.name not in options.keep_float]
+    if results := [name for node in paired if (name := str(node.outputs[0].name)) not in options.keep_float]:
+        prepare.join_heads(graph, results)
+        trace, rearranged = Trace(graph), rearranged + results
     if slopes.respell(trace) or trace.misplaced:
         trace = Trace(graph, trace.misplaced)
     curves.mark(trace)
@@ -86,7 +95,8 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
         node.metadata_props.clear()  # exporters' stack traces, which can outweigh the packed weights
     graph.opset_imports[nodes.DOMAIN] = nodes.version(graph)
     stamp_versions(model)
-    Record(asdict(options), plan.origins, plus_signs, layers, notes, source_bytes, probes=probes).store(model)
+    record = Record(asdict(options), plan.origins, plus_signs, layers, notes, source_bytes)
+    replace(record, probes=probes, rearranged=rearranged).store(model)
     model.metadata_props[nodes.INDEPENDENT_ROWS_KEY] = str(int(independent_rows))
     return model
 
@@ -107,10 +117,14 @@ def _has_binary_weights(node: ir.Node) -> bool:
 
 
 def _describe(node: ir.Node, trace: Trace, classifier: Classifier, plan: Plan) -> LayerReport:
-    report = LayerReport(node.name or str(node.outputs[0].name), node.op_type, node.op_type)
+    report = LayerReport(node.name or str(node.outputs[0].name), node.meta.get(SOURCE_OP, node.op_type), node.op_type)
     if (tensor := trace.tensors.get(node)) is None:
         reason = trace.refusals.get(node, "it lies inside an If, Loop or Scan")
         return replace(report, reason=reason, missed=_has_binary_weights(node))
+    if pairing := classifier.pairings.get(tensor):
+        inputs, others = (_INPUT_KINDS[own.staircase.encoding] for own in pairing.activations)
+        report = replace(report, op=Op.BINARY_MAT_MUL.value, fused=plan.fused[tensor], inputs=f"{inputs} by {others}")
+        return replace(report, zero_is_plus=any(own.plus_signs for own in pairing.activations))
     if product := classifier.products.get(tensor):
         report = replace(report, op=product.op.value, fused=plan.fused[tensor])
         if activation := product.activation:

@@ -10,7 +10,8 @@ from bnnrt.converters.report import LayerReport
 from bnnrt.core.errors import BnnrtError
 
 KEY = "bnnrt.record"
-_LATER = ("direct", "zero", "pooled", "weights", "probes")  # left out unless they are set, since 0.1 refuses them
+# Left out unless they are set, since 0.1 refuses them.
+_LATER = ("direct", "zero", "pooled", "weights", "probes", "rearranged")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Record:
     source_bytes: int
     direct: list[str] = field(default_factory=list)  # the 3×3 layers that `compile` took from the host as DirectConv
     probes: list[dict[str, list[int]]] = field(default_factory=list)  # shapes of the inputs' rows, if those vary
+    rearranged: list[str] = field(default_factory=list)  # results of the products that were given another layout
 
     @property
     def forms(self) -> dict[str, str]:

@@ -12,8 +12,9 @@ from bnnrt.converters.fuse.epilogue import Epilogue
 from bnnrt.converters.fuse.varying import opened, with_any
 from bnnrt.converters.graph import dims, lengths, prune
 from bnnrt.converters.recognise import Classifier
+from bnnrt.converters.recognise.attention import Pairing
 from bnnrt.converters.recognise.products import Product
-from bnnrt.converters.recognise.signs import Activation
+from bnnrt.converters.recognise.signs import Activation, Core
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.record import Origin
 from bnnrt.converters.trace import Trace
@@ -21,6 +22,8 @@ from bnnrt.converters.trace.tensors import (
     Bordered,
     Gate,
     Map,
+    Masked,
+    Normed,
     Pool,
     Softmax,
     Sum,
@@ -31,7 +34,7 @@ from bnnrt.converters.trace.tensors import (
     tensors_between,
 )
 from bnnrt.core import nodes
-from bnnrt.core.layers import UNIT_WINDOW, Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
+from bnnrt.core.layers import BROADCAST, UNIT_WINDOW, Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
 from bnnrt.core.packing import filters, float_encoding, pack
 
 
@@ -62,7 +65,9 @@ class Plan:
 
     def __init__(self, trace: Trace, classifier: Classifier | Findings) -> None:
         self._trace, self._products, self._demand = trace, classifier.products, Demand(trace, classifier)
-        self._cores = {tensor: product for tensor, product in self._products.items() if not product.gate}
+        self._pairings = classifier.pairings
+        self._cores: dict[Tensor, Core] = {tensor: own for tensor, own in self._products.items() if not own.gate}
+        self._cores |= self._pairings
         self.origins: dict[str, Origin] = {}
         self.layers: dict[Tensor, Layer] = {}  # by core
         self._nodes: list[tuple[Layer, str, list[ir.Value], list[ir.Value]]] = []
@@ -100,7 +105,7 @@ class Plan:
             if signs and draft.bits is None and not isinstance(core, Softmax):
                 self._add_sign(draft, signs.pop(0))
             if product and tensor is core:  # the raw sums were what a sign there compares
-                draft.epilogue.extend([(Step.SCALE, product.scales), (Step.SHIFT, product.linear.bias)])
+                draft.epilogue.extend([(Step.SCALE, product.scales), (Step.SHIFT, product.bias)])
             readers, exposed = self._demand.readers[tensor], self._demand.exposed[tensor]
             must_store = signs or exposed or len(readers) != 1 or isinstance(core, Softmax)
             if must_store or not self._absorb(draft, tensor, readers[0]):
@@ -113,6 +118,8 @@ class Plan:
     def _start(self, core: Tensor) -> _Draft:
         if product := self._products.get(core):
             return self._start_product(product)
+        if pairing := self._pairings.get(core):
+            return self._start_pairing(pairing)
         if isinstance(core, Total):
             return self._start_total(core)
         intake, unpacked = self._demand.intakes[core], self._demand.unpacked.get(core)
@@ -127,6 +134,8 @@ class Plan:
             layer = replace(layer, window=core.pixels, border=core.border)
         elif isinstance(core, Upsampled):
             layer = replace(layer, shuffle=core.shuffle)
+        elif isinstance(core, Normed):
+            layer, intake = replace(layer, op=Op.ROW_NORM, norm=core.norm), intake._replace(steps=core.steps)
         draft = _Draft(core.name, layer, [source.value for source in sources])
         draft.epilogue.extend(intake.steps or [])
         if unpacked:
@@ -156,6 +165,11 @@ class Plan:
             draft.absorbed += core.inputs
         return draft
 
+    def _start_pairing(self, pairing: Pairing) -> _Draft:
+        core, (left, right) = pairing.product, map(self._bits_of, pairing.activations)
+        layer = Layer(Op.BINARY_MAT_MUL, (left.port, right.port), core.extent.channels, groups=core.heads)
+        return _Draft(core.name, replace(layer, scores=core.scores), [left.value, right.value])
+
     def _start_total(self, total: Total) -> _Draft:
         """A filter of ones. A total of the pixels too takes their mean first, in a layer of its own."""
         (image,) = total.inputs
@@ -181,6 +195,8 @@ class Plan:
             source, pool = self._floats_of(residual.shortcut), residual.pool
             pooling = (pool.window, pool.reduce) if pool else ()
             shortcut = Shortcut(source.port, residual.first, residual.channels, *pooling)
+            if isinstance(reader, Masked) and source.port.height == 1:
+                shortcut = shortcut._replace(window=Window(y=BROADCAST))
             draft.layer = replace(draft.layer, shortcut=shortcut)
             draft.operands.append(source.value)
             draft.epilogue.add(Step.SHORTCUT)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from bnnrt.converters.fuse.intake import Intake, intake_of
 from bnnrt.converters.graph import lengths, reads
 from bnnrt.converters.recognise import Classifier
+from bnnrt.converters.recognise.attention import Pairing
 from bnnrt.converters.recognise.products import Product
 from bnnrt.converters.recognise.signs import Activation, Recogniser
 from bnnrt.converters.recognise.steps import steps_of
@@ -19,6 +20,8 @@ from bnnrt.converters.trace.tensors import (
     Gate,
     Linear,
     Map,
+    Masked,
+    Normed,
     Pad,
     Pick,
     Pool,
@@ -37,6 +40,7 @@ class Findings(NamedTuple):
 
     products: Mapping[Tensor, Product]
     recogniser: Recogniser
+    pairings: Mapping[Tensor, Pairing] = {}
 
 
 class Residual(NamedTuple):
@@ -74,7 +78,8 @@ class Demand:
     def _claim(self, tensor: Tensor) -> None:
         """What follows a layer of ours is ours too, as far as we can compute it."""
         computable = tensor.is_float and _is_computable(tensor)
-        if tensor in self._classifier.products or (computable and not self.ours.isdisjoint(tensor.sources)):
+        is_product = tensor in self._classifier.products or tensor in self._classifier.pairings
+        if is_product or (computable and not self.ours.isdisjoint(tensor.sources)):
             self.ours.add(tensor)
         elif computable and any(self._is_within_reach(source, tensor) for source in tensor.sources):
             self._within_reach.add(tensor)
@@ -109,6 +114,10 @@ class Demand:
                 self._read(product.image, tensor)
             if product.gate:
                 self._read(product.gate, tensor)
+            return True
+        if pairing := self._classifier.pairings.get(tensor):
+            for operand in pairing.activations:
+                self._compare(operand)
             return True
         if tensor not in self.ours and (activation := self._activation(tensor)) is not None:
             self.unpacked[tensor] = activation
@@ -172,6 +181,8 @@ class Demand:
         return tensor.value.is_graph_input()
 
     def _residual(self, total: Sum) -> Residual:
+        if isinstance(total, Masked):
+            return Residual(total.inputs[0], total.inputs[1], 0, total.extent.channels, None, [])
         other, main = sorted(total.inputs, key=self._fusibility)
         first, channels, pool, spread = 0, total.extent.channels, None, False
         absorbed: list[Tensor] = []
@@ -206,7 +217,7 @@ def _is_computable(tensor: Tensor) -> bool:
     if isinstance(tensor, Total):
         return None not in tensor.consumers
     return (
-        isinstance(tensor, Pool | Sum | Gate | Concat | Pick | Bordered | Softmax | Upsampled)
+        isinstance(tensor, Pool | Sum | Gate | Concat | Pick | Bordered | Softmax | Upsampled | Normed)
         or steps_of(tensor) is not None
     )
 

@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 from bnnrt.converters.graph import ANY_BATCH, attribute, dims, lengths, op_of, prune, varies
 from bnnrt.converters.graph.source_runner import has_halves
 from bnnrt.converters.graph.write import stamp_versions
-from bnnrt.converters.prepare import batch, channels, probes, qonnx, squeezes
+from bnnrt.converters.prepare import attention, batch, channels, moves, probes, qonnx, rows_first, squeezes
 from bnnrt.converters.prepare.batch import BATCH_NAME
 from bnnrt.converters.prepare.fold import UNSURE, Folder
 from bnnrt.core.errors import BnnrtError, one_line
@@ -58,6 +58,38 @@ def simplify(model: ir.Model) -> bool:
         batch.free_batch(graph, size)
         prune(graph)
     return size is not None
+
+
+def put_rows_first(graph: ir.Graph) -> list[str]:
+    """In a simplified graph. Returns the results of the products that were sequence-first."""
+    if products := rows_first.respell(graph):
+        _settle(graph)
+    return products
+
+
+def join_heads(graph: ir.Graph, results: Collection[str]) -> None:
+    """Respells the products of two activations that have those results."""
+    if results:
+        attention.respell(graph, results)
+        _settle(graph)
+
+
+def _settle(graph: ir.Graph) -> None:
+    Folder(graph).run()
+    moves.cancel(graph)
+
+
+def rearranged(source: ir.Model, shapes: Shapes, results: Collection[str]) -> ir.Model:
+    """The source with the products that have those results laid out as the converter laid them out."""
+    model = source.clone()
+    tidy(model, shapes)
+    declared = declared_shapes(model.graph)
+    simplify(model)
+    turned = put_rows_first(model.graph)
+    join_heads(model.graph, set(results).difference(turned))
+    restore_shapes(model.graph, declared)
+    stamp_versions(model)
+    return model
 
 
 def fold(graph: ir.Graph, only: Container[str] | None = None) -> None:

@@ -7,19 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from bnnrt.converters.graph import op_of
-from bnnrt.converters.recognise import few_bits, weights, winograd
+from bnnrt.converters.recognise import attention, few_bits, weights, winograd
 from bnnrt.converters.recognise.on_bits import coding_of, on_bits
 from bnnrt.converters.recognise.products import Product, Regions, direct, reads_pixels, suits_direct, upstream
-from bnnrt.converters.recognise.signs import Recogniser
+from bnnrt.converters.recognise.signs import Core, Recogniser
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.recognise.weights import BinaryWeights, FloatWeights
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Concat, Linear, Map, Sum, Tensor
+from bnnrt.converters.trace.tensors import Concat, Linear, Map, Paired, Sum, Tensor
 from bnnrt.core.layers import MAX_PLANE_PAIRS, Port, Step
 from bnnrt.core.packing import float_encoding
 from bnnrt.core.progress import track
 
 FLOAT_INPUT = "its input is not binary"
+_KEPT = "--keep-float names it"
 _COMPARISONS = ("Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MAX_FAN_IN = 1 << 23  # float32 holds every sum, and every ternary one
 
@@ -38,6 +39,7 @@ class Classifier:
         pick: winograd.Picker,
     ) -> None:
         self.products: dict[Tensor, Product] = {}
+        self.pairings: dict[Tensor, attention.Pairing] = {}
         self.verdicts: dict[Tensor, Verdict] = {}
         self._keep_float, self._regions, linears = keep_float, Regions(trace), trace.linears
         self._weights = {
@@ -50,12 +52,14 @@ class Classifier:
         # A float layer is ours only beside a binary or Winograd one, and a binary one's thresholds depend on whether
         # the layer before it is ours. So take every float layer that could be, and go again if any lies apart.
         self._hosted: set[Linear] = set()
+        products = [tensor for tensor in trace.tensors.values() if isinstance(tensor, Linear | Paired)]
         while True:
             self.products.clear()
-            self._cores: dict[Tensor, Product] = {}  # whose raw sums can be thresholded
+            self.pairings.clear()
+            self._cores: dict[Tensor, Core] = {}  # whose raw sums can be thresholded
             self.recogniser = Recogniser(trace, self._cores, zero_arrives)
-            for linear in track(linears, "Finding thresholds", len(linears)):
-                self._classify(linear)
+            for product in track(products, "Finding thresholds", len(products)):
+                self._classify(product) if isinstance(product, Linear) else self._pair(product)
             apart = self._regions.apart(self.products.values())
             self._hosted |= apart
             if not any(p.activation and p.activation.start in apart for p in self.products.values()):
@@ -93,11 +97,19 @@ class Classifier:
             decisions[linear] = pick(candidate)
         return decisions
 
+    def _pair(self, product: Paired) -> None:
+        if product in self._keep_float:
+            self.verdicts[product] = Verdict(_KEPT)
+        elif found := attention.pairing(product, self.recogniser):
+            self.pairings[product] = self._cores[product] = found
+        else:
+            self.verdicts[product] = Verdict(attention.NOT_BINARY)
+
     def _classify(self, linear: Linear) -> None:
         found = self._weights[linear]
         binary = isinstance(found, BinaryWeights)
         if linear in self._keep_float:
-            self.verdicts[linear] = Verdict("--keep-float names it")
+            self.verdicts[linear] = Verdict(_KEPT)
         elif not linear.is_float or linear.weights[0].size > _MAX_FAN_IN:
             why = f"it computes in {linear.dtype}" if not linear.is_float else f"it sums over {_MAX_FAN_IN:,} inputs"
             self.verdicts[linear] = Verdict(why, missed=binary)

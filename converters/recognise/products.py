@@ -43,6 +43,10 @@ class Product:
         return Op.DIRECT_CONV if self.image else Op.BINARY_CONV if self.linear.node.op_type == "Conv" else Op.BINARY_FC
 
     @property
+    def bias(self) -> Array:
+        return self.linear.bias
+
+    @property
     def reachable(self) -> Domain | None:
         if self.activation is None:
             return None

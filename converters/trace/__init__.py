@@ -10,8 +10,8 @@ from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, lengths, op_of, reads, setting
 from bnnrt.converters.prepare.batch import batches
 from bnnrt.converters.trace.picks import pick_of
-from bnnrt.converters.trace.readers import CPU_READERS, READERS, Refusal, Shape, require
-from bnnrt.converters.trace.tensors import Extent, Gate, Linear, Map, Sum, Tensor, View, root_of, tensors_between
+from bnnrt.converters.trace.readers import CPU_READERS, NO_MATRIX, READERS, Refusal, Shape, require
+from bnnrt.converters.trace.tensors import Extent, Gate, Linear, Map, Masked, Paired, Sum, Tensor, View, root_of, tensors_between
 from bnnrt.converters.trace.views import (
     broadcast_extent,
     extent_of,
@@ -27,7 +27,7 @@ from bnnrt.core.layers import Array
 UNKNOWN = "no layer of ours computes it"
 _UNKNOWN = {
     "ConvTranspose": "transposed convolutions convert only in a model whose sizes vary",
-    "Einsum": "it is not the product of a tensor and one constant matrix",
+    "Einsum": NO_MATRIX,
 }
 _VARYING = "its channels vary, or it merges axes that vary"
 _NO_LAYOUT = "its constants vary over the pixels"
@@ -68,7 +68,7 @@ class Trace:
         known = moves or is_elementwise(node) or op in self._readers or op == "BatchNormalization"
         require(known, _UNKNOWN.get(op, UNKNOWN))
         require(given, "it reads only constants")
-        if op != "Concat" and not is_elementwise(node):
+        if op not in ("Concat", "Einsum") and not is_elementwise(node):
             require(constant(node.inputs[0]) is None, "its weights are its first operand")
             require(len(given) == 1, "its weights or other parameters are computed from the input")
         shapes = [shape for value in (*given, result) if (shape := sample_shape(value))]
@@ -155,6 +155,8 @@ class Trace:
         multiplies = node.op_type == "Mul" and len(given) == 2
         if multiplies and any(sample_shape(value) != shape for value in given):
             return self._gate(node, shape, *sorted(given, key=lambda value: sample_shape(value) != shape))
+        if node.op_type == "Add" and (masked := self._masked(node, shape)):
+            return masked
         require(all(sample_shape(value) == shape for value in given), "it broadcasts a tensor")
         require(not attribute(node, "training_mode"), "it is in training mode")
         views = [self._placed_view(value, place) if place else self.view(value) for value in given]
@@ -173,6 +175,18 @@ class Trace:
                 v if v is known else self._source(x, extent, channels_last) for x, v in zip(given, views, strict=True)
             ]
         return Sum(node.outputs[0], extent, channels_last, [view.tensor for view in views])
+
+    def _masked(self, node: ir.Node, shape: Shape) -> Masked | None:
+        x, *others = sorted(graphs.activations(node), key=lambda value: sample_shape(value) != shape)
+        scores = root_of(self.views[x].tensor) if x in self.views else None
+        if not (isinstance(scores, Paired) and scores.scores and others and scores.extent == sample_shape(x) == shape):
+            return None
+        own = sample_shape(others[0]) or ()
+        if own == shape or len(own) != 3 or own[2] != shape[2] or self.views[x].channels_last:
+            return None
+        require(self._batches.get(x) is self._batches.get(others[0]), "its operands have different batch axes")
+        mask = self._placed_view(others[0], Placement(Extent(*own), False))
+        return Masked(node.outputs[0], scores.extent, False, [self.views[x].tensor, mask.tensor])
 
     def _gate(self, node: ir.Node, shape: Shape, x: ir.Value, factor: ir.Value) -> Gate:
         own, (image, channels_last) = sample_shape(factor) or (), self.view(x)

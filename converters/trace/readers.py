@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import activations, attribute, constant, input_at, lengths, setting
+from bnnrt.converters.graph import activations, attribute, constant, dims, input_at, lengths, op_of, setting
+from bnnrt.converters.prepare.attention import MIX, SCORES
 from bnnrt.converters.prepare.batch import cut
 from bnnrt.converters.trace.picks import channels_of, pick_of, picked
 from bnnrt.converters.trace.tensors import (
@@ -15,10 +16,13 @@ from bnnrt.converters.trace.tensors import (
     Concat,
     Extent,
     Linear,
+    Normed,
     Pad,
+    Paired,
     Pick,
     Pool,
     Softmax,
+    Steps,
     Tensor,
     Total,
     Transposed,
@@ -33,16 +37,19 @@ from bnnrt.core.layers import (
     Array,
     Border,
     Encoding,
+    Norm,
     Port,
     Reduce,
     Shuffle,
     Slide,
     Spread,
+    Step,
     Window,
 )
 
 Shape = tuple[int, ...]  # of a sample
 _Found = TypeVar("_Found")
+NO_MATRIX = "it is not the product of a tensor and one constant matrix"
 _RANK = "only images of one or two spatial axes are supported, not three spatial axes or more"
 _UNFIT = "its weights or bias do not fit its channels"
 _WINDOW = "its window does not fit its padding and its output"
@@ -228,6 +235,34 @@ def _softmax(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
     return Softmax(*_made(node, shape, True, images.image(node.inputs[0], True)))
 
 
+def _paired(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
+    """In the form that prepare/attention.py writes."""
+    equation = attribute(node, "equation")
+    require(equation in (SCORES, MIX) and len(activations(node)) == 2, NO_MATRIX)
+
+    def tokens(heads: ir.Value) -> Tensor:
+        split = heads.producer()
+        whole = split.inputs[0] if split and op_of(split) == "Reshape" else None
+        sizes = dims(heads) or ()
+        require(dims(whole) == (*sizes[:2], math.prod(sizes[2:])), NO_MATRIX)
+        return images.image(whole, True)
+
+    left, right = activations(node)
+    if equation == SCORES:
+        return Paired(*_made(node, result, False, tokens(left), tokens(right)), heads=shape[1], scores=True)
+    made = _made(node, (result[0], math.prod(result[1:])), True, images.image(left, False), tokens(right))
+    return Paired(*made, heads=shape[0], scores=False)
+
+
+def _norm(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
+    rows = [row for row in map(constant, node.inputs[1:]) if row is not None]
+    require(attribute(node, "axis", -1) in (-1, len(shape)), "it is over more than the last axis")
+    require(all(row.shape in ((), (1,), shape[-1:]) for row in rows), _UNFIT)
+    norm = Norm(attribute(node, "epsilon", 1e-5), centres=node.op_type == "LayerNormalization")
+    steps: Steps = list(zip((Step.SCALE, Step.SHIFT), rows, strict=False))
+    return Normed(*_made(node, shape, True, images.image(node.inputs[0], True)), norm=norm, steps=steps)
+
+
 def _made(
     node: ir.Node, shape: Shape, channels_last: bool, *inputs: Tensor
 ) -> tuple[ir.Value, Extent, bool, list[Tensor]]:
@@ -248,6 +283,8 @@ READERS: Readers = {
     **dict.fromkeys(["LogSoftmax", "Softmax"], _softmax),
 }
 # No GPU kernel computes their layers, so they serve only where sizes vary, as those of no compiled model do.
-CPU_READERS: Readers = {"ConvTranspose": _transposed} | dict.fromkeys(
-    ["DepthToSpace", "Resize", "Upsample"], _upsampled
-)
+CPU_READERS: Readers = {
+    **{"ConvTranspose": _transposed, "Einsum": _paired},
+    **dict.fromkeys(["DepthToSpace", "Resize", "Upsample"], _upsampled),
+    **dict.fromkeys(["LayerNormalization", "RMSNormalization"], _norm),
+}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.core.layers import UNIT_WINDOW, Array, Border, Reduce, Shuffle, Step, Window
+from bnnrt.core.layers import UNIT_WINDOW, Array, Border, Norm, Reduce, Shuffle, Step, Window
 
 Steps = list[tuple[Step, Array | float]]
 
@@ -166,12 +166,32 @@ class Total(Tensor):
     gain: float
 
 
+@dataclass(eq=False, kw_only=True)
+class Paired(Tensor):
+    """A product of two activations, head by head: queries times keys, or else attention times values."""
+
+    heads: int
+    scores: bool
+
+
+@dataclass(eq=False, kw_only=True)
+class Normed(Tensor):
+    """LayerNorm or RMSNorm over the channels."""
+
+    norm: Norm
+    steps: Steps  # its scale and shift
+
+
 class Gate(Tensor):
     """The product of an image and a factor, which may have one channel or one pixel for all."""
 
 
 class Sum(Tensor):
     """Of two images that have different roots."""
+
+
+class Masked(Sum):
+    """Of attention's scores and a mask, which may have one channel or one line for all."""
 
 
 class Concat(Tensor):
