@@ -10,7 +10,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.layers import Array, Encoding, Port
+from bnnrt.core.layers import Array, Encoding, Op, Port
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import Assembly, Types, assemble
 from bnnrt.plugins.specialiser.kernels.narrow_pixels import taking_halves
@@ -112,6 +112,7 @@ def narrow_inner_floats(graph: ir.Graph) -> None:
         node.outputs[0]
         for node, layer in layers.items()
         if layer.values and layer.values.encoding is Encoding.FLOAT32 and layer.values.pixels > 1
+        if not layer.scores and layer.op is not Op.LINE_SOFTMAX  # a mask, and a share of many keys, lie past a half
         if not node.outputs[0].is_graph_output() and all(use.node in layers for use in node.outputs[0].uses())
     }
 

@@ -72,6 +72,10 @@ class NetworkBuilder:
         zero, one, three = (np.array(number, np.float32) for number in (0, 1, 3))
         return self.op("Div", self.op("Round", self.op("Mul", self.op("Clip", x, zero, one), three)), three)
 
+    def gelu(self, x: Flow) -> Flow:
+        root, one, half = (np.array(number, np.float32) for number in (math.sqrt(2), 1, 0.5))
+        return self.op("Mul", self.op("Mul", x, self.op("Add", self.op("Erf", self.op("Div", x, root)), one)), half)
+
     def conv(self, x: Flow, channels: int, size: int, stride: int = 1, weights: str = "±1") -> Flow:
         filters = self._weights(weights, channels, x.channels, size, size)
         return self.op("Conv", x, filters, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4)
@@ -79,6 +83,16 @@ class NetworkBuilder:
     def dense(self, x: Flow, channels: int, weights: str = "±1") -> Flow:
         x = self.op("Flatten", x) if x.sample.ndim > 2 else x
         return self.op("Gemm", x, self._weights(weights, channels, x.channels), transB=1)
+
+    def project(self, tokens: Flow, width: int) -> Flow:
+        """With ±α weights and a bias, to about the size of a normalised token."""
+        depth = tokens.sample.shape[-1]
+        weights = self._weights("±1", depth, width) * (self.uniform(0.5, 1.5, width) / np.float32(math.sqrt(depth)))
+        return self.op("Add", self.op("MatMul", tokens, weights), self.uniform(-0.3, 0.3, width))
+
+    def layer_norm(self, tokens: Flow) -> Flow:
+        width = tokens.sample.shape[-1]
+        return self.op("LayerNormalization", tokens, self.uniform(0.5, 1.5, width), self.uniform(-0.3, 0.3, width))
 
     def pool(self, x: Flow, kind: str = "Max", size: int = 2, pad: int = 0) -> Flow:
         return self.op(f"{kind}Pool", x, kernel_shape=[size] * 2, strides=[2, 2], pads=[pad] * 4)

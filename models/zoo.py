@@ -1,5 +1,5 @@
 """The benchmark networks: the six of TC-BNN (arXiv 2006.16578), Bi-Real Net (1808.00278), ReActNet (2003.03488),
-Real-to-Binary (2003.11535), and Leela Zero's float tower."""
+Real-to-Binary (2003.11535), BiBERT (2203.06390), and Leela Zero's float tower."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -104,6 +104,27 @@ def _reactnet_a(net: NetworkBuilder) -> ir.Model:
     return _float_head(net, x)
 
 
+def _bibert_base(net: NetworkBuilder) -> ir.Model:
+    """From the embeddings to the last hidden states."""
+
+    def heads(bits: Flow, *perm: int) -> Flow:
+        split = net.op("Reshape", net.project(bits, 768), np.array([0, 0, 12, 64]))
+        return net.sign(net.op("Transpose", split, perm=list(perm)))
+
+    x = net.layer_norm(net.input)
+    for _ in range(12):
+        bits = net.sign(x)
+        queries, keys, values = heads(bits, 0, 2, 1, 3), heads(bits, 0, 2, 3, 1), heads(bits, 0, 2, 1, 3)
+        scores = net.op("Div", net.op("MatMul", queries, keys), np.array(8, np.float32))
+        attention = net.op("Cast", net.op("Greater", scores, np.array(0, np.float32)), to=int(ir.DataType.FLOAT))
+        mixed = net.op("Transpose", net.op("MatMul", attention, values), perm=[0, 2, 1, 3])
+        mixed = net.sign(net.op("Reshape", mixed, np.array([0, 0, 768])))
+        x = net.layer_norm(net.op("Add", net.project(mixed, 768), x))
+        hidden = net.gelu(net.project(net.sign(x), 3072))
+        x = net.layer_norm(net.op("Add", net.project(net.sign(hidden), 768), x))
+    return net.finish(logits=x)
+
+
 def _leela(net: NetworkBuilder) -> ir.Model:
     def layer(x: Flow, channels: int, size: int = 3) -> Flow:
         return net.batch_norm(net.conv(x, channels, size, weights="float"))
@@ -131,6 +152,7 @@ _NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]
     "vgg-cifar-w1a2": (_CIFAR, lambda net: _vgg_cifar(net, _W1A2)),
     "vgg-cifar-w2a2": (_CIFAR, lambda net: _vgg_cifar(net, _W2A2)),
     "real2bin18": (_IMAGENET, lambda net: _birealnet18(net, gated=True)),
+    "bibert-base": ((128, 768), _bibert_base),
     "leela-20x256": ((18, 19, 19), _leela),
     "fashion-react": ((1, 28, 28), fashion_react.define),
 }

@@ -25,6 +25,7 @@ BATCHES: dict[str, tuple[int, ...]] = {
     "reactnet-a": (1, 8, 256),
     **dict.fromkeys(("vgg-cifar-w1a2", "vgg-cifar-w2a2"), (1, 8, 512)),
     "real2bin18": (1, 8, 256),
+    "bibert-base": (1, 8, 64),
 }
 FLOORS = ("fp16", "8-bit")
 

@@ -73,7 +73,7 @@ def _in_pytorch(product: Product, batch: int) -> dict[str, float]:
     with _gpu:
         works = {"fp16": peers.in_fp16(product, batch)}
         if len(product.weights) == 2:
-            works |= _matrix_products(batch, *product.weights)
+            works |= _matrix_products(batch * math.prod(product.image[:-1]), *product.weights)
         times = {kind: _microseconds(work) for kind, work in works.items()}
         del works
         torch.cuda.empty_cache()

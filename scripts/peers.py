@@ -19,7 +19,7 @@ torch.backends.cudnn.benchmark = True
 
 
 class Product(NamedTuple):
-    """A convolution, padded by half its window, or a matrix product."""
+    """A convolution, padded by half its window, a matrix product, or with no weights both products of attention."""
 
     image: Shape  # one sample's
     weights: Shape
@@ -61,6 +61,8 @@ def fp16_floor(network: str, batch: int) -> float:
 
 def in_fp16(product: Product, batch: int) -> Work:
     image, weights, stride = product
+    if not weights:
+        return functools.partial(functional.scaled_dot_product_attention, *(signs(batch, *image) for _ in range(3)))
     if len(weights) == 2:
         return functools.partial(functional.linear, signs(batch, *image), signs(*weights))
     depth = max(4, weights[1])  # cuDNN's fast kernels take no fewer channels
@@ -95,7 +97,7 @@ def signs(*shape: int) -> torch.Tensor:
 
 @functools.cache
 def products(network: str) -> list[Product]:
-    """Each Conv and Gemm of a network from the zoo."""
+    """Each Conv, Gemm and MatMul of a network from the zoo."""
     model = zoo.network(network)
     for name, value in list(model.graph.initializers.items()):
         if value.const_value and value.const_value.size > 64:  # inference needs only its shape, and copies all it gets
@@ -109,5 +111,13 @@ def products(network: str) -> list[Product]:
     def stride(node: onnx.NodeProto) -> int:
         return next((own.ints[0] for own in node.attribute if own.name == "strides"), 1)
 
-    linears = (node for node in graph.node if node.op_type in ("Conv", "Gemm"))
-    return [Product(shapes[node.input[0]][1:], shapes[node.input[1]], stride(node)) for node in linears]
+    def product(node: onnx.NodeProto) -> Product | None:
+        image, weights = shapes[node.input[0]][1:], shapes[node.input[1]]
+        if node.op_type != "MatMul":
+            return Product(image, weights, stride(node))
+        if len(weights) == 2:
+            return Product(image, weights[::-1], 1)
+        return None if makers[node.input[0]] == "Cast" else Product(image, (), 1)  # attention counts at its queries
+
+    makers = {name: node.op_type for node in graph.node for name in node.output}
+    return [own for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul") and (own := product(node))]

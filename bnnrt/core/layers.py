@@ -22,6 +22,7 @@ ANY = 0  # in place of a height or a width that varies, and of a window's size t
 SAME = -1  # in place of one side's padding: as much as ONNX's SAME takes, with the odd pixel on that side
 MAX_FACTOR = 64  # of a shuffle, along one axis
 MAX_INPUTS = 32
+MAX_NORM_CHANNELS = 4096  # a warp keeps them in registers
 MAX_ZERO_POINT = 1024  # in size, so that a half holds any pixel less a whole zero point
 MAX_PLANE_PAIRS = 4  # each costs a binary product, and int8 costs eight
 MAX_FEW_BIT_FAN_IN = 1 << 18  # float32 holds every sum
@@ -62,6 +63,10 @@ class Op(enum.StrEnum):
     @property
     def has_weights(self) -> bool:
         return self.is_binary or self in (Op.DIRECT_CONV, Op.WINOGRAD_CONV)
+
+    @property
+    def is_of_transformers(self) -> bool:
+        return self in (Op.BINARY_MAT_MUL, Op.ROW_NORM, Op.LINE_SOFTMAX)
 
     @property
     def is_softmax(self) -> bool:
@@ -361,11 +366,11 @@ class Layer:
     @property
     def needs_cpu(self) -> bool:
         """Whether no GPU kernel computes it."""
-        windows = (self.window, self.pool, self.shortcut.window if self.shortcut else UNIT_WINDOW)
+        masks = self.scores and self.shortcut and self.shortcut.window == Window(y=BROADCAST)
+        windows = (self.window, self.pool, self.shortcut.window if self.shortcut and not masks else UNIT_WINDOW)
         follows_size = any(own.is_same or ANY in (own.size, own.stride) for window in windows for own in window)
         partly_gated = self.gate is not None and self.gate.extent not in ((1, 1), self.extent)
-        attends = self.op in (Op.BINARY_MAT_MUL, Op.ROW_NORM, Op.LINE_SOFTMAX)
-        return self.varies or follows_size or partly_gated or attends or self.shuffle is not None
+        return self.varies or follows_size or partly_gated
 
     @property
     def operands(self) -> tuple[Port, ...]:

@@ -21,6 +21,7 @@ from bnnrt.converters.trace import Trace
 from bnnrt.converters.trace.tensors import (
     Bordered,
     Gate,
+    LineSoftmax,
     Map,
     Masked,
     Normed,
@@ -34,7 +35,20 @@ from bnnrt.converters.trace.tensors import (
     tensors_between,
 )
 from bnnrt.core import nodes
-from bnnrt.core.layers import BROADCAST, UNIT_WINDOW, Array, Encoding, Layer, Op, Port, Reduce, Shortcut, Slide, Step, Window
+from bnnrt.core.layers import (
+    BROADCAST,
+    UNIT_WINDOW,
+    Array,
+    Encoding,
+    Layer,
+    Op,
+    Port,
+    Reduce,
+    Shortcut,
+    Slide,
+    Step,
+    Window,
+)
 from bnnrt.core.packing import filters, float_encoding, pack
 
 
@@ -134,6 +148,8 @@ class Plan:
             layer = replace(layer, window=core.pixels, border=core.border)
         elif isinstance(core, Upsampled):
             layer = replace(layer, shuffle=core.shuffle)
+        elif isinstance(core, LineSoftmax):
+            layer = replace(layer, op=Op.LINE_SOFTMAX, reduce=core.reduce)
         elif isinstance(core, Normed):
             layer, intake = replace(layer, op=Op.ROW_NORM, norm=core.norm), intake._replace(steps=core.steps)
         draft = _Draft(core.name, layer, [source.value for source in sources])

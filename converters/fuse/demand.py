@@ -19,6 +19,7 @@ from bnnrt.converters.trace.tensors import (
     Concat,
     Gate,
     Linear,
+    LineSoftmax,
     Map,
     Masked,
     Normed,
@@ -217,7 +218,7 @@ def _is_computable(tensor: Tensor) -> bool:
     if isinstance(tensor, Total):
         return None not in tensor.consumers
     return (
-        isinstance(tensor, Pool | Sum | Gate | Concat | Pick | Bordered | Softmax | Upsampled | Normed)
+        isinstance(tensor, Pool | Sum | Gate | Concat | Pick | Bordered | Softmax | Upsampled | Normed | LineSoftmax)
         or steps_of(tensor) is not None
     )
 

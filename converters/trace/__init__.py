@@ -7,11 +7,25 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
-from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, lengths, op_of, reads, setting
+from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, op_of, reads, setting
+from bnnrt.converters.prepare.attention.scores import DIVIDES_BY
 from bnnrt.converters.prepare.batch import batches
 from bnnrt.converters.trace.picks import pick_of
-from bnnrt.converters.trace.readers import CPU_READERS, NO_MATRIX, READERS, Refusal, Shape, require
-from bnnrt.converters.trace.tensors import Extent, Gate, Linear, Map, Masked, Paired, Sum, Tensor, View, root_of, tensors_between
+from bnnrt.converters.trace.readers import READERS, Refusal, Shape, require
+from bnnrt.converters.trace.tensors import (
+    Extent,
+    Gate,
+    Linear,
+    LineSoftmax,
+    Map,
+    Masked,
+    Paired,
+    Sum,
+    Tensor,
+    View,
+    root_of,
+    tensors_between,
+)
 from bnnrt.converters.trace.views import (
     broadcast_extent,
     extent_of,
@@ -25,10 +39,6 @@ from bnnrt.converters.trace.views import (
 from bnnrt.core.layers import Array
 
 UNKNOWN = "no layer of ours computes it"
-_UNKNOWN = {
-    "ConvTranspose": "transposed convolutions convert only in a model whose sizes vary",
-    "Einsum": NO_MATRIX,
-}
 _VARYING = "its channels vary, or it merges axes that vary"
 _NO_LAYOUT = "its constants vary over the pixels"
 
@@ -46,8 +56,6 @@ class Trace:
         self.graph, self._placed, self._batches = graph, placed, batches(graph)
         self.misplaced: dict[ir.Node, Placement] = {}
         self.opset = graph.opset_imports[""]
-        varying = any(lengths.count(dims(value) or ()) for value in graph.inputs)
-        self._readers = READERS | CPU_READERS if varying else READERS
         self.views: dict[ir.Value, View] = {}
         self.tensors: dict[ir.Node, Tensor] = {}  # in the graph's order
         self.refusals: dict[ir.Node, str] = {}  # why each of the other nodes is the host's
@@ -65,8 +73,8 @@ class Trace:
     def _read(self, node: ir.Node) -> None:
         op, given, result = op_of(node), graphs.activations(node), node.outputs[0]
         moves = op in graphs.RESHAPES or op == "Transpose"
-        known = moves or is_elementwise(node) or op in self._readers or op == "BatchNormalization"
-        require(known, _UNKNOWN.get(op, UNKNOWN))
+        known = moves or is_elementwise(node) or op in READERS or op == "BatchNormalization"
+        require(known, UNKNOWN)
         require(given, "it reads only constants")
         if op not in ("Concat", "Einsum") and not is_elementwise(node):
             require(constant(node.inputs[0]) is None, "its weights are its first operand")
@@ -76,7 +84,7 @@ class Trace:
         require(len({(dims(value) or ())[0] for value in (*given, result)}) == 1, "it changes the first axis")
         require(not any(y.uses() or y.is_graph_output() for y in node.outputs[1:]), "its second output is used")
         if not moves:
-            tensor = self._readers.get(op, Trace._elementwise)(self, node, shapes[0], shapes[-1])
+            tensor = READERS.get(op, Trace._elementwise)(self, node, shapes[0], shapes[-1])
         elif view := self._moved(node, given[0], shapes[0]):
             require(tells_sizes(shapes[-1], view.tensor.extent, view.channels_last), _VARYING)
             self.views[result] = view
@@ -155,6 +163,8 @@ class Trace:
         multiplies = node.op_type == "Mul" and len(given) == 2
         if multiplies and any(sample_shape(value) != shape for value in given):
             return self._gate(node, shape, *sorted(given, key=lambda value: sample_shape(value) != shape))
+        if DIVIDES_BY in node.meta and isinstance(shares := self.view(given[0]).tensor, LineSoftmax):
+            return LineSoftmax(node.outputs[0], shares.extent, False, list(shares.inputs), reduce=node.meta[DIVIDES_BY])
         if node.op_type == "Add" and (masked := self._masked(node, shape)):
             return masked
         require(all(sample_shape(value) == shape for value in given), "it broadcasts a tensor")

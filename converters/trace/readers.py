@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from bnnrt.converters.graph import activations, attribute, constant, dims, input_at, lengths, op_of, setting
 from bnnrt.converters.prepare.attention import MIX, SCORES
+from bnnrt.converters.prepare.attention.scores import DIVIDES_BY
 from bnnrt.converters.prepare.batch import cut
 from bnnrt.converters.trace.picks import channels_of, pick_of, picked
 from bnnrt.converters.trace.tensors import (
@@ -16,6 +17,7 @@ from bnnrt.converters.trace.tensors import (
     Concat,
     Extent,
     Linear,
+    LineSoftmax,
     Normed,
     Pad,
     Paired,
@@ -33,6 +35,7 @@ from bnnrt.converters.trace.views import as_image, extent_of, is_laid_out
 from bnnrt.converters.trace.windows import window_of
 from bnnrt.core.layers import (
     MAX_INPUTS,
+    MAX_NORM_CHANNELS,
     UNIT_WINDOW,
     Array,
     Border,
@@ -49,7 +52,7 @@ from bnnrt.core.layers import (
 
 Shape = tuple[int, ...]  # of a sample
 _Found = TypeVar("_Found")
-NO_MATRIX = "it is not the product of a tensor and one constant matrix"
+_NO_MATRIX = "it is not the product of a tensor and one constant matrix"
 _RANK = "only images of one or two spatial axes are supported, not three spatial axes or more"
 _UNFIT = "its weights or bias do not fit its channels"
 _WINDOW = "its window does not fit its padding and its output"
@@ -231,6 +234,8 @@ def _concat(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tenso
 
 
 def _softmax(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
+    if DIVIDES_BY in node.meta:
+        return LineSoftmax(*_made(node, shape, False, images.image(node.inputs[0], False)), reduce=Reduce.MEAN)
     require(len(shape) == 1 and attribute(node, "axis", 1) in (1, -1), "it is not over the rows of a matrix")
     return Softmax(*_made(node, shape, True, images.image(node.inputs[0], True)))
 
@@ -238,13 +243,13 @@ def _softmax(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
 def _paired(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
     """In the form that prepare/attention.py writes."""
     equation = attribute(node, "equation")
-    require(equation in (SCORES, MIX) and len(activations(node)) == 2, NO_MATRIX)
+    require(equation in (SCORES, MIX) and len(activations(node)) == 2, _NO_MATRIX)
 
     def tokens(heads: ir.Value) -> Tensor:
         split = heads.producer()
         whole = split.inputs[0] if split and op_of(split) == "Reshape" else None
         sizes = dims(heads) or ()
-        require(dims(whole) == (*sizes[:2], math.prod(sizes[2:])), NO_MATRIX)
+        require(dims(whole) == (*sizes[:2], math.prod(sizes[2:])), _NO_MATRIX)
         return images.image(whole, True)
 
     left, right = activations(node)
@@ -257,6 +262,7 @@ def _paired(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tenso
 def _norm(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
     rows = [row for row in map(constant, node.inputs[1:]) if row is not None]
     require(attribute(node, "axis", -1) in (-1, len(shape)), "it is over more than the last axis")
+    require(shape[-1] <= MAX_NORM_CHANNELS, f"it is over more than {MAX_NORM_CHANNELS} channels")
     require(all(row.shape in ((), (1,), shape[-1:]) for row in rows), _UNFIT)
     norm = Norm(attribute(node, "epsilon", 1e-5), centres=node.op_type == "LayerNormalization")
     steps: Steps = list(zip((Step.SCALE, Step.SHIFT), rows, strict=False))
@@ -281,9 +287,6 @@ READERS: Readers = {
     **dict.fromkeys(["AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"], _pool),
     **dict.fromkeys(["ReduceMax", "ReduceMean", "ReduceSum"], _reduce),
     **dict.fromkeys(["LogSoftmax", "Softmax"], _softmax),
-}
-# No GPU kernel computes their layers, so they serve only where sizes vary, as those of no compiled model do.
-CPU_READERS: Readers = {
     **{"ConvTranspose": _transposed, "Einsum": _paired},
     **dict.fromkeys(["DepthToSpace", "Resize", "Upsample"], _upsampled),
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], _norm),

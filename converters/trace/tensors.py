@@ -175,6 +175,13 @@ class Paired(Tensor):
 
 
 @dataclass(eq=False, kw_only=True)
+class LineSoftmax(Tensor):
+    """Of attention's scores. It divides by the sum of its terms, or by the largest."""
+
+    reduce: Reduce
+
+
+@dataclass(eq=False, kw_only=True)
 class Normed(Tensor):
     """LayerNorm or RMSNorm over the channels."""
 

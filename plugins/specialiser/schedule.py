@@ -34,7 +34,7 @@ Choices = list[tuple[int, Tile]]  # with the batch from which each applies, in r
 # A product's tile says which of the *_conv kernels it is.
 Family = (
     Literal["product", "weightless", "pool_bits", "pool_strips", "pooled_stem", "chain", "block", "range"]
-    | Literal["winograd", "transform", "multiply"]
+    | Literal["winograd", "transform", "multiply", "attention"]
 )
 
 

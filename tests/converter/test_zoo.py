@@ -10,7 +10,7 @@ from support.gpu_harness import variants
 
 BINARY_LAYERS = {"mlp-mnist": 4, "vgg-cifar": 8, "resnet14-cifar": 14, "alexnet": 7, "vgg16": 15, "resnet18": 18}
 BINARY_LAYERS |= {"birealnet18": 16, "birealnet18-u8": 16, "reactnet-a": 31, "fashion-react": 16}
-BINARY_LAYERS |= {"vgg-cifar-w1a2": 8, "vgg-cifar-w2a2": 8, "real2bin18": 16}
+BINARY_LAYERS |= {"vgg-cifar-w1a2": 8, "vgg-cifar-w2a2": 8, "real2bin18": 16, "bibert-base": 96}
 
 
 @pytest.mark.slow

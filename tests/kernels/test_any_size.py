@@ -113,7 +113,6 @@ def test_operands_of_unequal_sizes_are_refused():
         run(CpuModel(model_of(varying(layer))), [bits, shortcut[:, :, 1:]])
 
 
-@pytest.mark.parametrize("layer", [upsampling(0), attention(0), varying(CASES["residual"])])
-def test_compile_refuses_what_only_the_cpu_runs(layer):
+def test_compile_refuses_what_only_the_cpu_runs():
     with pytest.raises(BnnrtError, match="'layer' has no GPU kernel"):
-        compiler.add_gpu_code(model_of(layer), [Target(89)])
+        compiler.add_gpu_code(model_of(varying(CASES["residual"])), [Target(89)])

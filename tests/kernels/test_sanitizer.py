@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from bnnrt.core.layers import Form, Port, Step
+from bnnrt.core.layers import Form, Norm, Op, Port, Reduce, Step
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.kernels.narrow_pixels import taking_halves
 from bnnrt.plugins.specialiser.kernels.swept_stem import SweptTile
@@ -19,10 +19,12 @@ from bnnrt.plugins.specialiser.target import Precision, Unit
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
 from support import ROOT
-from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row
-from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, U8, direct, operands_of, planar, square
+from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row, inputs_of
+from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, U8, direct, make, planar, square, tensors_for
+from support.random_layers import upsampling
 from support.runs import (
     SPLIT_STEM,
+    attention_run,
     block_on_pixels,
     gated,
     perceptron,
@@ -115,6 +117,16 @@ def uint8_images():
     yield replace(layer, inputs=(layer.inputs[0]._replace(encoding=F16),)), (taking_halves(program, 0), constants)
 
 
+def transformers():
+    for seed, softmax in ((0, None), (1, None), (2, Reduce.MEAN), (3, Reduce.MAX)):
+        calls = attention_run(seed, softmax)
+        for merge in (True, False):
+            yield calls, assembled(calls, here(), Precision.EXACT, merge=merge).compiled()
+    norm = make(Op.ROW_NORM, Port(F16, 300, 1, 7), steps=EVERY_STEP, values=F32, norm=Norm(1e-5, centres=True))
+    for layer in (norm, *map(upsampling, range(6))):
+        yield layer, assemble_alone(layer, here(), Precision.EXACT)
+
+
 def winograd_forms(precision):
     image = Port(F16, 21, 6, 9)
     for form in Form:
@@ -134,6 +146,7 @@ FAMILIES = {
     "blocks": blocks,
     "halos": halos,
     "uint8": uint8_images,
+    "transformers": transformers,
     "small": small_kernels,
     "many-samples": lambda: [merged(perceptron((70, 130, 9)), Precision.EXACT)],
     "winograd-exact": lambda: winograd_forms(Precision.EXACT),
@@ -160,8 +173,9 @@ def test_it_is_clean(tool, family):
 if __name__ == "__main__":
     cuda.gpu().enter()
     stream, batch = cuda.Stream(), {"small": 51, "blocks": 37, "many-samples": 20_001}.get(sys.argv[1], 5)
-    for layer, (program, constants) in FAMILIES[sys.argv[1]]():
-        executor, operands = Executor(program, constants, stream), operands_of(layer, batch)
+    for first, (program, constants) in FAMILIES[sys.argv[1]]():  # a layer that reads all the inputs, or the calls
+        ports = inputs_of(first).values() if isinstance(first, list) else first.operands
+        executor, operands = Executor(program, constants, stream), tensors_for(ports, batch)
         # Each buffer is just its size and never written, so that any stray access shows.
         inputs, outputs = ([cuda.Buffer(batch * t.nbytes) for t in own] for own in (program.inputs, program.outputs))
         workspace = cuda.Buffer(program.workspace_bytes(batch))
@@ -172,4 +186,4 @@ if __name__ == "__main__":
         )
         for buffer in outputs:
             stream.download(buffer.address, (buffer.nbytes,), np.dtype(np.uint8))
-        print("launched", layer.op)
+        print("launched")

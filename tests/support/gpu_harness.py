@@ -60,20 +60,26 @@ def launcher(layer, target, precision=Precision.EXACT, tile=None):
     return run_launcher([Call(layer, reads, writes)], target, precision, choose)
 
 
-def run_launcher(calls, target, precision=Precision.EXACT, choose=tiles.choose):
-    return _launcher(assembled(calls, target, precision, choose))
+def run_launcher(calls, target, precision=Precision.EXACT, choose=tiles.choose, merge=True):
+    return _launcher(assembled(calls, target, precision, choose, merge))
 
 
 def in_a_row(layers):
     return [Call(layer, [i], [i + 1, "bits"][: len(layer.results)]) for i, layer in enumerate(layers)]
 
 
-def assembled(calls, target, precision, choose=tiles.choose):
-    """The first layer's operands go in, and the last one's results come out."""
-    first, last = calls[0], calls[-1]
-    inputs = dict(zip(first.operands, map(TensorType.of, first.layer.operands), strict=True))
+def inputs_of(calls):
+    """The ports of the operands that no layer makes."""
+    made = {key for call in calls for key in call.results}
+    read = (pair for call in calls for pair in zip(call.operands, call.layer.operands, strict=True))
+    return {key: port for key, port in read if key not in made}
+
+
+def assembled(calls, target, precision, choose=tiles.choose, merge=True):
+    """The last layer's results come out."""
+    inputs, last = {key: TensorType.of(port) for key, port in inputs_of(calls).items()}, calls[-1]
     outputs = dict(zip(last.results, map(TensorType.of, last.layer.results), strict=True))
-    return assemble(calls, inputs, outputs, [target], precision, choose)
+    return assemble(calls, inputs, outputs, [target], precision, choose, merge)
 
 
 def _launcher(assembly):

@@ -257,6 +257,10 @@ CASES = {
 
 
 def operands_of(layer, batch, seed=1):
+    return tensors_for(layer.operands, batch, seed)
+
+
+def tensors_for(ports, batch, seed=1):
     rng = np.random.default_rng(seed)
 
     def sample(port):
@@ -265,7 +269,7 @@ def operands_of(layer, batch, seed=1):
             return encode(encoding.low + encoding.gain * rng.integers(0, encoding.thresholds + 1, shape), port)
         return encode(rng.integers(0, 256, shape) if encoding is U8 else rng.integers(-512, 513, shape) / 256, port)
 
-    return [sample(port) for port in layer.operands]
+    return [sample(port) for port in ports]
 
 
 def assert_same(results, expected):

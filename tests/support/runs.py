@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnnrt.core.layers import Op, Port, Reduce, Shortcut, Slide, Step, Window
+from bnnrt.core.layers import BROADCAST, Op, Port, Reduce, Shortcut, Slide, Step, Window
 from bnnrt.plugins.specialiser.schedule import Call
 from support.layer_cases import (
     AFFINE,
@@ -174,3 +174,31 @@ def doubling(stored, count=2):
     ]
     joined = make(Op.POINTWISE, tuple(part.values for part in parts), steps=(Step.SIGN, Step.PRELU), values=stored)
     return [*(Call(part, ["x", "s"], [i]) for i, part in enumerate(parts)), Call(joined, range(count), ["y", "z"])]
+
+
+def attention_run(seed, softmax=None):
+    """Scores with or without a mask, a softmax that divides by that Reduce or none, and the product with the values."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    heads, depth = pick((1, 32), (3, 32), (4, 8), (4, 24), (2, 48), (2, 64), (34, 16), (1, 128), (4, 72))
+    queries, keys, key_depth = pick(1, 9, 64, 70), pick(1, 31, 40, 128, 197, 264), pick(depth, depth, 5, 100)
+    q, k, v, bits = (pick(SIGNS, FLAGS, TERNARY) for _ in range(4))
+    mask = Port(pick(F32, F32, F16), pick(1, heads), pick(1, queries), keys, False)
+    added = pick(None, Shortcut(mask, 0, heads, Window(BROADCAST if mask.height == 1 else Slide())))
+    steps = (Step.SCALE, *[Step.SHORTCUT] * bool(added), Step.SHIFT)
+    tokens, product = (Port(q, heads * key_depth, 1, queries), Port(k, heads * key_depth, 1, keys)), Op.BINARY_MAT_MUL
+    options = {"groups": heads, "scores": True, "shortcut": added, "seed": seed}
+    reads = ["queries", "keys", *["mask"] * bool(added)]
+    if softmax is None:
+        calls = [Call(make(product, tokens, heads, steps=(*steps, Step.SIGN), bits=bits, **options), reads, ["bits"])]
+    else:
+        scores = make(product, tokens, heads, steps=steps, values=F32, **options)
+        shares = make(Op.LINE_SOFTMAX, scores.values, bits=bits, reduce=softmax, seed=seed)
+        shares.table[:-2] = np.sort(rng.uniform(0.01, 1, (bits.thresholds, heads)) / pick(1, keys), axis=0)
+        calls = [Call(scores, reads, ["scores"]), Call(shares, ["scores"], ["bits"])]
+    epilogue = pick({"bits": pick(SIGNS, TERNARY)}, {"steps": EVERY_STEP, "values": pick(F32, F16)})
+    mix = make(product, (calls[-1].layer.bits, Port(v, heads * depth, 1, keys)), heads * depth, groups=heads, **epilogue)
+    return [*calls, Call(mix, ["bits", "values", "stream"][: len(mix.operands)], ["y", "y bits"][: len(mix.results)])]

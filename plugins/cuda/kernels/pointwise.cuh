@@ -8,23 +8,24 @@
 
 BNNRT_CONCEPT(PointwiseLayer, Its::sources, Its::picks, Its::picks_eights) and EpilogueLayer<Its>;
 
+// Sets Count of a pixel's channels, which are counted through all the inputs.
+template <PointwiseLayer Layer, int Count, int Inputs>
+__forceinline__ void read_sources(EightChannels& v, const Buffers<Inputs>& buffers, Site site, int channel) {
+  unrolled<Inputs>([&](auto i) BNNRT_INLINE { read_pooled<Layer::sources[i], Count>(v, buffers.inputs[i], site, channel); });
+}
+
 // Sets the eight output channels of a pixel, as far as the layer has them.
 template <PointwiseLayer Layer, int Inputs>
 __forceinline__ void read_inputs(EightChannels& v, const Buffers<Inputs>& buffers, Site site, int eight) {
-  const auto read = [&](auto count, EightChannels& to, int channel) BNNRT_INLINE {
-    unrolled<Inputs>([&](auto i) BNNRT_INLINE {
-      read_pooled<Layer::sources[i], decltype(count){}>(to, buffers.inputs[i], site, channel);
-    });
-  };
   if constexpr (Layer::picks[0] < 0) {
-    read(Index<8>{}, v, 8 * eight);
+    read_sources<Layer, 8>(v, buffers, site, 8 * eight);
   } else if constexpr (Layer::picks_eights) {
-    read(Index<8>{}, v, Layer::picks[8 * eight]);
+    read_sources<Layer, 8>(v, buffers, site, Layer::picks[8 * eight]);
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       EightChannels one = {};
-      read(Index<1>{}, one, Layer::picks[8 * eight + i]), v[i] = one[0];
+      read_sources<Layer, 1>(one, buffers, site, Layer::picks[8 * eight + i]), v[i] = one[0];
     }
   }
 }

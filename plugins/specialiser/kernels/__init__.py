@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnrt.core.layers import UNIT_WINDOW, Border, Layer, Port, Reduce, Window
+from bnnrt.core.layers import UNIT_WINDOW, Border, Layer, Port, Reduce, Window, ceil_div
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.planes import Gains, Term
 from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
@@ -161,6 +161,11 @@ def epilogue_layer(layer: Layer, problem: Problem | None = None) -> EpilogueLaye
     ports = layer.values, unpooled_bits(layer, problem) or layer.bits, layer.gate
     steps = [*layer.steps, Step.END]
     return EpilogueLayer(layer.channels, padded_columns(layer.channels), *layer.extent, steps, shortcut, *ports)
+
+
+def eights(layer: Layer) -> int:
+    """`kEights` in plugins/cuda/epilogue/steps.cuh."""
+    return 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
 
 
 def gathered_layer(problem: Problem, target: Target) -> GatheredLayer:

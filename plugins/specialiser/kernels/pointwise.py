@@ -1,10 +1,10 @@
-"""The kernels without weights, in plugins/cuda/kernels: pointwise, pool_image, softmax and pool_bits."""
+"""The kernels without weights, in plugins/cuda/kernels: pointwise, pixel_shuffle, pool_image, softmax and pool_bits."""
 
 import itertools
 import math
 from dataclasses import dataclass, replace
 
-from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Op, Port, Reduce, Window, ceil_div
+from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Op, Port, Reduce, Spread, Window, ceil_div
 from bnnrt.plugins.specialiser import kernels
 from bnnrt.plugins.specialiser.kernels import BlockShape, EpilogueLayer, Grid, Kernel, Source, specialised
 from bnnrt.plugins.specialiser.problems.product import padded_columns
@@ -27,6 +27,13 @@ class PoolImageLayer(PointwiseLayer):
     eights: int  # of a block
     strip: int  # pixels
     divisor: int
+
+
+@dataclass(frozen=True)
+class ShuffleLayer(PointwiseLayer):
+    down: Spread
+    along: Spread
+    phase_channels: int  # from one phase to the next
 
 
 @dataclass(frozen=True)
@@ -64,8 +71,16 @@ def weightless(layer: Layer, sole_reader: bool = False) -> Kernel:
         return specialised("Softmax", _BLOCK, Grid(pixels, _BLOCK.threads // 32), Layer=softmax)
     if _pools_image(layer):
         return pool_image(layer)
-    grid, arguments = Grid(pixels * _eights(layer), _BLOCK.threads), f"Arguments<{len(layer.inputs)}>"
+    grid, arguments = Grid(pixels * kernels.eights(layer), _BLOCK.threads), f"Arguments<{len(layer.inputs)}>"
+    if layer.shuffle:
+        return specialised("PixelShuffle", _BLOCK, grid, arguments, Layer=_shuffle_layer(layer, *layer.shuffle))
     return specialised("Pointwise", _BLOCK, grid, arguments, Layer=pointwise_layer(layer, sole_reader))
+
+
+def _shuffle_layer(layer: Layer, down: Spread, along: Spread) -> ShuffleLayer:
+    repeats = (len(layer.picks) or sum(port.channels for port in layer.inputs)) == layer.channels
+    apart = 0 if repeats else layer.channels
+    return ShuffleLayer(**vars(pointwise_layer(layer)), down=down, along=along, phase_channels=apart)
 
 
 def strips_of(layer: Layer) -> Port | None:
@@ -77,7 +92,7 @@ def strips_of(layer: Layer) -> Port | None:
 
 def pool_image(layer: Layer, from_strips: bool = False) -> Kernel:
     """With `from_strips`, it reads those in place of the image, and adds them in the same order."""
-    strips, pixels, eights = strips_of(layer), layer.window.taps, _eights(layer)
+    strips, pixels, eights = strips_of(layer), layer.window.taps, kernels.eights(layer)
     whole = pointwise_layer(replace(layer, inputs=(strips,)) if strips and from_strips else layer)
     sources = [own._replace(window=UNIT_WINDOW, reduce=Reduce.MAX) for own in whole.sources]
     together, strip = min(8, 1 << (eights - 1).bit_length()), _STRIP if strips and not from_strips else 1
@@ -89,10 +104,6 @@ def pool_image(layer: Layer, from_strips: bool = False) -> Kernel:
 
 def _pools_image(layer: Layer) -> bool:
     return layer.window.taps == layer.inputs[0].pixels > _MOST_PIXELS_A_THREAD and not layer.window.padded
-
-
-def _eights(layer: Layer) -> int:
-    return 4 * ceil_div(layer.channels, 32) if layer.bits else ceil_div(layer.channels, 8)
 
 
 def pool_bits(layer: Layer, unpooled: Port) -> Kernel:

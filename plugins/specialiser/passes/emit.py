@@ -8,6 +8,7 @@ from bnnrt.plugins.specialiser.kernels import (
     MAX_INDEX,
     Buffers,
     Kernel,
+    attention,
     halo_conv,
     pointwise,
     rolling_plans,
@@ -106,6 +107,8 @@ def _pointers(schedule: Schedule, group: Group, layers: list[Buffers]) -> tuple[
             layers = [Buffers(transformed=domain_out, inputs=own.inputs)]
         case "pool_strips":
             layers = [own._replace(inputs=(domain_in,))]
+        case "attention":
+            layers = [each._replace(inputs=(*each.inputs, NULL)[:2]) for each in layers]
         case "product" if group.domain_out:
             return *own.pointers(), domain_out
         case "product" | "pooled_stem":
@@ -132,6 +135,10 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             return [stem_conv.sample_range(call.layer.inputs[0])]
         case "chain":
             return [kernel] if (kernel := split_conv.chain(layers, target, schedule.precision)) else []
+        case "attention":
+            return [attention.fused(layers, target)]
+        case "weightless" if call.layer.op.is_of_transformers:
+            return [attention.alone(call.layer)]
         case "weightless":
             sole = all(
                 tensors[key].home.space is Space.INPUT and len(schedule.readers(key)) == 1 for key in call.operands

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.layers import MAX_INPUTS, Form, Layer
+from bnnrt.core.layers import MAX_INPUTS, MAX_NORM_CHANNELS, Form, Layer
 from bnnrt.plugins.specialiser.kernels import stem_conv, unpooled_bits
 from bnnrt.plugins.specialiser.problems.planes import Planes
 from bnnrt.plugins.specialiser.problems.winograd import Winograd
@@ -40,5 +40,7 @@ def _check_limits(layer: Layer) -> None:
         raise BnnrtError(f"a {layer.op} has {len(layer.inputs)} inputs, and the GPU kernels take at most {MAX_INPUTS}")
     if layer.op.is_binary and Planes(layer).masked and not layer.counts_in_16_bits:
         raise BnnrtError(f"a few-bit {layer.op} in groups sums {layer.fan_in} inputs, past the GPU kernels' limit")
+    if layer.norm and layer.channels > MAX_NORM_CHANNELS:
+        raise BnnrtError(f"a {layer.op} has {layer.channels} channels, and a GPU takes at most {MAX_NORM_CHANNELS}")
     if max(port.nbytes for port in layer.operands + layer.results) > 1 << 30:
         raise BnnrtError(f"a {layer.op} has a tensor of over 1 GiB a sample, which is past the GPU kernels' limit")

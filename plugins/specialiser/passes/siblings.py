@@ -37,7 +37,7 @@ def _only_concatenates(call: Call) -> bool:
         layer.op is Op.POINTWISE
         and len(layer.inputs) > 1
         and layer.window == UNIT_WINDOW
-        and not (layer.shortcut or layer.gate or layer.picks)
+        and not (layer.shortcut or layer.gate or layer.picks or layer.shuffle)
     )
 
 

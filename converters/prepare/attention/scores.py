@@ -1,0 +1,127 @@
+"""What lies between the scores and their product with the values, done on scores of four axes [n, h, t, s].
+
+Where the source compares a softmax with a share of its largest term, it becomes a comparison of their quotient with a
+constant, which one layer can do.
+"""
+
+from collections.abc import Container
+
+import numpy as np
+import onnx_ir as ir
+
+from bnnrt.converters import graph as graphs
+from bnnrt.converters.graph import Builder, activations, attribute, constant, dims, op_of, setting
+from bnnrt.converters.graph.evaluate import CannotEvaluate, evaluate
+from bnnrt.converters.prepare.attention.heads import unfolded
+from bnnrt.core.layers import Array, Reduce
+
+DIVIDES_BY = "divides by"  # a key of the `meta` of a node that ends a softmax here: the Reduce of its terms
+
+
+def in_lines(attention: ir.Value, scores: Container[ir.Value], heads: int, build: Builder) -> ir.Value:
+    way, start = _way_back(attention, scores)
+    if start is None:
+        return unfolded(attention, heads, build)
+    twins: dict[ir.Value | None, ir.Value | Array] = {start: start}
+
+    def twin(value: ir.Value | None, node: ir.Node) -> ir.Value | Array | None:
+        if value is None or value in twins:
+            return twins.get(value)
+        shape = dims(value) or ()
+        folded = len(shape) == len(dims(node.outputs[0]) or ()) == 3 and shape[0] != 1
+        return unfolded(value, heads, build) if folded else value
+
+    peak = _peak(way)
+    for node in way:
+        result, x = node.outputs[0], twins.get(node.inputs[0])
+        if node is peak:
+            assert result.dtype
+            twins[result] = np.ones((), result.dtype.numpy())
+        elif node.op_type == "Softmax":
+            twins[result] = shares = _marked(build.op("Softmax", x, axis=-1), Reduce.MEAN)
+            if peak:
+                twins[result] = _marked(build.op("Div", shares, _largest(peak, shares, build)), Reduce.MAX)
+        elif node.op_type == "ReduceMax":
+            twins[result] = _largest(node, x, build)
+        elif graphs.is_elementwise(node):
+            twins[result] = build.op(node.op_type, *(twin(value, node) for value in node.inputs), **node.attributes)
+        else:
+            twins[result] = twins[node.inputs[0]]
+    found = twins[attention]
+    assert isinstance(found, ir.Value)
+    return found
+
+
+def _way_back(end: ir.Value, scores: Container[ir.Value]) -> tuple[list[ir.Node], ir.Value | None]:
+    """The nodes that make it from scores, in order, and those scores. Masks join them from the side."""
+    assert isinstance(end.graph, ir.Graph)
+    wanted, nodes, starts = {end}, [], []
+    for node in reversed(end.graph):
+        if (result := node.outputs[0]) in wanted and result in scores:
+            starts.append(result)
+        elif result in wanted and _keeps_lines(node, dims(end) or (), scores):
+            nodes.insert(0, node)
+            wanted.update(activations(node) if graphs.is_elementwise(node) else filter(None, node.inputs[:1]))
+    reached = graphs.downstream(nodes, starts)
+    if len(starts) != 1 or end not in reached:
+        return [], None
+    return [node for node in nodes if node.outputs[0] in reached], starts[0]
+
+
+def _keeps_lines(node: ir.Node, whole: tuple[int, ...], scores: Container[ir.Value]) -> bool:
+    op, shape = op_of(node), dims(node.outputs[0]) or ()
+    last = (-1, len(shape) - 1)
+    if len(shape) not in (3, 4) or shape[-2:] not in (whole[-2:], (whole[-2], 1)) or len(node.outputs) > 1:
+        return False
+    if op in ("Reshape", "Identity"):
+        return node.inputs[0] in scores or (dims(node.inputs[0]) or ())[-2:] == shape[-2:]
+    if op == "Softmax":
+        assert isinstance(node.graph, ir.Graph)
+        return attribute(node, "axis", -1 if node.graph.opset_imports[""] >= 13 else 1) in last
+    if op == "ReduceMax":
+        return bool(attribute(node, "keepdims", 1)) and list(setting(node, "axes", 1) or ()) in ([own] for own in last)
+    return graphs.is_elementwise(node)
+
+
+def _peak(way: list[ir.Node]) -> ir.Node | None:
+    """The ReduceMax of the one softmax, if what follows them gives the same when both are scaled."""
+    others = [node for node in way if node.op_type in ("Softmax", "ReduceMax")]
+    if [node.op_type for node in others] != ["Softmax", "ReduceMax"] or others[1].inputs[0] is not others[0].outputs[0]:
+        return None
+    (shares,), (largest,) = (node.outputs for node in others)
+    reached = graphs.downstream(way, [shares])
+    later = [node for node in way if node.outputs[0] in reached and node not in others]
+    assert shares.dtype and isinstance(shares.graph, ir.Graph)
+    dtype, opset = shares.dtype.numpy(), shares.graph.opset_imports[""]
+    given = {x for node in later for x in node.inputs if x and x not in reached and graphs.is_elementwise(node)}
+    if not later or any((array := constant(x)) is None or array.size > 1 for x in given):
+        return None
+
+    def result(scale: float) -> Array:
+        ratios = np.geomspace(2**-4 if dtype == np.float16 else 2**-20, 1, 4097).astype(dtype)
+        values: dict[ir.Value | None, Array] = {shares: ratios * scale, largest: np.full_like(ratios, scale)}
+        for node in later:
+            inputs = [values.get(x, constant(x)) for x in node.inputs]
+            values[node.outputs[0]] = (
+                evaluate(node, inputs, opset) if graphs.is_elementwise(node) else [values[node.inputs[0]]]
+            )[0]
+        return values[later[-1].outputs[0]]
+
+    try:
+        scales = (0.5, 2**-4, 2**-8, *[2**-24] * (dtype != np.float16))  # which round nothing
+        return others[1] if all(np.array_equal(result(1), result(scale)) for scale in scales) else None
+    except CannotEvaluate:
+        return None
+
+
+def _largest(like: ir.Node, x: ir.Value | Array | None, build: Builder) -> ir.Value:
+    return (
+        build.op("ReduceMax", x, axes=[-1]) if "axes" in like.attributes else build.op("ReduceMax", x, np.array([-1]))
+    )
+
+
+def _marked(value: ir.Value, reduce: Reduce) -> ir.Value:
+    node = value.producer()
+    assert node
+    node.meta[DIVIDES_BY] = reduce
+    return value

@@ -1,0 +1,115 @@
+"""A transformer's kernels, in plugins/cuda/kernels: attention, bit_product, line_softmax and row_norm."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnnrt.core.layers import BROADCAST, UNIT_WINDOW, Layer, Op, Port, Reduce, Slide, Window, ceil_div
+from bnnrt.plugins.specialiser.kernels import (
+    BlockShape,
+    EpilogueLayer,
+    Grid,
+    Kernel,
+    Source,
+    eights,
+    epilogue_layer,
+    specialised,
+)
+from bnnrt.plugins.specialiser.problems.operands import pools
+from bnnrt.plugins.specialiser.target import Target
+
+_BLOCK = BlockShape(128)
+_DEEPEST_HEAD = 128  # its trits fill a slice
+_QUERIES = 64  # of a block
+
+
+@dataclass(frozen=True)
+class BitProductLayer(EpilogueLayer):
+    left: Port
+    right: Port
+    depth: int  # of a head
+    scores: bool
+
+
+@dataclass(frozen=True)
+class LineSoftmaxLayer(EpilogueLayer):
+    input: Source
+    reduce: Reduce
+
+
+@dataclass(frozen=True)
+class RowNormLayer(EpilogueLayer):
+    input: Source
+    epsilon_bits: int
+    centres: bool
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    mask: Port | None
+    softmax: bool
+    reduce: Reduce
+
+
+def alone(layer: Layer) -> Kernel:
+    image, pixels, finish = layer.inputs[0], math.prod(layer.extent), vars(epilogue_layer(layer))
+    whole = Source(image, 0, image.channels)
+    if layer.norm:
+        epsilon = int(np.float32(layer.norm.epsilon).view(np.uint32))
+        norm = RowNormLayer(**finish, input=whole, epsilon_bits=epsilon, centres=layer.norm.centres)
+        return specialised("RowNorm", _BLOCK, Grid(pixels, _BLOCK.threads // 32), Layer=norm)
+    if layer.op is Op.LINE_SOFTMAX:
+        grid = Grid(image.height * eights(layer), _BLOCK.threads // 4)
+        return specialised(
+            "LineSoftmax", _BLOCK, grid, Layer=LineSoftmaxLayer(**finish, input=whole, reduce=layer.reduce)
+        )
+    grid = Grid(pixels * eights(layer), _BLOCK.threads)
+    return specialised("BitProduct", _BLOCK, grid, "Arguments<2>", Layer=_product(layer))
+
+
+def can_fuse(layers: Sequence[Layer]) -> bool:
+    """For the scores, a softmax if there is one, and the product with the values."""
+    (scores, *softmax, mix), compared = layers, layers[-2]
+    if any(layer.gate for layer in layers[:-1]) or any(layer.shortcut for layer in softmax) or any(map(pools, layers)):
+        return False
+    unrounded = not softmax or (scores.values and scores.values.encoding.dtype == np.float32 and not scores.bits)
+    whole_bytes = _depth(mix) % 8 == 0 and (not mix.bits or mix.channels % 32 == 0)
+    fits = max(_depth(scores), _depth(mix)) <= _DEEPEST_HEAD and whole_bytes
+    return bool(fits and unrounded and not compared.values and (not scores.shortcut or _mask(scores)))
+
+
+def fused(layers: Sequence[Layer], target: Target) -> Kernel:
+    scores, compared, mix = layers[0], layers[-2], layers[-1]
+    return specialised(
+        "Attention",
+        BlockShape(_BLOCK.threads, target.unit, blocks_per_sm=3),
+        Grid(scores.channels * ceil_div(scores.extent[0], _QUERIES), 1),
+        f"AttentionArguments<{len(layers)}>",
+        Shape=AttentionShape(_mask(scores), compared is not scores, compared.reduce),
+        Scores=_product(scores),
+        Compared=epilogue_layer(compared),
+        Mix=_product(mix),
+    )
+
+
+def _depth(product: Layer) -> int:
+    return product.inputs[1].channels // product.groups
+
+
+def _product(layer: Layer) -> BitProductLayer:
+    left, right = layer.inputs
+    return BitProductLayer(
+        **vars(epilogue_layer(layer)), left=left, right=right, depth=_depth(layer), scores=layer.scores
+    )
+
+
+def _mask(scores: Layer) -> Port | None:
+    """The shortcut with its keys as channels, if they lie side by side."""
+    if not scores.shortcut:
+        return None
+    (encoding, heads, queries, keys, channels_last), first, span, window, _ = scores.shortcut
+    plain = window == UNIT_WINDOW or (window == Window(BROADCAST, Slide()) and queries == 1)
+    whole = (first, span) == (0, scores.channels) and (heads == 1 or (heads == span and not channels_last))
+    return Port(encoding, keys, heads, queries) if plain and whole else None
