@@ -12,12 +12,12 @@ from bnnrt.converters import prepare
 from bnnrt.converters.fuse import Plan
 from bnnrt.converters.graph import ANY_BATCH, LINEAR, activations, constant, dims, op_of
 from bnnrt.converters.graph.write import stamp_versions
-from bnnrt.converters.prepare.attention import SOURCE_OP
+from bnnrt.converters.prepare.attention import SOURCE_OP, candidates
 from bnnrt.converters.prepare.batch import common_batch
 from bnnrt.converters.prepare.probes import sample_shapes
 from bnnrt.converters.prepare.read import STORED_BYTES
 from bnnrt.converters.prepare.squeezes import SQUEEZED
-from bnnrt.converters.recognise import FLOAT_INPUT, Classifier, attention, curves, pixels, slopes
+from bnnrt.converters.recognise import FLOAT_INPUT, KEPT, Classifier, curves, pixels, slopes
 from bnnrt.converters.recognise.products import unpadded, upstream
 from bnnrt.converters.recognise.weights import BinaryWeights, recognise
 from bnnrt.converters.recognise.winograd import Picker, Rule
@@ -64,19 +64,19 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     independent_rows = prepare.simplify(model)
     squeezed += [str(value.name) for value in graph.outputs if value.meta.get(SQUEEZED)]
 
-    if rearranged := prepare.put_rows_first(graph):
+    if turned := prepare.put_rows_first(graph):
         independent_rows = common_batch(graph) is not None
 
+    named = _named(_linears(graph), options.keep_float)
+    paired = [str(node.outputs[0].name) for node in candidates(graph) if node not in named]
+    prepare.join_heads(graph, paired)
+
     trace, probes = Trace(graph), sample_shapes(graph)
-    paired = [node for node in attention.candidates(trace) if node.name not in options.keep_float]
-    if results := [name for node in paired if (name := str(node.outputs[0].name)) not in options.keep_float]:
-        prepare.join_heads(graph, results)
-        trace, rearranged = Trace(graph), rearranged + results
     if slopes.respell(trace) or trace.misplaced:
         trace = Trace(graph, trace.misplaced)
     curves.mark(trace)
-    linears = [node for node in ir.traversal.RecursiveGraphIterator(graph) if op_of(node) in LINEAR]
-    kept = [trace.tensors[node] for node in _named(linears, options.keep_float) if node in trace.tensors]
+    linears, kept = _linears(graph), [trace.tensors[node] for node in named if node in trace.tensors]
+    trace.refusals.update((node, KEPT) for node in named if node in trace.refusals)
     keeps_zero = {Zero.KEEP: zero_arrives(model.clone(), probes), Zero.PLUS: None, Zero.EXACT: lambda _: True}[
         options.zero
     ]
@@ -96,9 +96,13 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     graph.opset_imports[nodes.DOMAIN] = nodes.version(graph)
     stamp_versions(model)
     record = Record(asdict(options), plan.origins, plus_signs, layers, notes, source_bytes)
-    replace(record, probes=probes, rearranged=rearranged).store(model)
+    replace(record, probes=probes, rearranged=turned + paired).store(model)
     model.metadata_props[nodes.INDEPENDENT_ROWS_KEY] = str(int(independent_rows))
     return model
+
+
+def _linears(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in ir.traversal.RecursiveGraphIterator(graph) if op_of(node) in LINEAR]
 
 
 def _named(linears: list[ir.Node], names: Sequence[str]) -> list[ir.Node]:

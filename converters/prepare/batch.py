@@ -5,6 +5,7 @@ moves that axis from the front for a while, and `x.reshape(-1, features)` merges
 """
 
 import math
+import re
 
 import numpy as np
 import onnx_ir as ir
@@ -180,6 +181,9 @@ def _treats_rows_alone(node: ir.Node, given: list[ir.Value], used: list[ir.Value
         return len(given) == len(node.inputs) and spares_batch([attribute(node, "axis")])
     if op == "MatMul" and len(given) == 2:
         return same_rank and rank > 2
+    if op == "Einsum" and len(given) == len(node.inputs):
+        terms = re.split(",|->", attribute(node, "equation").replace(" ", ""))
+        return len(terms) > len(given) and all(term.rfind(terms[0][:1]) == 0 for term in terms)
     if op == "Gather" and given == [node.inputs[1]]:  # an embedding
         return attribute(node, "axis", 0) == 0
     if given != [node.inputs[0]]:

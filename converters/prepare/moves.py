@@ -1,7 +1,7 @@
 """Nodes that only move elements. What a run of them does is found by running it on indices."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -39,6 +39,19 @@ def followed(start: ir.Value, nodes: Iterable[ir.Node]) -> dict[ir.Value, Array]
             moved = evaluate(node, [given, *map(constant, node.inputs[1:])], start.graph.opset_imports[""])
             places.update(zip(node.outputs, moved, strict=True))
     return places
+
+
+def elementwise(nodes: Iterable[ir.Node], values: Mapping[ir.Value, Array]) -> dict[ir.Value | None, Array]:
+    """Runs such nodes on vectors. Moves do nothing, and a constant is its first element."""
+    found: dict[ir.Value | None, Array] = dict(values.items())
+    for node in nodes:
+        assert isinstance(node.graph, ir.Graph)
+        if graphs.is_elementwise(node):
+            inputs = [found.get(x) if (own := constant(x)) is None else np.asarray(own.flat[0]) for x in node.inputs]
+            found[node.outputs[0]] = evaluate(node, inputs, node.graph.opset_imports[""])[0]
+        else:
+            found.update(dict.fromkeys(node.outputs, found[node.inputs[0]]))
+    return found
 
 
 def cancel(graph: ir.Graph) -> None:

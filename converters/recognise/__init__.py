@@ -20,7 +20,7 @@ from bnnrt.core.packing import float_encoding
 from bnnrt.core.progress import track
 
 FLOAT_INPUT = "its input is not binary"
-_KEPT = "--keep-float names it"
+KEPT = "--keep-float names it"
 _COMPARISONS = ("Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MAX_FAN_IN = 1 << 23  # float32 holds every sum, and every ternary one
 
@@ -99,7 +99,7 @@ class Classifier:
 
     def _pair(self, product: Paired) -> None:
         if product in self._keep_float:
-            self.verdicts[product] = Verdict(_KEPT)
+            self.verdicts[product] = Verdict(KEPT)
         elif found := attention.pairing(product, self.recogniser):
             self.pairings[product] = self._cores[product] = found
         else:
@@ -109,7 +109,7 @@ class Classifier:
         found = self._weights[linear]
         binary = isinstance(found, BinaryWeights)
         if linear in self._keep_float:
-            self.verdicts[linear] = Verdict(_KEPT)
+            self.verdicts[linear] = Verdict(KEPT)
         elif not linear.is_float or linear.weights[0].size > _MAX_FAN_IN:
             why = f"it computes in {linear.dtype}" if not linear.is_float else f"it sums over {_MAX_FAN_IN:,} inputs"
             self.verdicts[linear] = Verdict(why, missed=binary)

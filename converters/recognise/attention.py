@@ -3,17 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
-from bnnrt.converters.graph import activations, lengths
-from bnnrt.converters.prepare import attention
+from bnnrt.converters.graph import lengths
 from bnnrt.converters.recognise import functions
 from bnnrt.converters.recognise.functions import Domain
 from bnnrt.converters.recognise.signs import Activation, Recogniser
-from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.readers import Refusal
 from bnnrt.converters.trace.tensors import Paired, Tensor
-from bnnrt.converters.trace.views import sample_shape
 from bnnrt.core.layers import Array
 
 NOT_BINARY = "it multiplies two activations, and not both are binary or ternary"
@@ -49,19 +44,6 @@ class Pairing:
 def pairing(product: Paired, recogniser: Recogniser) -> Pairing | None:
     left, right = (_plain(operand, recogniser) for operand in product.inputs)
     return Pairing(product, (left, right)) if left and right else None
-
-
-def candidates(trace: Trace) -> list[ir.Node]:
-    """The products, as the source writes them, that are worth respelling. The host keeps the others as they are."""
-    recogniser = Recogniser(trace, {}, lambda _: True)
-
-    def is_binary(value: ir.Value) -> bool:
-        try:
-            return bool(sample_shape(value) and _plain(trace.view(value).tensor, recogniser))
-        except Refusal:
-            return False
-
-    return [pair.node for pair in attention.pairs(trace.graph) if all(map(is_binary, activations(pair.node)))]
 
 
 def _plain(operand: Tensor, recogniser: Recogniser) -> Activation | None:

@@ -43,7 +43,9 @@ def signed_first(net, sign, between):
 
 
 def fused_qkv(net, sign, between):
-    all_three = net.Transpose(sizes(net, project(net, net.x, 3 * WIDTH), -1, None, 3, HEADS, DEPTH), perm=[2, 0, 3, 1, 4])
+    all_three = net.Transpose(
+        sizes(net, project(net, net.x, 3 * WIDTH), -1, None, 3, HEADS, DEPTH), perm=[2, 0, 3, 1, 4]
+    )
     q, k, v = (net.Gather(all_three, net.Squeeze([i], [0])) for i in range(3))
     scores = net.MatMul(sign(net, q), sign(net, net.Transpose(k, perm=[0, 1, 3, 2])))
     return joined(net, net.MatMul(between(net, scores), sign(net, v)))
@@ -187,7 +189,9 @@ def test_verify_catches_a_threshold_of_the_scores():
     assert scores.name in bnnrt.verify(source, model, backend="cpu").failures[0]
 
 
-@pytest.mark.parametrize(("op", "rows"), [("LayerNormalization", 1), ("LayerNormalization", 2), ("RMSNormalization", 1)])
+@pytest.mark.parametrize(
+    ("op", "rows"), [("LayerNormalization", 1), ("LayerNormalization", 2), ("RMSNormalization", 1)]
+)
 @pytest.mark.parametrize("turned", [False, True])
 def test_a_norm_takes_the_next_sign(op, rows, turned):
     def turn(x):

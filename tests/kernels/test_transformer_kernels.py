@@ -31,7 +31,9 @@ def test_scores_take_no_memory(seed, softmax):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_89", "sm_120"])
 def test_they_compile_for_other_generations(arch):
     for merge in (True, False):
-        program, _ = assembled(attention_run(2, Reduce.MEAN), Target.parse(arch), Precision.EXACT, merge=merge).compiled()
+        program, _ = assembled(
+            attention_run(2, Reduce.MEAN), Target.parse(arch), Precision.EXACT, merge=merge
+        ).compiled()
         assert len(program.targets[0].cubins) == (1 if merge else 3)
 
 

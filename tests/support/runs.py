@@ -200,5 +200,7 @@ def attention_run(seed, softmax=None):
         shares.table[:-2] = np.sort(rng.uniform(0.01, 1, (bits.thresholds, heads)) / pick(1, keys), axis=0)
         calls = [Call(scores, reads, ["scores"]), Call(shares, ["scores"], ["bits"])]
     epilogue = pick({"bits": pick(SIGNS, TERNARY)}, {"steps": EVERY_STEP, "values": pick(F32, F16)})
-    mix = make(product, (calls[-1].layer.bits, Port(v, heads * depth, 1, keys)), heads * depth, groups=heads, **epilogue)
+    mix = make(
+        product, (calls[-1].layer.bits, Port(v, heads * depth, 1, keys)), heads * depth, groups=heads, **epilogue
+    )
     return [*calls, Call(mix, ["bits", "values", "stream"][: len(mix.operands)], ["y", "y bits"][: len(mix.results)])]

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import Builder, activations, attribute, dims, lengths, op_of
-from bnnrt.converters.prepare.attention.heads import Operand, in_heads, with_leading
+from bnnrt.converters.prepare.attention.heads import Operand, in_heads, seems_binary, with_leading
 from bnnrt.converters.prepare.attention.scores import in_lines
 
 SCORES, MIX = "nthd,nshd->nhts", "nhts,nshd->nthd"
@@ -30,7 +30,12 @@ class Pair(NamedTuple):
     scores: bool
 
 
-def pairs(graph: ir.Graph) -> Iterator[Pair]:
+def candidates(graph: ir.Graph) -> list[ir.Node]:
+    """The products that are worth respelling. The host keeps the others as they are written, which it may fuse."""
+    return [pair.node for pair in _pairs(graph) if all(map(seems_binary, activations(pair.node)))]
+
+
+def _pairs(graph: ir.Graph) -> Iterator[Pair]:
     """The products that can be written so."""
     rows = (dims(graph.inputs[0]) or (0,))[0] if graph.inputs else 0
     for node in graph if rows and graph.opset_imports[""] >= _FIRST_OPSET else ():
@@ -50,7 +55,7 @@ def pairs(graph: ir.Graph) -> Iterator[Pair]:
 def respell(graph: ir.Graph, results: Container[str]) -> None:
     """The products that have those results."""
     made: set[ir.Value] = set()  # scores
-    for node, left, right, heads, scores in [pair for pair in pairs(graph) if pair.node.outputs[0].name in results]:
+    for node, left, right, heads, scores in [pair for pair in _pairs(graph) if pair.node.outputs[0].name in results]:
         left, right = (own._replace(value=x) for own, x in zip((left, right), activations(node), strict=True))
         build, name, op = Builder(node), node.name, node.op_type
         first = in_heads(left, heads, build) if scores else in_lines(left.value, made, heads, build)

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import Builder, activations, constant, dims, lengths
+from bnnrt.converters.graph.evaluate import CannotEvaluate
 from bnnrt.converters.prepare import moves
 from bnnrt.core.layers import Array
 
@@ -25,6 +26,22 @@ class Operand(NamedTuple):
     def extent(self) -> tuple[int, int]:
         *_, tokens, depth = dims(self.value) or ()
         return (depth, tokens) if self.turned else (tokens, depth)
+
+
+def seems_binary(operand: ir.Value) -> bool:
+    """Whether its elementwise nodes give only −α, 0 and α, in their first channel. The classifier decides later."""
+    for start, way in _ways_to(operand):
+        if way and start.dtype:
+            sizes = np.geomspace(2**-8, 2**6, 256)
+            values = {start: np.concatenate([-sizes, sizes]).astype(start.dtype.numpy())}
+            values[start][0] = 0
+            try:
+                sizes = np.abs(moves.elementwise(way, values)[operand].astype(np.float64))
+            except CannotEvaluate:
+                return False
+            if np.isin(np.round(sizes / (sizes.max() or np.nan) * 32), (0, 32)).all():
+                return True
+    return False
 
 
 def with_leading(value: ir.Value, sizes: list[int], replaced: int, build: Builder) -> ir.Value:

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import Builder, activations, attribute, constant, dims, op_of, setting
-from bnnrt.converters.graph.evaluate import CannotEvaluate, evaluate
+from bnnrt.converters.graph.evaluate import CannotEvaluate
+from bnnrt.converters.prepare import moves
 from bnnrt.converters.prepare.attention.heads import unfolded
 from bnnrt.core.layers import Array, Reduce
 
@@ -55,7 +56,7 @@ def in_lines(attention: ir.Value, scores: Container[ir.Value], heads: int, build
 def _way_back(end: ir.Value, scores: Container[ir.Value]) -> tuple[list[ir.Node], ir.Value | None]:
     """The nodes that make it from scores, in order, and those scores. Masks join them from the side."""
     assert isinstance(end.graph, ir.Graph)
-    wanted, nodes, starts = {end}, [], []
+    wanted, nodes, starts = {end}, list[ir.Node](), []
     for node in reversed(end.graph):
         if (result := node.outputs[0]) in wanted and result in scores:
             starts.append(result)
@@ -91,21 +92,16 @@ def _peak(way: list[ir.Node]) -> ir.Node | None:
     (shares,), (largest,) = (node.outputs for node in others)
     reached = graphs.downstream(way, [shares])
     later = [node for node in way if node.outputs[0] in reached and node not in others]
-    assert shares.dtype and isinstance(shares.graph, ir.Graph)
-    dtype, opset = shares.dtype.numpy(), shares.graph.opset_imports[""]
+    assert shares.dtype
+    dtype = shares.dtype.numpy()
     given = {x for node in later for x in node.inputs if x and x not in reached and graphs.is_elementwise(node)}
     if not later or any((array := constant(x)) is None or array.size > 1 for x in given):
         return None
 
     def result(scale: float) -> Array:
         ratios = np.geomspace(2**-4 if dtype == np.float16 else 2**-20, 1, 4097).astype(dtype)
-        values: dict[ir.Value | None, Array] = {shares: ratios * scale, largest: np.full_like(ratios, scale)}
-        for node in later:
-            inputs = [values.get(x, constant(x)) for x in node.inputs]
-            values[node.outputs[0]] = (
-                evaluate(node, inputs, opset) if graphs.is_elementwise(node) else [values[node.inputs[0]]]
-            )[0]
-        return values[later[-1].outputs[0]]
+        values = {shares: ratios * scale, largest: np.full_like(ratios, scale)}
+        return moves.elementwise(later, values)[later[-1].outputs[0]]
 
     try:
         scales = (0.5, 2**-4, 2**-8, *[2**-24] * (dtype != np.float16))  # which round nothing

@@ -22,7 +22,7 @@ def split_phases(schedule: Schedule) -> Schedule:
         shuffle = replace(layer, op=Op.POINTWISE, inputs=product.results, window=UNIT_WINDOW, groups=1, pad_value=0)
         shuffle = replace(shuffle, weights=None, zero_points=None, coding=Encoding.SIGNS)
         calls += [Call(product, [image], [sums]), Call(shuffle, [sums, *others], results)]
-        schedule = schedule.storing(sums, Tensor(*product.results))
+        schedule = schedule.storing(sums, Tensor(product.results[0]))
     return replace(schedule, groups=[Group((call,)) for call in calls])
 
 
