@@ -20,7 +20,18 @@ def curve(step: Step, v: Array) -> Array:
             case Step.SWISH:
                 y = x / (1 + np.exp(-x))
             case Step.GELU:
-                y = x / 2 * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2))
+                y = _gelu(x, _erf(x / math.sqrt(2)))
             case _:
-                y = x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))
+                y = _gelu(x, np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return y.astype(v.dtype)
+
+
+def _gelu(x: Array, odd: Array) -> Array:
+    """Its far tail is zero, as that of ONNX's formula is in float32."""
+    return x / 2 * (1 + odd.astype(np.float32).astype(np.float64))
+
+
+def _erf(x: Array) -> Array:
+    y, near = np.sign(x), np.abs(x) < 4  # past that, it is ±1 in float32
+    y[near] = np.vectorize(math.erf, otypes=[float])(x[near])
+    return y

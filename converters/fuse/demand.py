@@ -174,8 +174,8 @@ class Demand:
         return activation if not self.exposed[tensor] or (image is tensor and activation.staircase.is_plain) else None
 
     def _prepares_input(self, tensor: Tensor) -> bool:
-        """Whether only scales, shifts, borders, means or the like lie between a graph input and the tensor."""
-        while isinstance(tensor, Map | Pick | Bordered | Total) and tensor.is_float and _is_computable(tensor):
+        """Whether only scales, shifts, borders, means, norms or the like lie between a graph input and the tensor."""
+        while isinstance(tensor, Map | Pick | Bordered | Total | Normed) and tensor.is_float and _is_computable(tensor):
             if len(tensor.sources) > 1:
                 return False
             (tensor,) = tensor.sources

@@ -9,6 +9,7 @@ from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX
 from bnnrt.plugins.specialiser.passes import (
     attention,
+    bands,
     blocks,
     chains,
     emit,
@@ -36,7 +37,13 @@ Types = Mapping[Hashable, TensorType]
 
 def passes(choose: tiles.Chooser = tiles.choose, merge: bool = True) -> list[Pass]:
     """Layers are merged before they get their launches, since that makes neighbours of those on either side."""
-    rewriting = [phases.split_phases, halves.compute_in_halves, pixels.centre_pixels, stems.normalise_stems]
+    rewriting = [
+        phases.split_phases,
+        bands.find_bands,
+        halves.compute_in_halves,
+        pixels.centre_pixels,
+        stems.normalise_stems,
+    ]
     merging = [siblings.merge_siblings, shortcuts.store_shortcuts_pooled] if merge else []
     fusing = [pools.fuse_pools, towers.fuse_transforms, blocks.fuse_blocks, chains.chain_small_layers, means.sum_strips]
     fusing += [attention.fuse_attention]

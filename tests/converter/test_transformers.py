@@ -111,7 +111,7 @@ def test_both_products_convert_and_merge_however_they_are_spelt(layout, between)
     assert bnnrt.load(conversion.model, "cpu").signature.independent_rows
     if fixed:
         groups = fused_of(read(bnnrt.compile(conversion.model, arch="sm_89")))
-        assert sum("attention" in group["why"] for group in groups) == 1
+        assert sum("attention's" in group["why"] for group in groups) == 1
 
 
 @pytest.mark.gpu

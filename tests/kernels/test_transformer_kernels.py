@@ -5,9 +5,11 @@ import pytest
 
 from bnnrt.core.layers import Norm, Op, Port, Reduce, Step
 from bnnrt.plugins import reference
+from bnnrt.plugins.specialiser.passes.bands import banded
+from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target, Unit
 from support.gpu_harness import assembled, here, inputs_of, launcher, run_launcher
-from support.layer_cases import AFFINE, F16, F32, TERNARY, assert_same, make, operands_of, tensors_for
+from support.layer_cases import AFFINE, F16, F32, FLAGS, SIGNS, TERNARY, assert_same, make, operands_of, tensors_for
 from support.random_layers import attention, upsampling
 from support.runs import attention_run
 
@@ -26,6 +28,39 @@ def in_turn(calls, operands):
 def test_scores_take_no_memory(seed, softmax):
     run = assembled(attention_run(seed, softmax), Target(89), Precision.EXACT)
     assert ([group.family for group in run.schedule.groups], run.workspace_per_sample) == (["attention"], 0)
+
+
+def projected(bits):
+    """Three layers make the queries, the keys and the values."""
+    tokens = Port(bits, 96, 1, 70)
+    calls = [
+        Call(make(Op.BINARY_FC, Port(SIGNS, 40, 1, 70), 96, bits=bits, seed=own), ["x"], [own]) for own in range(3)
+    ]
+    scores = make(Op.BINARY_MAT_MUL, (tokens, tokens), 4, groups=4, scores=True, bits=FLAGS)
+    mix = make(Op.BINARY_MAT_MUL, (scores.bits, tokens), 96, groups=4, steps=(), values=F32)
+    return [*calls[:2], Call(scores, [0, 1], ["bits"]), calls[2], Call(mix, ["bits", 2], ["y"])]
+
+
+def test_three_projections_share_a_launch():
+    groups = assembled(projected(SIGNS), Target(89), Precision.EXACT).schedule.groups
+    assert [(group.family, group.calls[0].layer.channels) for group in groups] == [("product", 288), ("attention", 4)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [SIGNS, TERNARY])
+def test_merged_projections_match_the_reference(bits):
+    calls = projected(bits)
+    operands = tensors_for(inputs_of(calls).values(), 3)
+    assert_same(run_launcher(calls, here())(operands), in_turn(calls, operands))
+
+
+@pytest.mark.parametrize("curve", [Step.GELU, Step.SWISH, Step.HARD_SWISH, Step.TANH])
+def test_the_sign_of_a_curve_is_a_band_of_sums(curve):
+    layer = make(Op.BINARY_FC, Port(SIGNS, 20, 1, 50), 70, steps=(*AFFINE, curve, Step.SIGN))
+    layer.table[2] = np.resize([0, -0.1, 0.5, -2, np.nan], 70)
+    operands = operands_of(layer, 40)
+    assert curve not in banded(layer).steps
+    assert_same(reference.run(banded(layer), operands), reference.run(layer, operands))
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_89", "sm_120"])

@@ -13,8 +13,8 @@
 #include "kernels/bit_product.cuh"
 #include "ptx/mma_sync.cuh"
 
-// `mask` has the keys as its channels, the queries as its width and the heads as its height.
-BNNRT_CONCEPT(AttentionShape, Its::mask, Its::softmax, Its::reduce);
+// The three operands may lie in one tensor, each from a whole word on. `mask` has the keys as its channels, the queries as its width and the heads as its height.
+BNNRT_CONCEPT(AttentionShape, Its::queries, Its::keys, Its::values, Its::mask, Its::softmax, Its::reduce);
 
 // The scores, the softmax if there is one, and the product with the values.
 template <int Layers>
@@ -61,7 +61,7 @@ class Attention {
     if constexpr (Shape::softmax) spread_table<Compared>(shared_.softmax_table, arguments_.layers[1].table);
     const u32 flips = spread_bit(arguments_.layers[kLast - 1].masks[head_ / 32], head_ % 32);
     await_previous_kernel();
-    for (int half = 0; half < 2; ++half) set(queries_, half, read_head<Scores::left>(0, query(half)));
+    for (int half = 0; half < 2; ++half) set(queries_, half, read_head<Shape::queries>(0, query(half)));
     if constexpr (kChunks == 1) stage(0, true);
 
     Totals totals[2];
@@ -110,11 +110,11 @@ class Attention {
   }
 
   // This lane's word of a query or a key.
-  template <Port kPort>
+  template <Source kSource>
   __forceinline__ Trits read_head(int input, int token) const {
     const int at = threadIdx.x % 4 * 32;
-    return read_trits<kPort, Scores::depth>(arguments_.layers[0].inputs[input], {image_, 0, token},
-                                            head_ * Scores::depth + at, Scores::depth - at);
+    return read_trits<kSource.port, Scores::depth>(arguments_.layers[0].inputs[input], {image_, 0, token},
+                                            kSource.first + head_ * Scores::depth + at, Scores::depth - at);
   }
 
   // Values past the last key are zero, so its scores need no care but in a softmax.
@@ -123,12 +123,12 @@ class Attention {
     Trits keys[4], values[kGroups] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      keys[i] = read_head<Scores::right>(1, min(128 * chunk + lane / 8 * 32 + 8 * warp + 2 * i + lane / 4 % 2, kKeys - 1));
+      keys[i] = read_head<Shape::keys>(1, min(128 * chunk + lane / 8 * 32 + 8 * warp + 2 * i + lane / 4 % 2, kKeys - 1));
 #pragma unroll
     for (int group = 0; group < kGroups && with_values; ++group)
-      values[group] = read_trits<Mix::right, Mix::depth>(arguments_.layers[kLast].inputs[1],
+      values[group] = read_trits<Shape::values.port, Mix::depth>(arguments_.layers[kLast].inputs[1],
                                                          {image_, 0, min(key, kKeys - 1)},
-                                                         head_ * Mix::depth + 32 * group, key < kKeys ? 32 : 0);
+                                                         Shape::values.first + head_ * Mix::depth + 32 * group, key < kKeys ? 32 : 0);
     if constexpr (kChunks > 1) __syncthreads();
 #pragma unroll
     for (int i = 0; i < 4; ++i) shared_.keys[4 * warp + i][lane] = keys[i];

@@ -48,6 +48,9 @@ class RowNormLayer(EpilogueLayer):
 
 @dataclass(frozen=True)
 class AttentionShape:
+    queries: Source
+    keys: Source
+    values: Source
     mask: Port | None
     softmax: bool
     reduce: Reduce
@@ -80,14 +83,19 @@ def can_fuse(layers: Sequence[Layer]) -> bool:
     return bool(fits and unrounded and not compared.values and (not scores.shortcut or _mask(scores)))
 
 
-def fused(layers: Sequence[Layer], target: Target) -> Kernel:
+def fused(layers: Sequence[Layer], stored: Port, target: Target) -> Kernel:
+    """`stored` is the tensor that holds the queries. If it is wider, the keys and the values follow them there."""
     scores, compared, mix = layers[0], layers[-2], layers[-1]
+    operands = [Source(port) for port in (*scores.inputs, mix.inputs[1])]
+    if stored.channels > mix.channels == scores.inputs[0].channels:
+        operands = [Source(stored, place * mix.channels) for place in range(3)]
+    queries, keys, values = operands
     return specialised(
         "Attention",
         BlockShape(_BLOCK.threads, target.unit, blocks_per_sm=3),
         Grid(scores.channels * ceil_div(scores.extent[0], _QUERIES), 1),
         f"AttentionArguments<{len(layers)}>",
-        Shape=AttentionShape(_mask(scores), compared is not scores, compared.reduce),
+        Shape=AttentionShape(queries, keys, values, _mask(scores), compared is not scores, compared.reduce),
         Scores=_product(scores),
         Compared=epilogue_layer(compared),
         Mix=_product(mix),

@@ -136,7 +136,7 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
         case "chain":
             return [kernel] if (kernel := split_conv.chain(layers, target, schedule.precision)) else []
         case "attention":
-            return [attention.fused(layers, target)]
+            return [attention.fused(layers, tensors[call.operands[0]].layout, target)]
         case "weightless" if call.layer.op.is_of_transformers:
             return [attention.alone(call.layer)]
         case "weightless":
