@@ -8,10 +8,11 @@ import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, op_of, reads, setting
+from bnnrt.converters.prepare.attention import MIX, SCORES
 from bnnrt.converters.prepare.attention.scores import DIVIDES_BY
 from bnnrt.converters.prepare.batch import batches
 from bnnrt.converters.trace.picks import pick_of
-from bnnrt.converters.trace.readers import READERS, Refusal, Shape, require
+from bnnrt.converters.trace.readers import NO_MATRIX, READERS, Refusal, Shape, require
 from bnnrt.converters.trace.tensors import (
     Extent,
     Gate,
@@ -75,6 +76,7 @@ class Trace:
         moves = op in graphs.RESHAPES or op == "Transpose"
         known = moves or is_elementwise(node) or op in READERS or op == "BatchNormalization"
         require(known, UNKNOWN)
+        require(op != "Einsum" or attribute(node, "equation") in (SCORES, MIX), NO_MATRIX)
         require(given, "it reads only constants")
         if op not in ("Concat", "Einsum") and not is_elementwise(node):
             require(constant(node.inputs[0]) is None, "its weights are its first operand")

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters.graph import activations, attribute, constant, dims, input_at, lengths, op_of, setting
-from bnnrt.converters.prepare.attention import MIX, SCORES
+from bnnrt.converters.prepare.attention import SCORES
 from bnnrt.converters.prepare.attention.scores import DIVIDES_BY
 from bnnrt.converters.prepare.batch import cut
 from bnnrt.converters.trace.picks import channels_of, pick_of, picked
@@ -52,7 +52,7 @@ from bnnrt.core.layers import (
 
 Shape = tuple[int, ...]  # of a sample
 _Found = TypeVar("_Found")
-_NO_MATRIX = "it is not the product of a tensor and one constant matrix"
+NO_MATRIX = "it is not the product of a tensor and one constant matrix"
 _RANK = "only images of one or two spatial axes are supported, not three spatial axes or more"
 _UNFIT = "its weights or bias do not fit its channels"
 _WINDOW = "its window does not fit its padding and its output"
@@ -241,19 +241,18 @@ def _softmax(images: Images, node: ir.Node, shape: Shape, _: Shape) -> Tensor:
 
 
 def _paired(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor:
-    """In the form that prepare/attention.py writes."""
-    equation = attribute(node, "equation")
-    require(equation in (SCORES, MIX) and len(activations(node)) == 2, _NO_MATRIX)
+    """In the form that prepare/attention writes."""
+    require(len(activations(node)) == 2, NO_MATRIX)
 
     def tokens(heads: ir.Value) -> Tensor:
         split = heads.producer()
         whole = split.inputs[0] if split and op_of(split) == "Reshape" else None
         sizes = dims(heads) or ()
-        require(dims(whole) == (*sizes[:2], math.prod(sizes[2:])), _NO_MATRIX)
+        require(dims(whole) == (*sizes[:2], math.prod(sizes[2:])), NO_MATRIX)
         return images.image(whole, True)
 
     left, right = activations(node)
-    if equation == SCORES:
+    if attribute(node, "equation") == SCORES:
         return Paired(*_made(node, result, False, tokens(left), tokens(right)), heads=shape[1], scores=True)
     made = _made(node, (result[0], math.prod(result[1:])), True, images.image(left, False), tokens(right))
     return Paired(*made, heads=shape[0], scores=False)

@@ -229,7 +229,7 @@ def test_a_layer_does_not_take_the_name_of_a_node_that_stays():
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (lambda n, x: n.ConvTranspose(x, n.signs(4, 4, 3, 3)), "transposed convolutions"),
+        (lambda n, x: n.ConvTranspose(x, n.signs(4, 2, 3, 3), group=2), "it has groups"),
         (lambda n, x: n.Conv(n.Unsqueeze(x, [1]), n.signs(2, 1, 3, 3, 3)), "three spatial axes"),
         (lambda n, x: n.MatMul(n.signs(3, 6), x), "first operand"),
     ],

@@ -88,8 +88,8 @@ def test_compile_leaves_a_quantised_3x3_layer_to_the_host():
     assert [node.op_type for node in compiled.graph.node] == [node.op_type for node in source.graph.node]
 
 
-def test_verification_runs_what_load_runs():
-    """With float weights in place of the DequantizeLinear, only a session that optimises goes wrong."""
+def test_verification_runs_what_load_runs(monkeypatch):
+    """With float weights in place of the DequantizeLinear, only a session with every optimiser goes wrong."""
     net = Net(8, 4, 4, opset=13)
     source = net.model(quantised_conv(net, net.x))
     model = bnnrt.convert(source).model
@@ -102,6 +102,10 @@ def test_verification_runs_what_load_runs():
     x = net.inputs(50)
     if np.array_equal(in_default_session(model, x=x)[0], *run_source(source, x).values()):
         pytest.skip("this ONNX Runtime does not quantise float weights anew")
+    assert bnnrt.verify(source, model, inputs=x, backend="cpu").matching_rows == 50
+
+    session = onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *args, **_: session(*args))
     verification = bnnrt.verify(source, model, inputs=x, backend="cpu")
     assert [check.op for check in verification.checks if check.problem] == ["whole model's output"]
     assert verification.matching_rows < 25
