@@ -16,6 +16,7 @@ from bnnrt.converters.prepare.attention import SOURCE_OP, candidates
 from bnnrt.converters.prepare.batch import common_batch
 from bnnrt.converters.prepare.probes import sample_shapes
 from bnnrt.converters.prepare.read import STORED_BYTES
+from bnnrt.converters.prepare.rows_first import SOURCE_RESULT
 from bnnrt.converters.prepare.squeezes import SQUEEZED
 from bnnrt.converters.recognise import FLOAT_INPUT, KEPT, Classifier, curves, pixels, slopes
 from bnnrt.converters.recognise.products import unpadded, upstream
@@ -106,7 +107,9 @@ def _linears(graph: ir.Graph) -> list[ir.Node]:
 
 
 def _named(linears: list[ir.Node], names: Sequence[str]) -> list[ir.Node]:
-    by_name = {name: node for node in linears for name in (node.outputs[0].name, node.name)}
+    by_name = {
+        name: node for node in linears for name in (node.meta.get(SOURCE_RESULT, node.outputs[0].name), node.name)
+    }
     for name in names:
         if name not in by_name:
             raise BnnrtError(f"--keep-float: no Conv, Gemm or MatMul is named {name!r}; `bnnrt convert` lists them")

@@ -366,7 +366,8 @@ class Layer:
     @property
     def needs_cpu(self) -> bool:
         """Whether no GPU kernel computes it."""
-        masks = self.scores and self.shortcut and self.shortcut.window == Window(y=BROADCAST)
+        takes_mask = self.scores or self.op is Op.POINTWISE
+        masks = takes_mask and self.shortcut and self.shortcut.window == Window(y=BROADCAST)
         windows = (self.window, self.pool, self.shortcut.window if self.shortcut and not masks else UNIT_WINDOW)
         follows_size = any(own.is_same or ANY in (own.size, own.stride) for window in windows for own in window)
         partly_gated = self.gate is not None and self.gate.extent not in ((1, 1), self.extent)

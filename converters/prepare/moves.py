@@ -9,32 +9,39 @@ import onnx_ir as ir
 from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import ANY_BATCH, activations, constant, dims, lengths, op_of, varies
 from bnnrt.converters.graph.evaluate import evaluate
+from bnnrt.converters.prepare.fold import UNSURE
 from bnnrt.core.layers import Array
 
 _RESHAPES = graphs.RESHAPES - {"Dropout"}
+_ROWS = (2, 5)  # at each probe: a shuffle may undo itself at one size
+PROBES = range(len(_ROWS))
+
+
+def has_sure_shape(value: ir.Value | None) -> bool:
+    return value is not None and bool(dims(value)) and UNSURE not in value.meta
 
 
 def is_move(node: ir.Node) -> bool:
     """A Reshape's sizes may be computed, since its result's shape tells them."""
     op = op_of(node)
     known = op in _RESHAPES or (op in graphs.REARRANGEMENTS - graphs.RESHAPES and activations(node) == [node.inputs[0]])
-    return known and constant(node.inputs[0]) is None and all(map(dims, (node.inputs[0], *node.outputs)))
+    return known and constant(node.inputs[0]) is None and all(map(has_sure_shape, (node.inputs[0], *node.outputs)))
 
 
-def small_shape(value: ir.Value) -> list[int]:
-    """At the first probe, with two rows."""
-    sizes = (lengths.at(size, 0) for size in dims(value) or ())
-    return [size // ANY_BATCH * 2 if varies(size) else size for size in sizes]
+def small_shape(value: ir.Value, probe: int) -> list[int]:
+    sizes = (lengths.at(size, probe) for size in dims(value) or ())
+    return [size // ANY_BATCH * _ROWS[probe] if varies(size) else size for size in sizes]
 
 
-def followed(start: ir.Value, nodes: Iterable[ir.Node]) -> dict[ir.Value, Array]:
+def followed(start: ir.Value, nodes: Iterable[ir.Node], probe: int) -> dict[ir.Value, Array]:
     """For each result of those moves and elementwise nodes, the element of `start` that lies at each place."""
     assert isinstance(start.graph, ir.Graph)
-    places = {start: np.arange(math.prod(small_shape(start)), dtype=np.int32).reshape(small_shape(start))}
+    shape = small_shape(start, probe)
+    places = {start: np.arange(math.prod(shape), dtype=np.int32).reshape(shape)}
     for node in nodes:
         given = places[activations(node)[0]]
         if op_of(node) in _RESHAPES or not is_move(node):
-            places[node.outputs[0]] = given.reshape(small_shape(node.outputs[0]))
+            places[node.outputs[0]] = given.reshape(small_shape(node.outputs[0], probe))
         else:
             moved = evaluate(node, [given, *map(constant, node.inputs[1:])], start.graph.opset_imports[""])
             places.update(zip(node.outputs, moved, strict=True))
@@ -73,7 +80,7 @@ def _is_restored(start: ir.Value, run: list[ir.Node]) -> bool:
     before, after = dims(start) or (), dims(result) or ()
     if before[0] != after[0] or graphs.reshape_target(before, after) is None:
         return False
-    return bool((np.diff(followed(start, run)[result].ravel()) == 1).all())
+    return all((np.diff(followed(start, run, probe)[result].ravel()) == 1).all() for probe in PROBES)
 
 
 def _bypass(start: ir.Value, result: ir.Value) -> None:

@@ -8,7 +8,10 @@ import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import ANY_BATCH, activations, attribute, constant, dims, op_of, setting, varies
+from bnnrt.converters.prepare.moves import has_sure_shape
 from bnnrt.core.layers import Array
+
+SOURCE_RESULT = "source result"  # a key of the `meta` of such a node: the name that its second Transpose took
 
 _SWAP = [1, 0, 2]
 _OVER_AN_AXIS = ("LayerNormalization", "RMSNormalization")
@@ -23,13 +26,13 @@ def respell(graph: ir.Graph) -> list[str]:
         inputs = [_turned(value, build) for value in node.inputs]
         turned = build.op(node.op_type, *inputs, **node.attributes)
         *_, computing, _ = build.finish(build.op("Transpose", turned, perm=_SWAP))
-        computing.name = name  # for the report
+        computing.name, computing.meta[SOURCE_RESULT] = name, node.outputs[0].name  # for the report and the options
     return products
 
 
 def _is_sequence_first(value: ir.Value) -> bool:
     shape = dims(value) or ()
-    return len(shape) == 3 and shape[1] == ANY_BATCH and not any(map(varies, shape[::2]))
+    return has_sure_shape(value) and len(shape) == 3 and shape[1] == ANY_BATCH and not any(map(varies, shape[::2]))
 
 
 def _treats_tokens_alone(node: ir.Node) -> bool:

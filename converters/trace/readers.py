@@ -252,6 +252,8 @@ def _paired(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tenso
         return images.image(whole, True)
 
     left, right = activations(node)
+    letters, sizes = attribute(node, "equation").replace(",", "")[:8], (*(dims(left) or ()), *(dims(right) or ()))
+    require(len(set(zip(letters, sizes, strict=True))) == len(set(letters)), "it broadcasts a tensor")
     if attribute(node, "equation") == SCORES:
         return Paired(*_made(node, result, False, tokens(left), tokens(right)), heads=shape[1], scores=True)
     made = _made(node, (result[0], math.prod(result[1:])), True, images.image(left, False), tokens(right))

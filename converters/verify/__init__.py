@@ -12,7 +12,7 @@ rounding explains it.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, get_args
 
@@ -31,7 +31,7 @@ from bnnrt.converters.verify.rounding import FLOAT16_BOUND, FLOAT32_BOUND, Bound
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import Backend, TensorInfo, accept
-from bnnrt.core.layers import Array, Encoding, Layer, Step, ceil_div, round_up
+from bnnrt.core.layers import Array, Encoding, Layer, Op, Step, ceil_div, round_up
 from bnnrt.core.progress import track
 
 _CHUNK_ELEMENTS = 1 << 24  # of the source's tensors at a time
@@ -135,12 +135,13 @@ class Verifier:
         self._jumps = [
             j for j in self._pieces.jumps if all(x in known for x in (*j.inputs, j.name) if isinstance(x, str))
         ]
-        shown += [result.operand for result in results if result.layer.op.has_weights and result.operand in known]
+        shown += [result.operand for result in results if _is_product(result.layer) and result.operand in known]
         shown += [name for jump in self._jumps for name in (*jump.inputs, jump.name) if isinstance(name, str)]
         hosted = [str(value.name) for value in self._pieces.hosted if value.name in known]
         self._source = SourceRunner(source, shown + hosted, record.plus_signs)
         altered = written or record.plus_signs or has_halves(source.graph)
         self._written = SourceRunner(written or source, []) if altered else None
+        self._only_rearranged = bool(record.rearranged) and not has_halves(source.graph)
         self._optimised = functools.cache(lambda: SourceRunner(source, [], record.plus_signs, optimise=True))
         self.whole = (load_whole or load)(converted.clone())
 
@@ -268,6 +269,8 @@ class Verifier:
             unexplained = differing & self._rows_apart(chunk, name, outputs, source)
             while (unexplained := unexplained & ~explained).any() and (more := next(explanations, None)) is not None:
                 explained |= self._reach(more)
+            if self._only_rearranged and (moved := differing & self._rows_apart(chunk, name, source, written)).any():
+                unexplained |= moved & ~self._reach(self._near_thresholds(chunk, source, self._pieces.results))
             check.elements += chunk.real
             check.wrong += int(unexplained.sum())
             check.rounded += int(differing.sum() - unexplained.sum())
@@ -302,13 +305,22 @@ class Verifier:
         fickle = any_apart(self._optimised().run(chunk.feeds))
         yield fickle | (fickle.mean() > _FICKLE_SHARE)
         # The host fuses its own nodes in the whole model, where their results cannot be seen.
-        for jump in self._jumps:
-            yield chunk.marked(np.not_equal(*self._jump_range(jump, source)))
-        for result in self._pieces.results if self._pieces.has_host_nodes else ():
+
+        def is_exact(result: Result) -> bool:
             whole_sums = result.layer.op.is_binary and len(result.layer.operands) == 1 and not result.layer.is_few_bit
-            exact = whole_sums or result.origin.tap in self._pieces.unsummed
-            if result.port.encoding.packed and not exact:
-                yield chunk.marked(np.not_equal(*self._range(result, source)))
+            return whole_sums or result.origin.tap in self._pieces.unsummed
+
+        results = self._pieces.results if self._pieces.has_host_nodes else ()
+        yield self._near_thresholds(chunk, source, itertools.filterfalse(is_exact, results))
+
+    def _near_thresholds(self, chunk: _Chunk, source: Tensors, results: Iterable[Result]) -> Array:
+        """The rows in which rounding could change a bit of those results, or a sign of the host's."""
+        packed = (self._range(result, source) for result in results if result.port.encoding.packed)
+        rows = np.zeros(chunk.rows, bool)
+        for low, high in itertools.chain((self._jump_range(jump, source) for jump in self._jumps), packed):
+            if (rows := rows | chunk.marked(low != high)).all():
+                break
+        return rows
 
     def _reach(self, rows: Array) -> Array:
         """The rows that a change to these can reach."""
@@ -350,7 +362,7 @@ class Verifier:
 
     def _uncancelled(self, result: Result, name: str, source: Tensors) -> Array | None:
         """A tensor after the layer, with random signs on its input. Sums that cancel still round as their terms do."""
-        if not result.layer.op.has_weights or result.operand not in source:
+        if not _is_product(result.layer) or result.operand not in source:
             return None
         x = source[result.operand]
         scrambled = np.where(np.random.default_rng(0).integers(0, 2, x.shape, bool), x, -x)
@@ -371,6 +383,10 @@ class Verifier:
 
     def _rows_apart(self, chunk: _Chunk, name: str, found: Tensors, wanted: Tensors, margin: float = 1) -> Array:
         return chunk.marked(self._apart(name, found, wanted, margin))
+
+
+def _is_product(layer: Layer) -> bool:
+    return layer.op.has_weights or layer.op is Op.BINARY_MAT_MUL
 
 
 def accuracy(scores: Array, labels: Array) -> float:

@@ -7,11 +7,13 @@ from onnx import numpy_helper
 
 import bnnrt
 from bnnrt.compiler import fused_of
+from bnnrt.converters.prepare import moves
 from bnnrt.converters.prepare.read import read
 from support.networks import SIGNS, Net, assert_matches, ops
 
 HEADS, DEPTH = 4, 8
 WIDTH = HEADS * DEPTH
+SCORES = [-1, HEADS, 6, 6]
 
 
 def project(net, x, width=WIDTH):
@@ -144,11 +146,18 @@ def test_float_attention_stays_as_it_is_written():
     assert conversion.report.host_ops == {"MatMul": 2, "Softmax": 1, "Transpose": 5, "Reshape": 1}
 
 
+def unless_high(net, largest):
+    return net.Where(net.Less(net.Abs(net.Sub(largest, 0.7512)), 0.2), 0.0512, 0.2512)
+
+
 @pytest.mark.parametrize(
     "between",
     [
         lambda n, x: positive(n, n.Add(x, np.triu(np.full((6, 6), -100), 1))),
         lambda n, x: n.cast(n.Greater(p := n.Softmax(x), n.Sub(n.ReduceMax(p, axes=[-1]), 0.1234))),
+        lambda n, x: n.cast(n.Greater(p := n.Softmax(x), n.Mul(m := n.ReduceMax(p, axes=[-1]), unless_high(n, m)))),
+        lambda n, x: positive(n, n.Reshape(n.Add(n.Reshape(x, [-1, 2, 6, 6]), np.eye(6) * [[[2]], [[-4]]]), SCORES)),
+        lambda n, x: n.Reshape(positive(n, n.Add(n.Reshape(x, [-1, 2, 12, 6]), np.eye(12, 6) * 4)), SCORES),
         lambda n, x: n.cast(n.Greater(n.Softmax(x, axis=2), 0.1234)),
         lambda n, x: positive(n, n.Add(x, n.Transpose(x, perm=[0, 1, 3, 2]))),
     ],
@@ -158,6 +167,78 @@ def test_the_host_computes_what_else_lies_between_the_products(between):
     conversion = checked(net, apart(net, Net.sign, between))
     assert ops(conversion).count("BinaryMatMul") == 2
     assert conversion.report.host_ops
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_scores_that_are_also_an_output_are_masked_by_a_layer_of_their_own(backend):
+    net, shown = Net(7, WIDTH), []
+    source = net.model(apart(net, Net.sign, lambda n, scores: shown.append(scores) or masked(n, scores)), *shown)
+    conversion = bnnrt.convert(source)
+    assert ops(conversion).count("Pointwise") == 1
+    assert "Pointwise" not in [node.op_type for node in bnnrt.compile(conversion.model, arch="sm_89").graph.node]
+    assert_matches(source, conversion.model, net.inputs(5), backend)
+
+
+def test_heads_may_share_their_values():
+    net = Net(6, WIDTH)
+    q, k = (net.sign(in_heads(net, project(net, net.x))) for _ in range(2))
+    v = net.sign(net.Transpose(net.Reshape(project(net, net.x, 2 * DEPTH), [0, 0, 2, DEPTH]), perm=[0, 2, 1, 3]))
+    scores = net.Reshape(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), [-1, 2, 12, 6])
+    assert ops(checked(net, net.MatMul(positive(net, scores), v))).count("BinaryMatMul") == 2
+
+
+@pytest.mark.parametrize("equation", ["nthd,nshd->nhts", "bhid,bhjd->bhij"])
+@pytest.mark.parametrize("keys", [(1, DEPTH), (HEADS, 1)])
+def test_an_einsum_that_broadcasts_is_the_hosts(equation, keys):
+    net = Net(6, WIDTH)
+    q, k = (net.Reshape(net.sign(project(net, net.x, h * d)), [0, 0, h, d]) for h, d in ((HEADS, DEPTH), keys))
+    if equation.startswith("b"):
+        q, k = (net.Transpose(x, perm=[0, 2, 1, 3]) for x in (q, k))
+    assert checked(net, net.Einsum(q, k, equation=equation)).report.host_ops["Einsum"] == 1
+
+
+def test_scaled_scores_that_cancel_round_as_their_terms_do():
+    net = Net(6, WIDTH)
+    q, k, v = (net.sign(project(net, net.x)) for _ in range(3))
+    scores = net.MatMul(net.Mul(q, 0.3), net.Transpose(net.Mul(k, 0.7), perm=[0, 2, 1]))
+    conversion = bnnrt.convert(net.model(net.MatMul(net.sign(scores), v)))
+    assert (ops(conversion).count("BinaryMatMul"), conversion.verification.passed) == (2, True)
+
+
+def swapped(net, x):
+    return net.Transpose(x, perm=[1, 0, 2])
+
+
+def shuffled_twice(net):
+    """Two such shuffles undo each other if there are two rows."""
+    x = swapped(net, project(net, swapped(net, net.x)))
+    for _ in range(2):
+        x = net.Reshape(swapped(net, x), [-1, 2, WIDTH])
+    return x
+
+
+def test_moves_cancel_only_if_they_do_at_every_batch():
+    net = Net(2, WIDTH)
+    assert checked(net, shuffled_twice(net)).report.host_ops["Transpose"] == 2
+
+
+def test_verify_catches_a_wrong_layout(monkeypatch):
+    monkeypatch.setattr(moves, "PROBES", [0])
+    net = Net(2, WIDTH)
+    with pytest.raises(bnnrt.VerificationError, match="rows differ"):
+        bnnrt.convert(net.model(shuffled_twice(net)))
+
+
+def test_a_length_that_is_cut_short_still_varies():
+    net = Net("tokens", WIDTH)
+    x = swapped(net, net.Slice(net.x, [0], [5], [1]))
+    assert checked(net, swapped(net, net.MatMul(x, net.rng.normal(size=(WIDTH, WIDTH))))).report.host_ops["Slice"] == 1
+
+
+def test_keep_float_names_a_sequence_first_result():
+    net = Net(6, WIDTH)
+    y = net.MatMul(net.sign(swapped(net, net.x)), net.signs(WIDTH, WIDTH))
+    assert checked(net, swapped(net, y), keep_float=y).report.layers[0].reason == "--keep-float names it"
 
 
 def test_heads_that_are_mixed_before_their_signs_are_packed_where_they_lie():
@@ -195,7 +276,7 @@ def test_verify_catches_a_threshold_of_the_scores():
 @pytest.mark.parametrize("turned", [False, True])
 def test_a_norm_takes_the_next_sign(op, rows, turned):
     def turn(x):
-        return net.Transpose(x, perm=[1, 0, 2]) if turned else x
+        return swapped(net, x) if turned else x
 
     net = Net("tokens", WIDTH, opset=23)
     x = turn(net.x)

@@ -13,6 +13,7 @@ from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import Builder, activations, attribute, dims, lengths, op_of
 from bnnrt.converters.prepare.attention.heads import Operand, in_heads, seems_binary, with_leading
 from bnnrt.converters.prepare.attention.scores import in_lines
+from bnnrt.converters.prepare.moves import has_sure_shape
 
 SCORES, MIX = "nthd,nshd->nhts", "nhts,nshd->nthd"
 SOURCE_OP = "source op"  # a key of such an Einsum's `meta`
@@ -45,6 +46,9 @@ def _pairs(graph: ir.Graph) -> Iterator[Pair]:
         outer, *others = ((dims(value) or ())[:-2] for value in (left, right, node.outputs[0]))
         heads, spare = math.prod(outer) // rows, math.prod(outer) % rows
         if spare or not heads or others != [outer] * 2 or outer not in ((rows, heads), (rows * heads,)):
+            continue
+        depths = {(dims(left) or ())[-1], (dims(right) or ())[-1 if in_rows else -2]}  # an Einsum may broadcast one
+        if len(depths) > 1 or not has_sure_shape(node.outputs[0]):
             continue
         scores = in_rows or not _follows_scores(left)
         pair = Pair(node, Operand(left), Operand(right, scores and not in_rows), heads, scores)

@@ -91,11 +91,14 @@ def _hoisted(operand: Operand, heads: int, start: ir.Value, way: list[ir.Node], 
     shape, (count, depth) = dims(start) or (), operand.extent
     if len(shape) != 3 or shape[1] != count or shape[0] * heads * count * depth != math.prod(dims(operand.value) or ()):
         return None
-    places, channels = moves.followed(start, way), shape[2]
-    found = places[operand.value].swapaxes(-1, -2) if operand.turned else places[operand.value]
-    found = found.reshape(-1, heads, int(count), depth).swapaxes(1, 2).reshape(*places[start].shape[:2], -1)
-    picks = found[0, 0]
-    if lengths.count([channels]) or picks.max() >= channels or (found != places[start][..., picks]).any():
+    channels, seen = shape[2], []
+    for probe in moves.PROBES:
+        places = moves.followed(start, way, probe)
+        found = places[operand.value].swapaxes(-1, -2) if operand.turned else places[operand.value]
+        leading = places[start].shape[:2]
+        seen.append((places[start], found.reshape(-1, heads, leading[1], depth).swapaxes(1, 2).reshape(*leading, -1)))
+    picks = seen[0][1][0, 0]
+    if lengths.count([channels]) or picks.max() >= channels or any((got != x[..., picks]).any() for x, got in seen):
         return None
 
     rows: dict[tuple[ir.Node, int], Array] = {}

@@ -4,6 +4,7 @@ Where the source compares a softmax with a share of its largest term, it becomes
 constant, which one layer can do.
 """
 
+import math
 from collections.abc import Container
 
 import numpy as np
@@ -11,16 +12,18 @@ import onnx_ir as ir
 
 from bnnrt.converters import graph as graphs
 from bnnrt.converters.graph import Builder, activations, attribute, constant, dims, op_of, setting
-from bnnrt.converters.graph.evaluate import CannotEvaluate
-from bnnrt.converters.prepare import moves
 from bnnrt.converters.prepare.attention.heads import unfolded
 from bnnrt.core.layers import Array, Reduce
 
 DIVIDES_BY = "divides by"  # a key of the `meta` of a node that ends a softmax here: the Reduce of its terms
 
+# Where all their inputs are scaled alike, the results of the first are scaled too, and those of the others stay.
+_SCALED = {"Abs", "Add", "Identity", "Max", "Min", "Neg", "Relu", "Sub", "Sum"}
+_UNMOVED = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign"}
+
 
 def in_lines(attention: ir.Value, scores: Container[ir.Value], heads: int, build: Builder) -> ir.Value:
-    way, start = _way_back(attention, scores)
+    way, start = _way_back(attention, scores, heads)
     if start is None:
         return unfolded(attention, heads, build)
     twins: dict[ir.Value | None, ir.Value | Array] = {start: start}
@@ -53,14 +56,14 @@ def in_lines(attention: ir.Value, scores: Container[ir.Value], heads: int, build
     return found
 
 
-def _way_back(end: ir.Value, scores: Container[ir.Value]) -> tuple[list[ir.Node], ir.Value | None]:
+def _way_back(end: ir.Value, scores: Container[ir.Value], heads: int) -> tuple[list[ir.Node], ir.Value | None]:
     """The nodes that make it from scores, in order, and those scores. Masks join them from the side."""
     assert isinstance(end.graph, ir.Graph)
     wanted, nodes, starts = {end}, list[ir.Node](), []
     for node in reversed(end.graph):
         if (result := node.outputs[0]) in wanted and result in scores:
             starts.append(result)
-        elif result in wanted and _keeps_lines(node, dims(end) or (), scores):
+        elif result in wanted and _keeps_lines(node, dims(end) or (), heads):
             nodes.insert(0, node)
             wanted.update(activations(node) if graphs.is_elementwise(node) else filter(None, node.inputs[:1]))
     reached = graphs.downstream(nodes, starts)
@@ -69,13 +72,14 @@ def _way_back(end: ir.Value, scores: Container[ir.Value]) -> tuple[list[ir.Node]
     return [node for node in nodes if node.outputs[0] in reached], starts[0]
 
 
-def _keeps_lines(node: ir.Node, whole: tuple[int, ...], scores: Container[ir.Value]) -> bool:
+def _keeps_lines(node: ir.Node, whole: tuple[int, ...], heads: int) -> bool:
     op, shape = op_of(node), dims(node.outputs[0]) or ()
     last = (-1, len(shape) - 1)
     if len(shape) not in (3, 4) or shape[-2:] not in (whole[-2:], (whole[-2], 1)) or len(node.outputs) > 1:
         return False
     if op in ("Reshape", "Identity"):
-        return node.inputs[0] in scores or (dims(node.inputs[0]) or ())[-2:] == shape[-2:]
+        before, lines = dims(node.inputs[0]) or shape, math.prod(whole[:-2])  # respelt scores have no shape yet
+        return before[-2:] == shape[-2:] and {before[:-2], shape[:-2]} <= {(lines,), (lines // heads, heads)}
     if op == "Softmax":
         assert isinstance(node.graph, ir.Graph)
         return attribute(node, "axis", -1 if node.graph.opset_imports[""] >= 13 else 1) in last
@@ -89,25 +93,25 @@ def _peak(way: list[ir.Node]) -> ir.Node | None:
     others = [node for node in way if node.op_type in ("Softmax", "ReduceMax")]
     if [node.op_type for node in others] != ["Softmax", "ReduceMax"] or others[1].inputs[0] is not others[0].outputs[0]:
         return None
-    (shares,), (largest,) = (node.outputs for node in others)
-    reached = graphs.downstream(way, [shares])
-    later = [node for node in way if node.outputs[0] in reached and node not in others]
-    assert shares.dtype
-    dtype = shares.dtype.numpy()
-    given = {x for node in later for x in node.inputs if x and x not in reached and graphs.is_elementwise(node)}
-    if not later or any((array := constant(x)) is None or array.size > 1 for x in given):
-        return None
+    degrees: dict[ir.Value | None, float] = {node.outputs[0]: 1 for node in others}
+    for node in way:
+        if node not in others:
+            degrees[node.outputs[0]] = _degree(node, degrees)
+    return others[1] if degrees[way[-1].outputs[0]] == 0 else None
 
-    def result(scale: float) -> Array:
-        ratios = np.geomspace(2**-4 if dtype == np.float16 else 2**-20, 1, 4097).astype(dtype)
-        values = {shares: ratios * scale, largest: np.full_like(ratios, scale)}
-        return moves.elementwise(later, values)[later[-1].outputs[0]]
 
-    try:
-        scales = (0.5, 2**-4, 2**-8, *[2**-24] * (dtype != np.float16))  # which round nothing
-        return others[1] if all(np.array_equal(result(1), result(scale)) for scale in scales) else None
-    except CannotEvaluate:
-        return None
+def _degree(node: ir.Node, known: dict[ir.Value | None, float]) -> float:
+    """The power of a softmax's scale in the node's result, or NaN if it depends on that scale in any other way."""
+    given = [known.get(value, 0) for value in node.inputs]
+    if node.op_type in ("Mul", "Div"):
+        return given[0] + (given[1] if node.op_type == "Mul" else -given[1])
+    zeros = [(array := constant(value)) is not None and not array.any() for value in node.inputs]
+    degree, *others = {own for own, zero in zip(given, zeros, strict=True) if not zero} or {0}
+    if node.op_type == "Reshape" or (node.op_type == "Cast" and ir.DataType(attribute(node, "to")).is_floating_point()):
+        return given[0]
+    if others or math.isnan(degree):
+        return math.nan
+    return degree if node.op_type in _SCALED else 0 if node.op_type in _UNMOVED or not degree else math.nan
 
 
 def _largest(like: ir.Node, x: ir.Value | Array | None, build: Builder) -> ir.Value:
