@@ -40,6 +40,7 @@ _MAX_CHUNK_ROWS = 128
 _MAX_FIXED_ROWS = 32  # where the source takes them a few at a time
 _PROBES = 2  # the sizes at which generated inputs run, where those vary
 _PEAK = 10  # a Winograd form's largest error over its rms error: it gathers in the corners of a tile
+_SHAKES = 4  # one may happen to leave a sum as it was
 _MARGIN = 4  # two runs that differ by rounding alone may differ this many times less than a third does
 _FICKLE_SHARE = 0.25  # if optimising changes more of the source's rows than this, it may change any
 
@@ -283,6 +284,8 @@ class Verifier:
         if wrong.any() and (terms := self._uncancelled(result, result.origin.source, source)) is not None:
             self._least[result.name] = least = float(rounding.sizes(terms).min())
             wrong &= rounding.differs(found, wanted, share, least)
+            if wrong.any() and not result.layer.op.is_binary:
+                wrong &= rounding.outside(found, *self._shaken(result, source))
         return np.zeros((), bool), wrong
 
     def _compare_bits(self, result: Result, found: Array, wanted: Array, source: Tensors) -> tuple[Array, Array]:
@@ -367,6 +370,17 @@ class Verifier:
         x = source[result.operand]
         scrambled = np.where(np.random.default_rng(0).integers(0, 2, x.shape, bool), x, -x)
         return self._source.rerun(name, result.operand, [scrambled], source)[0]
+
+    def _shaken(self, result: Result, source: Tensors) -> tuple[Array, Array]:
+        """A float layer's least and greatest values, as its input moves by rounding errors.
+
+        A sigmoid or a clip makes large sums small, but near zero it passes on all of their error.
+        """
+        x, rng = source[result.operand], np.random.default_rng(0)
+        error = self._bound_of(result).before_sign * np.abs(np.where(np.isfinite(x), x, 0))
+        inputs = [own for _ in range(_SHAKES) for own in rounding.nudged(x, error * rng.choice((-1, 1), x.shape))]
+        values = [result.image(own) for own in self._source.rerun(result.origin.source, result.operand, inputs, source)]
+        return np.min(values, 0), np.max(values, 0)
 
     def _bound_of(self, result: Result) -> Bound:
         if result.layer.form is None or self.whole.backend is Backend.CPU:  # which sums directly

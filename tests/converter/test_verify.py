@@ -104,6 +104,18 @@ def test_a_tensor_of_nothing_but_cancelled_sums_is_no_fault(first, signed):
     assert signed or verification.matching_rows == 20
 
 
+@pytest.mark.parametrize(("error", "passes"), [(4e-7, True), (1e-3, False)])
+def test_a_sigmoid_keeps_the_rounding_of_large_sums(error, passes):
+    def disturb(weights):
+        weights *= 1 + np.random.default_rng(0).uniform(-error, error, weights.shape)
+
+    net = Net(64)
+    x = net.MatMul(net.sign(net.x), net.signs(64, 64))
+    source = net.model(net.Sigmoid(net.MatMul(x, net.rng.normal(size=(64, 256)) * 100, name="gate")))
+    checks = bnnrt.verify(source, damaged(source, "gate.weights", disturb), backend="cpu").checks
+    assert [check.wrong == 0 for check in checks if check.layer == "gate"] == [passes]
+
+
 def test_one_flipped_weight_is_caught_among_cancelled_sums():
     def flip(words):
         words[5, 0, 0, 0] ^= 2
