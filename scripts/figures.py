@@ -238,19 +238,20 @@ def _direct(row: Row) -> Cells:
 
 
 def _chart(rows: Sequence[Row], device: str) -> None:
-    figure = Figure(figsize=(8.5, 5.6), layout="constrained")
+    figure = Figure(figsize=(9.5, 5.6), layout="constrained")
     panels = figure.subplots(len(FLOORS), sharex=True)
     for axes, floor in zip(panels, FLOORS, strict=True):
         for precision, offset, colour in (("fp16", -0.19, "#1b6ca8"), ("exact", 0.19, "#8fbcdb")):
             places, speeds = [n + offset for n in range(len(rows))], [r[f"{floor} floor"] / r[precision] for r in rows]
             drawn = axes.bar(places, speeds, 0.38, label=f"bnnrt, {precision}", color=colour)
-            axes.bar_label(drawn, fmt="%.2f", fontsize=8)
+            axes.bar_label(drawn, fmt="%.2f", fontsize=7)
         axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="the floor")
         axes.set_ylabel(f"Speed over the {floor} floor")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_title(f"{device}, by network and batch")
     panels[0].legend(frameon=False, fontsize=8)
-    panels[-1].set_xticks(range(len(rows)), [f"{r['network']}\n{r['batch']:,}" for r in rows], fontsize=8)
+    labels = [f"{r['network']}, {r['batch']:,}" for r in rows]
+    panels[-1].set_xticks(range(len(rows)), labels, fontsize=8, rotation=25, ha="right")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bnnrt"}):
         figure.savefig(ROOT / "docs/speed.svg", metadata={"Date": None})
 
