@@ -13,7 +13,8 @@
 #include "kernels/bit_product.cuh"
 #include "ptx/mma_sync.cuh"
 
-// The three operands may lie in one tensor, each from a whole word on. `mask` has the keys as its channels, the queries as its width and the heads as its height.
+// The three operands may lie in one tensor, each from a whole word on. `mask` has the keys as its channels, the queries
+// as its width and the heads as its height.
 BNNRT_CONCEPT(AttentionShape, Its::queries, Its::keys, Its::values, Its::mask, Its::softmax, Its::reduce);
 
 // The scores, the softmax if there is one, and the product with the values.
@@ -27,7 +28,8 @@ template <BlockShape Block, AttentionShape Shape, BitProductLayer Scores, Epilog
 class Attention {
   static constexpr int kHeads = Scores::channels, kQueries = Scores::height, kKeys = Scores::width;
   static constexpr int kTiles = ceil_div(kQueries, 64), kChunks = ceil_div(kKeys, 128);
-  static constexpr int kGroups = ceil_div(Mix::depth, 32), kPlanes = Compared::bits.planes(), kLast = 1 + Shape::softmax;
+  static constexpr int kGroups = ceil_div(Mix::depth, 32), kPlanes = Compared::bits.planes(),
+                       kLast = 1 + Shape::softmax;
   static_assert(Block::threads == 128 && Scores::depth <= 128 && Mix::depth % 8 == 0);
 
   using Arguments = AttentionArguments<kLast + 1>;
@@ -83,7 +85,8 @@ class Attention {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if constexpr (Shape::softmax) compare_shares(signs[half], scores[half], totals[half]);
-        set(attention, half, as_trits<Compared::bits.encoding>(signs[half][0] ^ flips, signs[half][kPlanes - 1] ^ flips));
+        set(attention, half,
+            as_trits<Compared::bits.encoding>(signs[half][0] ^ flips, signs[half][kPlanes - 1] ^ flips));
       }
 #pragma unroll
       for (int block = 0; block < 4 * kGroups; ++block) {
@@ -114,7 +117,7 @@ class Attention {
   __forceinline__ Trits read_head(int input, int token) const {
     const int at = threadIdx.x % 4 * 32;
     return read_trits<kSource.port, Scores::depth>(arguments_.layers[0].inputs[input], {image_, 0, token},
-                                            kSource.first + head_ * Scores::depth + at, Scores::depth - at);
+                                                   kSource.first + head_ * Scores::depth + at, Scores::depth - at);
   }
 
   // Values past the last key are zero, so its scores need no care but in a softmax.
@@ -123,12 +126,13 @@ class Attention {
     Trits keys[4], values[kGroups] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      keys[i] = read_head<Shape::keys>(1, min(128 * chunk + lane / 8 * 32 + 8 * warp + 2 * i + lane / 4 % 2, kKeys - 1));
+      keys[i] =
+          read_head<Shape::keys>(1, min(128 * chunk + lane / 8 * 32 + 8 * warp + 2 * i + lane / 4 % 2, kKeys - 1));
 #pragma unroll
     for (int group = 0; group < kGroups && with_values; ++group)
-      values[group] = read_trits<Shape::values.port, Mix::depth>(arguments_.layers[kLast].inputs[1],
-                                                         {image_, 0, min(key, kKeys - 1)},
-                                                         Shape::values.first + head_ * Mix::depth + 32 * group, key < kKeys ? 32 : 0);
+      values[group] = read_trits<Shape::values.port, Mix::depth>(
+          arguments_.layers[kLast].inputs[1], {image_, 0, min(key, kKeys - 1)},
+          Shape::values.first + head_ * Mix::depth + 32 * group, key < kKeys ? 32 : 0);
     if constexpr (kChunks > 1) __syncthreads();
 #pragma unroll
     for (int i = 0; i < 4; ++i) shared_.keys[4 * warp + i][lane] = keys[i];

@@ -11,7 +11,8 @@ BNNRT_CONCEPT(PointwiseLayer, Its::sources, Its::picks, Its::picks_eights) and E
 // Sets Count of a pixel's channels, which are counted through all the inputs.
 template <PointwiseLayer Layer, int Count, int Inputs>
 __forceinline__ void read_sources(EightChannels& v, const Buffers<Inputs>& buffers, Site site, int channel) {
-  unrolled<Inputs>([&](auto i) BNNRT_INLINE { read_pooled<Layer::sources[i], Count>(v, buffers.inputs[i], site, channel); });
+  unrolled<Inputs>([&](auto i)
+                       BNNRT_INLINE { read_pooled<Layer::sources[i], Count>(v, buffers.inputs[i], site, channel); });
 }
 
 // Sets the eight output channels of a pixel, as far as the layer has them.
