@@ -93,7 +93,7 @@ def test_counts_that_would_overflow_in_groups_are_refused():
     ("name", "changes", "cause"),
     [
         ("gate", {"gate": Port(F32, 8)}, "gate does not match its channels"),
-        ("gate", {"gate": Port(F32, 1, 6, 1)}, "gate does not match its pixels"),
+        ("gate", {"gate": Port(F32, 1, 5, 1)}, "gate does not match its pixels"),
         ("gate", {"gate": None}, "steps do not match its gate"),
         ("slice", {"picks": (*range(35), 56)}, "picks do not match"),
         ("pad-wrap", {"border": Border.REFLECT}, "does not suit its border"),
