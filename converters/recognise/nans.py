@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from bnnrt.converters.graph import COMPARISONS
 from bnnrt.converters.recognise.functions import Function
-from bnnrt.converters.recognise.thresholds import COMPARISONS, Staircase, Survey
+from bnnrt.converters.recognise.thresholds import Staircase, Survey
 from bnnrt.converters.trace.tensors import Map, Tensor
 from bnnrt.core.layers import Array
 

@@ -41,6 +41,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnnrt.converters.graph import COMPARISONS
 from bnnrt.converters.recognise.functions import Domain, Function
 from bnnrt.converters.recognise.ladders import MOST_RUNGS, Ladder, ladder_of, rungs
 from bnnrt.converters.recognise.weights import tolerance
@@ -48,8 +49,6 @@ from bnnrt.converters.trace.tensors import Map, Pool, Tensor
 from bnnrt.core.layers import Array, Encoding
 
 Lift = Callable[[Array], Array]  # from the units of a threshold to the values of the function's first tensor
-
-COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 
 class Staircase(NamedTuple):

@@ -307,12 +307,12 @@ class Verifier:
         yield any_apart(self._pieces.chained(chunk.feeds, cut))
         fickle = any_apart(self._optimised().run(chunk.feeds))
         yield fickle | (fickle.mean() > _FICKLE_SHARE)
-        # The host fuses its own nodes in the whole model, where their results cannot be seen.
 
         def is_exact(result: Result) -> bool:
             whole_sums = result.layer.op.is_binary and len(result.layer.operands) == 1 and not result.layer.is_few_bit
             return whole_sums or result.origin.tap in self._pieces.unsummed
 
+        # The host fuses its own nodes in the whole model, where their results cannot be seen.
         results = self._pieces.results if self._pieces.has_host_nodes else ()
         yield self._near_thresholds(chunk, source, itertools.filterfalse(is_exact, results))
 

@@ -8,9 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import RESHAPES, activations, constant, downstream, is_elementwise, op_of
+from bnnrt.converters.graph import COMPARISONS, RESHAPES, activations, constant, downstream, is_elementwise, op_of
 from bnnrt.converters.graph.evaluate import evaluate
-from bnnrt.converters.recognise.thresholds import COMPARISONS
 from bnnrt.converters.record import Origin, Record
 from bnnrt.converters.trace.tensors import Extent
 from bnnrt.converters.trace.views import as_image

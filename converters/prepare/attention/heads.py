@@ -91,14 +91,18 @@ def _hoisted(operand: Operand, heads: int, start: ir.Value, way: list[ir.Node], 
     shape, (count, depth) = dims(start) or (), operand.extent
     if len(shape) != 3 or shape[1] != count or shape[0] * heads * count * depth != math.prod(dims(operand.value) or ()):
         return None
-    channels, seen = shape[2], []
-    for probe in moves.PROBES:
-        places = moves.followed(start, way, probe)
+
+    def as_tokens(places: dict[ir.Value, Array]) -> Array:
         found = places[operand.value].swapaxes(-1, -2) if operand.turned else places[operand.value]
-        leading = places[start].shape[:2]
-        seen.append((places[start], found.reshape(-1, heads, leading[1], depth).swapaxes(1, 2).reshape(*leading, -1)))
-    picks = seen[0][1][0, 0]
-    if lengths.count([channels]) or picks.max() >= channels or any((got != x[..., picks]).any() for x, got in seen):
+        samples, tokens, _ = places[start].shape
+        return found.reshape(-1, heads, tokens, depth).swapaxes(1, 2).reshape(samples, tokens, -1)
+
+    probed = [moves.followed(start, way, probe) for probe in moves.PROBES]
+    places, channels = probed[0], shape[2]
+    picks = as_tokens(places)[0, 0]
+    if lengths.count([channels]) or picks.max() >= channels:
+        return None
+    if any((as_tokens(own) != own[start][..., picks]).any() for own in probed):
         return None
 
     rows: dict[tuple[ir.Node, int], Array] = {}

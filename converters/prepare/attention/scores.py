@@ -19,7 +19,7 @@ DIVIDES_BY = "divides by"  # a key of the `meta` of a node that ends a softmax h
 
 # Where all their inputs are scaled alike, the results of the first are scaled too, and those of the others stay.
 _SCALED = {"Abs", "Add", "Identity", "Max", "Min", "Neg", "Relu", "Sub", "Sum"}
-_UNMOVED = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign"}
+_UNMOVED = graphs.COMPARISONS | {"Sign"}
 
 
 def in_lines(attention: ir.Value, scores: Container[ir.Value], heads: int, build: Builder) -> ir.Value:
@@ -105,13 +105,15 @@ def _degree(node: ir.Node, known: dict[ir.Value | None, float]) -> float:
     given = [known.get(value, 0) for value in node.inputs]
     if node.op_type in ("Mul", "Div"):
         return given[0] + (given[1] if node.op_type == "Mul" else -given[1])
-    zeros = [(array := constant(value)) is not None and not array.any() for value in node.inputs]
-    degree, *others = {own for own, zero in zip(given, zeros, strict=True) if not zero} or {0}
     if node.op_type == "Reshape" or (node.op_type == "Cast" and ir.DataType(attribute(node, "to")).is_floating_point()):
         return given[0]
+    zeros = [(array := constant(value)) is not None and not array.any() for value in node.inputs]
+    degree, *others = {own for own, zero in zip(given, zeros, strict=True) if not zero} or {0}
     if others or math.isnan(degree):
         return math.nan
-    return degree if node.op_type in _SCALED else 0 if node.op_type in _UNMOVED or not degree else math.nan
+    if node.op_type in _SCALED or degree == 0:
+        return degree
+    return 0 if node.op_type in _UNMOVED else math.nan
 
 
 def _largest(like: ir.Node, x: ir.Value | Array | None, build: Builder) -> ir.Value:
