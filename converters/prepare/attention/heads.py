@@ -98,7 +98,7 @@ def _hoisted(operand: Operand, heads: int, start: ir.Value, way: list[ir.Node], 
         return found.reshape(-1, heads, tokens, depth).swapaxes(1, 2).reshape(samples, tokens, -1)
 
     probed = [moves.followed(start, way, probe) for probe in moves.PROBES]
-    places, channels = probed[0], shape[2]
+    places, channels = probed[-1], shape[2]
     picks = as_tokens(places)[0, 0]
     if lengths.count([channels]) or picks.max() >= channels:
         return None
