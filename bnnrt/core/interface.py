@@ -1,7 +1,7 @@
 """What is known of a model from outside: its inputs and outputs, and where it runs."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -38,6 +38,10 @@ class TensorInfo(NamedTuple):
     def to_dict(self) -> dict[str, Any]:
         shape = [-1 if size is None else size for size in self.shape]
         return {"name": self.name, "dtype": self.dtype.name, "shape": shape}
+
+    def sized(self, row: Sequence[int]) -> "TensorInfo":
+        """With that shape after its batch axis."""
+        return self._replace(shape=(*self.shape[:1], *row))
 
     def batched(self, given: tuple[int, ...]) -> tuple[int, ...]:
         """The given shape, with a batch axis if it is one bare sample's."""

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +86,7 @@ class Model(abc.ABC):
     backend: Backend
     device: str
     min_batch, max_batch = 1, 2**31  # of one run
-    _slice_rows = 2**31  # whose inner tensors fit the memory of one run
+    _slice_rows = 2**31  # whose inner tensors fit the memory of one run, if each size that varies were 1
     _alignment = 256  # of addresses on the GPU, as TensorRT asks and as ONNX Runtime's own tensors have
 
     def __init__(self, signature: Signature) -> None:
@@ -157,12 +157,22 @@ class Model(abc.ABC):
         """One run on the GPU's memory, in the order of the stream."""
         raise BnnrtError(f"the {self.backend} backend takes no arrays on the GPU")
 
+    def _sample_shapes(self, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """Each output's shape less its first axis, for inputs of these shapes, which have their batch axes."""
+        for info in self.outputs:
+            if None in info.shape[1:]:
+                raise BnnrtError(f"the shape of output {info.name!r} is not known before the run: pass NumPy arrays")
+        return {info.name: tuple(size or 0 for size in info.shape[1:]) for info in self.outputs}
+
+    def _rows_that_fit(self, inputs: Mapping[str, tuple[int, ...]]) -> int:
+        """How many rows like those of these shapes one run may take. `max_batch` bounds that too."""
+        return self._slice_rows // self._places(inputs)
+
     def _run_slice(self, arrays: Mapping[str, Array], rows: slice) -> dict[str, Array]:
         return self.run_whole({info.name: info.accept(arrays[info.name][rows]) for info in self.inputs})
 
     def _run_slices(self, arrays: Mapping[str, Array], rows: int, out: Mapping[str, Array] | None) -> dict[str, Array]:
-        width = min(self._slice_rows, _EDGE_BYTES // self._edge_bytes) // self._places(arrays)
-        width = max(1, min(self.max_batch, width))
+        width = self._slice_width({name: x.shape for name, x in arrays.items()}) if rows > 1 else 1
         if rows <= width:
             return self._run_slice(arrays, slice(None))
         results: dict[str, Array] = {}
@@ -174,9 +184,17 @@ class Model(abc.ABC):
                 results[name][taken] = part
         return results
 
-    def _places(self, arrays: Mapping[str, Array]) -> int:
-        """The product of a row's sizes that vary. A row's memory is reckoned as if each of those were 1."""
-        rows = (zip(info.shape[1:], arrays[info.name].shape[1:], strict=True) for info in self._varying)
+    def _slice_width(self, inputs: Mapping[str, tuple[int, ...]]) -> int:
+        """An output whose size varies counts among the inner tensors."""
+        fitting = _EDGE_BYTES // edge_bytes([*self._sized(inputs), *self.outputs])
+        return max(1, min(fitting, self.max_batch, self._rows_that_fit(inputs)))
+
+    def _sized(self, inputs: Mapping[str, tuple[int, ...]]) -> list[TensorInfo]:
+        return [info.sized(inputs[info.name][1:]) for info in self.inputs] if self._varying else self.inputs
+
+    def _places(self, inputs: Mapping[str, tuple[int, ...]]) -> int:
+        """The product of a row's sizes that vary."""
+        rows = (zip(info.shape[1:], inputs[info.name][1:], strict=True) for info in self._varying)
         return max([1, *(math.prod(size for own, size in row if own is None) for row in rows)])
 
     def _run_fixed_batches(self, arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
@@ -191,11 +209,6 @@ class Model(abc.ABC):
                 )
         parts = [self._run_slice(arrays, slice(first, first + fixed)) for first in range(0, rows, fixed)]
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
-
-    @functools.cached_property
-    def _edge_bytes(self) -> int:
-        """Of one row's inputs and outputs."""
-        return sum(i.dtype.itemsize * math.prod(n or 1 for n in i.shape) for i in (*self.inputs, *self.outputs))
 
     @functools.cached_property
     def _pool(self) -> cuda.Pool:
@@ -238,11 +251,10 @@ class Model(abc.ABC):
                     f"input {info.name!r} is {dtype}{list(shape)}, and on the GPU must be {info.describe()}"
                 )
         rows = {name: shape[0] for name, shape in inputs.items() if shape}
-        batch = self.signature.common_rows(rows)
+        batch, samples = self.signature.common_rows(rows), self._sample_shapes(inputs)
         for name, _, sizes in self.outputs:
-            if None in sizes[1:]:
-                raise BnnrtError(f"the shape of output {name!r} is not known before the run: pass NumPy arrays")
-            outputs[name] = tuple(self.signature.rows_of(name, rows) if size is None else size for size in sizes)
+            first = (self.signature.rows_of(name, rows) if size is None else size for size in sizes[:1])
+            outputs[name] = (*first, *samples[name])
         uneven = any(shape[:1] != (batch,) for shape in (*inputs.values(), *outputs.values()))
         return _Shapes(inputs, outputs, batch if uneven else None, all(0 in shape for shape in outputs.values()))
 
@@ -262,6 +274,11 @@ def _as(views: dict[str, View], shapes: Mapping[str, tuple[int, ...]]) -> dict[s
         if seen.shape != shapes[name]:
             views[name] = seen._replace(shape=shapes[name])
     return views
+
+
+def edge_bytes(tensors: Iterable[TensorInfo]) -> int:
+    """Of one row of each."""
+    return sum(info.dtype.itemsize * math.prod(size or 1 for size in info.shape) for info in tensors)
 
 
 def wall_clock(action: Callable[[], object]) -> Timer:
