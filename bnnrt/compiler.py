@@ -1,9 +1,10 @@
 """From a portable model to one with GPU code: each run of our layers becomes a node that carries a program."""
 
 import json
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -24,6 +25,13 @@ WGMMA_KEY = "bnnrt.wgmma"
 FUSED_KEY = "bnnrt.fused"
 
 
+class Usual(NamedTuple):
+    """One size of a model whose sizes vary."""
+
+    shapes: Mapping[str, tuple[int, ...]]  # by name and less the batch, of the tensors that our nodes read
+    specialised: bool  # whether it gets kernels of its own. If not, it only guides the choice of the general ones
+
+
 def add_gpu_code(
     model: ir.Model,
     targets: Sequence[Target],
@@ -31,6 +39,7 @@ def add_gpu_code(
     merge: bool = True,
     choose: tiles.Chooser = tiles.choose,
     explain: Callable[[str], object] | None = None,
+    usual: Usual | None = None,
 ) -> None:
     graph = model.graph
     runs = _assembled(graph, targets, precision, merge, choose)
@@ -51,7 +60,11 @@ def add_gpu_code(
 
 
 def assemblies(
-    model: ir.Model, targets: Sequence[Target], precision: Precision, choose: tiles.Chooser = tiles.choose
+    model: ir.Model,
+    targets: Sequence[Target],
+    precision: Precision,
+    choose: tiles.Chooser = tiles.choose,
+    usual: Usual | None = None,
 ) -> list[Assembly]:
     """What `add_gpu_code` would compile, for each run."""
     return [run.assembly for run in _assembled(model.clone().graph, targets, precision, True, choose)]
