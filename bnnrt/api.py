@@ -22,7 +22,7 @@ from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, Report
 from bnnrt.converters.verify import Verification
-from bnnrt.core import nodes
+from bnnrt.core import nodes, ranges
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.files import StrPath, check_output
 from bnnrt.core.interface import Backend
@@ -37,7 +37,7 @@ from bnnrt.runtimes.model import Model
 from bnnrt.runtimes.trial import tried
 from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
 from bnnrt.stages import Codegen
-from bnnrt.tools.benchmark import Benchmark, timed
+from bnnrt.tools.benchmark import Benchmark
 
 _LOG = logging.getLogger("bnnrt")
 _Choice = TypeVar("_Choice", bound=enum.StrEnum)
@@ -69,7 +69,8 @@ def convert(
 ) -> Conversion:
     """Rewrites a trained network to portable custom ops, and verifies the result on generated inputs.
 
-    `shapes` fixes axes that vary, as a GPU needs: an input's name with its shape, or an axis's name with its size.
+    `shapes` fixes axes that vary: an input's name with its shape, or an axis's name with its size. A size that is
+    (least, usual, largest) leaves its axis varying, and gives the GPU a usual size and an engine its profile.
     `zero="plus"` takes every Sign(0) as +1, and "exact" none. `keep_float` names layers to leave alone. `strict` fails
     if a binary layer stays float, and warns if there is none. `winograd` is "auto", which leaves float 3×3 layers for
     `compile` to decide, "always", "never" or a form's name.
@@ -268,14 +269,16 @@ def bench(
     keep_float: Names = (),
     winograd: str = "auto",
 ) -> Benchmark:
-    """Times a model on inputs that are already in the device's memory. `layers` times each kernel too."""
+    """Times a model on inputs that are already in the device's memory. `layers` times each kernel too.
+
+    Where sizes vary it takes the usual one, or the one that `shapes` gives.
+    """
     codegen = Codegen((), _choice(Precision, precision), merge, wgmma, (batch or 1,) if tune else ())
     options = _options(shapes, zero, keep_float, winograd)
     if is_engine(model):
         if layers or tune:
             raise BnnrtError("--layers and --tune need the ONNX model, not an engine")
-        engine = stages.opened_engine(Path(str(model)), _choice(Backend, backend), options, codegen.precision)
-        return timed(engine, engine.manifest.precision, batch, seconds)
+        return stages.benchmarked_engine(Path(str(model)), _choice(Backend, backend), batch, seconds, options, codegen)
     return stages.benchmarked(read(model), _choice(Backend, backend), batch, layers, seconds, options, codegen)
 
 
@@ -286,14 +289,15 @@ def _built(
         engine, manifest = stages.built(model, options, codegen, builder)
         return engine, replace(manifest, trial=Trial(not_run="this machine has no GPU") if verify else None)
     builder.check(codegen.targets())
-    portable = None if stages.is_compiled(model) else stages.portable(model, options)
-    compiled = stages.compiled(model if portable is None else portable.clone(), options, codegen)
+    model = stages.for_engine(model, options)
+    portable = None if stages.is_compiled(model) else model.clone()
+    compiled = stages.compiled(model, options, codegen)
     engine, manifest = builder.build(compiled, codegen.targets())
     return engine, replace(manifest, trial=tried(engine, manifest, compiled, portable))
 
 
 def _options(shapes: Shapes | None, zero: str, keep_float: Names, winograd: str) -> Options:
-    sizes = {name: np.asarray(size, int).tolist() for name, size in (shapes or {}).items()}
+    sizes = ranges.plain(shapes or {})
     return Options(sizes, _choice(Zero, zero) or Zero.KEEP, _names(keep_float), _choice(Rule, winograd) or Rule.AUTO)
 
 

@@ -12,11 +12,12 @@ from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import TensorInfo
 from bnnrt.plugins.specialiser.target import Precision, Target
-from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder
+from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder, default_batches
 from bnnrt.runtimes.manifest import Manifest, PluginLibrary, is_engine, read_engine
 from bnnrt.runtimes.model import Signature
 from bnnrt.runtimes.tensorrt import RTX, engine_dtype
 from bnnrt.runtimes.triton import Served, TritonBackend
+from bnnrt.sizing import Sized, sizes_of
 from bnnrt.stages import Codegen
 
 _LOG = logging.getLogger("bnnrt")
@@ -54,10 +55,12 @@ def served(
         model = stages.portable(model, options)
     else:
         model = stages.compiled(model, options, replace(codegen, archs=codegen.archs or compiler.architectures(model)))
-    programs = (compiler.program_of(node) for node in model.graph if nodes.is_compiled(node))
+    programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
+    if (sizes := sizes_of(model)).ranges:  # with no range, the limit is known only to each run
+        programs = list(Sized(model, sizes.largest).programs.values()) if sizes.has_ranges else []
     limit = min((program.max_batch for program in programs), default=1 << 31)
     signature, tf32 = Signature.of(model), compiler.precision_of(model) is Precision.FP16
-    batch = _joinable(signature, max_batch, min(DEFAULT_BATCHES[2], limit), limit)
+    batch = _joinable(signature, max_batch, min(default_batches(model, sizes)[2], limit), limit)
     return Served(signature, {"model.onnx": encode(serialise(nodes.unsqueezed(model)))}, batch, not cpu, tf32)
 
 

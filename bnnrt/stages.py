@@ -3,30 +3,32 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from bnnrt import compiler, winograd
+from bnnrt import compiler, sizing, winograd
 from bnnrt.converters import convert as converter
 from bnnrt.converters import prepare
 from bnnrt.converters.convert import Options
 from bnnrt.converters.forms import choose_forms
-from bnnrt.converters.prepare import probes
 from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT
 from bnnrt.converters.verify import Verification, Verifier, compare_constants
+from bnnrt.converters.verify.pieces import with_fed
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError, VerificationError
 from bnnrt.core.interface import Backend
 from bnnrt.core.layers import Array
+from bnnrt.core.ranges import Rows, Shapes, Sizes
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, native, ort
-from bnnrt.runtimes.engine import EngineModel, FittedEngines
-from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
+from bnnrt.runtimes.engine import EngineModel, EnginesBySize, FittedEngines
+from bnnrt.runtimes.engine_builder import NEEDS_RANGE, BuildOptions, EngineBuilder
 from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, read_engine
 from bnnrt.runtimes.model import Model, Signature
 from bnnrt.runtimes.tensorrt import tensorrt
@@ -36,7 +38,8 @@ from bnnrt.tools.profile import profile, profile_fused
 from bnnrt.tools.tuning import Tuner
 
 _LOG = logging.getLogger("bnnrt")
-_ON_GPU = "GPU code is made for one size"
+_TOO_LATE = "--shape, --zero and --keep-float act on a source model, and this one is already converted"
+_VERIFIED_ELEMENTS = 1 << 25  # in a row of all tensors, up to which the usual size is verified too
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Codegen:
     tune: Sequence[int] = ()  # the batch sizes at which candidates are timed
     batch: int | None = None  # the largest, where an engine is built only to be run at once
     explain: Callable[[str], object] | None = None  # is handed the schedules, as text
+    usual: compiler.Usual | None = None  # none means the model's own
 
     def targets(self) -> list[Target]:
         try:
@@ -69,7 +73,7 @@ def is_compiled(model: ir.Model) -> bool:
 def converted(model: ir.Model, options: Options, check: bool = True) -> tuple[ir.Model, Verification | None]:
     pick = winograd.Chooser(options.winograd)
     if converter.is_converted(model):
-        _require_options(model, options)
+        _take_options(model, options)
         return choose_forms(model, pick) if options.winograd.insists else model, None
     result = converter.convert(model, options, pick)
     if not check:
@@ -96,7 +100,6 @@ def portable(model: ir.Model, options: Options) -> ir.Model:
 
 def settled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
     """A converted model, with the float 3×3 layers in the forms that suit this precision and these GPUs."""
-    require_fixed_sizes(model, _ON_GPU)
     record = Record.of(model)
     if record is None or not any(layer.winograd for layer in record.layers):
         return model
@@ -109,7 +112,10 @@ def settled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
 def compiled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
     targets = codegen.targets()
     if is_compiled(model):
-        _require_options(model, options)
+        usual = sizing.sizes_of(model).usual
+        _take_options(model, options)
+        if sizing.sizes_of(model).usual != usual:
+            raise BnnrtError("a usual size comes too late for a compiled model: start again from the converted one")
         _require_code(model, targets, codegen)
         return model
     return with_code(settled(portable(model, options), options, codegen), codegen)
@@ -117,9 +123,21 @@ def compiled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
 
 def with_code(model: ir.Model, codegen: Codegen) -> ir.Model:
     """Compiles a converted model's layers as they stand."""
-    require_fixed_sizes(model, _ON_GPU)
-    precision = codegen.precision or Precision.EXACT
-    compiler.add_gpu_code(model, codegen.targets(), precision, codegen.merge, codegen.chooser(), codegen.explain)
+    if codegen.tune:
+        sizing.sizes_of(model).require_ranges("--tune times its usual size")
+    precision, usual = codegen.precision or Precision.EXACT, codegen.usual or sizing.usual_of(model)
+    targets, choose = codegen.targets(), codegen.chooser()
+    compiler.add_gpu_code(model, targets, precision, codegen.merge, choose, codegen.explain, usual=usual)
+    return model
+
+
+def for_engine(model: ir.Model, options: Options) -> ir.Model:
+    """A converted or compiled model with a range for each axis that varies. A compiled one may get it only now."""
+    if is_compiled(model):
+        _take_options(model, options)
+    else:
+        model = portable(model, options)
+    sizing.sizes_of(model).require_ranges(NEEDS_RANGE)
     return model
 
 
@@ -127,7 +145,7 @@ def built(model: ir.Model, options: Options, codegen: Codegen, builder: EngineBu
     if not codegen.archs and not cuda.has_gpu():
         codegen = replace(codegen, archs=compiler.architectures(model))
     builder.check(codegen.targets())
-    return builder.build(compiled(model, options, codegen), codegen.targets())
+    return builder.build(compiled(for_engine(model, options), options, codegen), codegen.targets())
 
 
 def loaded(model: ir.Model, backend: Backend | None, options: Options, codegen: Codegen) -> Model:
@@ -137,6 +155,8 @@ def loaded(model: ir.Model, backend: Backend | None, options: Options, codegen: 
     if is_compiled(model):
         if backend is Backend.CPU:
             raise BnnrtError("a compiled model runs only on a GPU: give the cpu backend the converted model")
+        if backend is Backend.TENSORRT:
+            _take_options(model, options)
         model = compiled(model, options, codegen)
     else:
         model = portable(model, options)
@@ -157,11 +177,19 @@ def opened(model: ir.Model, backend: Backend, codegen: Codegen) -> Model:
         return native.NativeModel(model)
     if backend is Backend.CUDA:
         return ort.CudaModel(model, tf32=compiler.precision_of(model) is Precision.FP16)
-    return _engine(model, codegen, [(1, codegen.batch, codegen.batch)] if codegen.batch else [])
+    profiles, sizes = [(1, codegen.batch, codegen.batch)] if codegen.batch else [], sizing.sizes_of(model)
+    if sizes.unranged:
+        return EnginesBySize(Signature.of(model), lambda shapes: _engine(model, codegen, profiles, sizes.at(shapes)))
+    return _engine(model, codegen, profiles, sizes)
 
 
-def _engine(model: ir.Model, codegen: Codegen, profiles: Sequence[Batches | Profile]) -> EngineModel:
-    builder = EngineBuilder(BuildOptions(profiles, plugin_library=PluginLibrary.SEPARATE))
+def _fitted_engine(model: ir.Model, codegen: Codegen, shapes: Mapping[str, tuple[int, ...]]) -> EngineModel:
+    profile = {name: (shape[0], shape[0], shape[0]) for name, shape in shapes.items() if shape}
+    return _engine(model, codegen, [profile], sizing.sizes_of(model).at(shapes))
+
+
+def _engine(model: ir.Model, codegen: Codegen, profiles: Sequence[Batches | Profile], sizes: Sizes) -> EngineModel:
+    builder = EngineBuilder(BuildOptions(profiles, plugin_library=PluginLibrary.SEPARATE, sizes=sizes))
     builder.check(codegen.targets())
     return EngineModel(*builder.build(model, codegen.targets()))
 
@@ -176,14 +204,11 @@ def opened_engine(path: Path, backend: Backend | None, options: Options, precisi
 
 def require_built_with(manifest: Manifest, options: Options, precision: Precision | None) -> None:
     own = Options.of(manifest.options) if manifest.options else Options()
-    if options not in (Options(), own) or precision not in (None, manifest.precision):
+    sizes, late = manifest.size_ranges, _late(options.shapes, own)
+    kept = all(sizes.asked(*entry) for entry in late.items()) and sizes.given(late) == sizes
+    others = replace(options, shapes={}) in (Options(), replace(own, shapes={}))
+    if not (kept and others) or precision not in (None, manifest.precision):
         raise BnnrtError("the engine is built already, and its options cannot change: start again from the ONNX model")
-
-
-def require_fixed_sizes(model: ir.Model, why: str) -> None:
-    for value, index in list(probes.open_axes(model.graph))[:1]:
-        axis, option = probes.words_for(value.name, index, value.shape)
-        raise BnnrtError(f"{axis} varies, and {why}: give the source model with {option}")
 
 
 def require_device(backend: Backend | None, model: ir.Model) -> None:
@@ -214,18 +239,25 @@ def benchmarked(
     if layers and is_compiled(model):
         raise BnnrtError("--layers times kernels one by one: it needs a model not yet compiled")
     require_device(backend or (Backend.NATIVE if codegen.tune else None), model)
+    options, picked = _picked(sizing.sizes_of(model), options) if converter.is_converted(model) else (options, {})
     layered = portable(model, options)
-    require_fixed_sizes(layered, "a time is for one size")
+    sizes = sizing.sizes_of(layered)
+    rows = _timed_size(sizes, picked)
     codegen = replace(codegen, batch=None if Signature.of(layered).inputs[0].shape[:1] != (None,) else batch)
     subject = loaded(layered.clone(), backend, options, codegen)
     on_gpu = subject.backend is not Backend.CPU
     precision = (codegen.precision or compiler.precision_of(model)) if on_gpu else Precision.EXACT
-    result = timed(subject, precision, batch, seconds)
+    result = timed(subject, precision, batch, seconds, rows)
     batch = result.batch
-    if layers and not on_gpu:
-        result.layers.extend(profile_on_cpu(layered, feeds_for(subject, batch)))
     if layers and on_gpu:
         layered = settled(layered, options, codegen)
+        if rows and rows != sizes.usual:
+            result.notes.append("The layers are timed as kernels for just this size, and the model as general ones.")
+    if layers and rows:
+        layered = sizing.fixed(layered, rows)
+    if layers and not on_gpu:
+        result.layers.extend(profile_on_cpu(layered, feeds_for(subject, batch, rows)))
+    if layers and on_gpu:
         unmerged = with_code(layered.clone(), replace(codegen, merge=False))
         result.layers.extend(profile(unmerged, layered, batch))
     if layers and on_gpu and codegen.merge:
@@ -236,9 +268,31 @@ def benchmarked(
     try:
         source = prepare.runnable(model, options.shapes)
         host = ort.CudaModel(source, tf32=precision is Precision.FP16) if on_gpu else ort.CpuModel(source)
-        return replace(result, source=measure(host.timer(feeds_for(host, batch)), batch, seconds))
+        return replace(result, source=measure(host.timer(feeds_for(host, batch, rows)), batch, seconds))
     except BnnrtError as error:
-        return replace(result, notes=[f"The source was not timed: {error}"])
+        return replace(result, notes=[*result.notes, f"The source was not timed: {error}"])
+
+
+def benchmarked_engine(
+    path: Path, backend: Backend | None, batch: int | None, seconds: float, options: Options, codegen: Codegen
+) -> Benchmark:
+    sizes = read_engine(path)[1].size_ranges
+    options, picked = _picked(sizes, options)
+    engine = opened_engine(path, backend, options, codegen.precision)
+    return timed(engine, engine.manifest.precision, batch, seconds, _timed_size(sizes, picked))
+
+
+def _picked(sizes: Sizes, options: Options) -> tuple[Options, Shapes]:
+    """Takes out the shapes that give one size to axes that vary. To `bench`, those only say what to time."""
+    asked = {name: sizes.asked(name, entry).values() for name, entry in options.shapes.items()}
+    picks = [name for name, own in asked.items() if own and all(isinstance(size, int) for size in own)]
+    others = {name: entry for name, entry in options.shapes.items() if name not in picks}
+    return replace(options, shapes=others), {name: options.shapes[name] for name in picks}
+
+
+def _timed_size(sizes: Sizes, picked: Shapes) -> Rows:
+    (sizes := sizes.given(picked)).require_ranges("a time is for one size", "SIZE")
+    return sizes.usual if sizes.ranges else {}
 
 
 def verified(
@@ -261,6 +315,8 @@ def verified(
         verifier = _replica(source, options, manifest, subject.backend, codegen)
         if manifest.host_ops:  # TensorRT's own layers need not round alike in two builds
             verifier.whole = subject
+        if (sizes := manifest.size_ranges).ranges:  # it need take no probe
+            verifier.probes, verifier.sizes = [], [sizes.least, *(own for own in verifier.sizes if own != sizes.least)]
         return verifier.run(inputs, labels, subject)
 
     require_device(backend, subject or source)
@@ -268,7 +324,8 @@ def verified(
         record = Record.of(subject)
         if record is None:
             raise BnnrtError("the second model was not converted by bnnrt, or has lost its metadata")
-        _require_options(subject, options)
+        subject = subject.clone()
+        record = _take_options(subject, options) or record
         options = Options.of(record.options)
         if is_compiled(subject):
             deployed = loaded(subject, backend, options, codegen)
@@ -276,7 +333,6 @@ def verified(
             return _replica(source, options, record, deployed.backend, codegen).run(inputs, labels, deployed)
     fresh = converter.convert(source, options, winograd.Chooser(options.winograd))
     layered = fresh if subject is None else subject
-    backend = backend or (Backend.CPU if probes.open_axes(layered.graph) else None)
     if backend is not Backend.CPU and cuda.has_gpu():
         layered = settled(layered.clone(), options, codegen)
     verification = _verifier(source, layered, options, backend or best_backend(layered), codegen).run(inputs, labels)
@@ -299,9 +355,13 @@ def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Ba
         if backend is Backend.CPU:  # its fusions would round differently from the source, which runs node by node
             return ort.CpuModel(model, optimise=False)
         if backend is Backend.TENSORRT:
-            return FittedEngines(Signature.of(with_code(model, codegen)), lambda own: _engine(model, codegen, [own]))
+            return FittedEngines(Signature.of(with_code(model, codegen)), partial(_fitted_engine, model, codegen))
         return opened(model, backend, codegen)
 
+    sizes = sizing.sizes_of(layered)
+    at_usual = sizing.Sized(layered, sizes.usual).require_fit() if sizes.has_ranges else None
+    if backend is not Backend.CPU and (usual := sizing.usual_of(layered)):
+        codegen = replace(codegen, usual=compiler.Usual(with_fed(usual.shapes), usual.specialised))
     half = backend is not Backend.CPU and codegen.precision is Precision.FP16
     if half:
         layered = layered.clone()
@@ -314,18 +374,40 @@ def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Ba
         source = prepare.rearranged(source, options.shapes, rearranged)
     else:
         source = prepare.as_written(source, options.shapes, {"Einsum"})
-    return Verifier(source, layered, load, half, ort.CpuModel if backend is Backend.CPU else load, written)
+    verifier = Verifier(source, layered, load, half, ort.CpuModel if backend is Backend.CPU else load, written)
+    if at_usual and at_usual.elements <= _VERIFIED_ELEMENTS:
+        verifier.sizes = [sizes.usual]
+    return verifier
 
 
-def _require_options(model: ir.Model, options: Options) -> None:
-    """Options that came too late must not pass as if they had been applied."""
+def _take_options(model: ir.Model, options: Options) -> Record | None:
+    """Adds ranges to a converted model's record. Options that came too late must not pass as if they had acted."""
     record = Record.of(model)
     own = Options.of(record.options) if record else Options()
-    if replace(options, winograd=own.winograd) not in (own, Options(winograd=own.winograd)):
-        raise BnnrtError("--shape, --zero and --keep-float act on a source model, and this one is already converted")
+    if (options.zero, options.keep_float) not in ((own.zero, own.keep_float), (Options.zero, ())):
+        raise BnnrtError(_TOO_LATE)
     late = is_compiled(model) or (options.winograd is Rule.NEVER and record and record.forms)
-    if late and options.winograd not in (Rule.AUTO, own.winograd):
+    untraced = options.winograd.insists and record and record.probes and record.leaves_3x3
+    if (late or untraced) and options.winograd not in (Rule.AUTO, own.winograd):
         raise BnnrtError(f"--winograd {options.winograd} comes too late for this model: start again from its source")
+    if not (shapes := _late(options.shapes, own)):
+        return record
+    sizes = sizing.sizes_of(model)
+    for name, entry in shapes.items():
+        if not sizes.ranges or record is None:
+            raise BnnrtError(_TOO_LATE)
+        if not (asked := sizes.asked(name, entry)):
+            raise BnnrtError(f"--shape: {name!r} names nothing that varies here, as {next(iter(sizes.ranges))} does")
+        if axis := next((axis for axis, size in asked.items() if isinstance(size, int)), None):
+            raise BnnrtError(f"only a source model's axes can be fixed, and this one is converted: give {axis} a range")
+    assert record
+    kept = {name: entry for name, entry in own.shapes.items() if name not in shapes}
+    (record := replace(record, options=record.options | {"shapes": kept | shapes})).store(model)
+    return record
+
+
+def _late(shapes: Shapes, own: Options) -> dict[str, Any]:
+    return {name: entry for name, entry in shapes.items() if own.shapes.get(name) != entry}
 
 
 def _require_code(model: ir.Model, targets: Sequence[Target], codegen: Codegen) -> None:

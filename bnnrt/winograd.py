@@ -60,6 +60,8 @@ class Chooser:
         rule = Rule.ALWAYS if candidate.op is Op.WINOGRAD_CONV and not self.rule.insists else self.rule
         if rule is Rule.NEVER:
             return Decision(None, "--winograd never")
+        if candidate.varies:
+            return (Direct if rule.insists else Decision)(None, "its size varies, and a form is for one size")
         if rule is Rule.AUTO and not self.targets:
             return Decision(None, "`compile` decides")
         forms = [

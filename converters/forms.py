@@ -43,7 +43,7 @@ def choose_forms(model: ir.Model, pick: Picker) -> ir.Model:
 def add_winograd(model: ir.Model, pick: Picker) -> ir.Model:
     """A copy in which those of the host's layers that `pick` takes are ours, with the small layers beside them."""
     record = Record.of(model)
-    if record is None or not any(report.winograd and report.op == "Conv" for report in record.layers):
+    if record is None or record.probes or not record.leaves_3x3:  # no size that varies can be traced again
         return model
     model, squeezed = nodes.unsqueezed(model).clone(), nodes.squeezed_outputs(model.graph)
     declared, reports = prepare.declared_shapes(model.graph), {report.name: report for report in record.layers}

@@ -48,6 +48,11 @@ class Record:
     def forms(self) -> dict[str, str]:
         return {layer.name: layer.form for layer in self.layers if layer.form}
 
+    @property
+    def leaves_3x3(self) -> bool:
+        """Whether a float 3×3 layer is the host's."""
+        return any(layer.winograd and layer.op == "Conv" for layer in self.layers)
+
     def store(self, model: ir.Model) -> None:
         fields = asdict(self, dict_factory=lambda items: {key: own for key, own in items if own or key not in _LATER})
         model.metadata_props[KEY] = json.dumps(fields, separators=(",", ":"))

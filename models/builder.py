@@ -1,6 +1,7 @@
 """Writes a network as plain ONNX with seeded weights, running each node as it is added to calibrate the batch norms."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +26,10 @@ class Flow(NamedTuple):
 
 
 class NetworkBuilder:
-    def __init__(self, name: str, shape: tuple[int, ...], seed: int) -> None:
-        self._rng = np.random.default_rng(seed)
-        value = ir.val("input", ir.DataType.FLOAT, ir.Shape(["batch", *shape]))
+    def __init__(self, name: str, shape: tuple[int, ...], seed: int, axes: Sequence[int | str] = ()) -> None:
+        """It is calibrated at `shape`. `axes` are what it declares in place of that, with names for those that vary."""
+        self._rng, self._axes = np.random.default_rng(seed), axes
+        value = ir.val("input", ir.DataType.FLOAT, ir.Shape(["batch", *(axes or shape)]))
         self._graph = ir.Graph([value], [], nodes=[], name=name, opset_imports={"": _OPSET})
         rows = 4 if math.prod(shape) > 4096 else 32
         self.input = Flow(value, self._rng.standard_normal((rows, *shape), np.float32))
@@ -44,7 +46,10 @@ class NetworkBuilder:
 
     def finish(self, **outputs: Flow) -> ir.Model:
         for name, (value, sample) in outputs.items():
-            value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(["batch", *sample.shape[1:]])
+            sizes: list[int | None] = list(sample.shape[1:])
+            if len(sizes) == len(self._axes):  # an image or tokens, like the input
+                sizes = [size if isinstance(axis, int) else None for size, axis in zip(sizes, self._axes, strict=True)]
+            value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(["batch", *sizes])
             self._graph.outputs.append(value)
         return ir.Model(self._graph, ir_version=8, producer_name="bnnrt zoo")
 
@@ -79,6 +84,10 @@ class NetworkBuilder:
     def conv(self, x: Flow, channels: int, size: int, stride: int = 1, weights: str = "±1") -> Flow:
         filters = self._weights(weights, channels, x.channels, size, size)
         return self.op("Conv", x, filters, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4)
+
+    def reflecting_conv(self, x: Flow, channels: int, weights: str) -> Flow:
+        padded = self.op("Pad", x, np.array([0, 0, 1, 1] * 2), mode="reflect")
+        return self.op("Conv", padded, self._weights(weights, channels, x.channels, 3, 3), kernel_shape=[3, 3])
 
     def dense(self, x: Flow, channels: int, weights: str = "±1") -> Flow:
         x = self.op("Flatten", x) if x.sample.ndim > 2 else x

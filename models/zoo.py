@@ -1,5 +1,5 @@
 """The benchmark networks: the six of TC-BNN (arXiv 2006.16578), Bi-Real Net (1808.00278), ReActNet (2003.03488),
-Real-to-Binary (2003.11535), BiBERT (2203.06390), and Leela Zero's float tower."""
+Real-to-Binary (2003.11535), BiBERT (2203.06390), Leela Zero's float tower, and our own super-resolution network."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -125,6 +125,16 @@ def _bibert_base(net: NetworkBuilder) -> ir.Model:
     return net.finish(logits=x)
 
 
+def _sr_x2(net: NetworkBuilder) -> ir.Model:
+    """Eight residual binary layers give the detail that the image lacks once its pixels are repeated."""
+    x = net.batch_norm(net.conv(net.input, 64, 3, weights="float"))
+    for _ in range(8):
+        x = net.op("Add", net.batch_norm(net.reflecting_conv(net.sign(x), 64, "±α")), x)
+    detail = net.op("Mul", net.reflecting_conv(net.sign(x), 12, "±1"), net.uniform(0.002, 0.006, 12, 1, 1))
+    phases = net.op("Add", detail, net.op("Concat", *[net.input] * 4, axis=1))
+    return net.finish(image=net.op("DepthToSpace", phases, blocksize=2))
+
+
 def _leela(net: NetworkBuilder) -> ir.Model:
     def layer(x: Flow, channels: int, size: int = 3) -> Flow:
         return net.batch_norm(net.conv(x, channels, size, weights="float"))
@@ -155,12 +165,21 @@ _NETWORKS: dict[str, tuple[tuple[int, ...], Callable[[NetworkBuilder], ir.Model]
     "bibert-base": ((128, 768), _bibert_base),
     "leela-20x256": ((18, 19, 19), _leela),
     "fashion-react": ((1, 28, 28), fashion_react.define),
+    "sr-x2": ((3, 64, 64), _sr_x2),
+}
+_ANY_IMAGE = (3, "height", "width")
+_VARYING: dict[str, tuple[int | str, ...]] = {
+    **dict.fromkeys(("birealnet18", "reactnet-a", "real2bin18", "sr-x2"), _ANY_IMAGE),
+    "bibert-base": ("length", 768),
 }
 NAMES = tuple(_NETWORKS)
 
 
-def network(name: str, seed: int = 0) -> ir.Model:
+def network(name: str, seed: int = 0, varying: bool = False) -> ir.Model:
+    """`varying` frees its height and width, or its length, and changes no weight."""
     if name not in _NETWORKS:
         raise BnnrtError(f"the zoo has no network {name!r}: choose from {', '.join(NAMES)}")
+    if varying and name not in _VARYING:
+        raise BnnrtError(f"{name} takes one size: those that may vary are {', '.join(_VARYING)}")
     shape, define = _NETWORKS[name]
-    return define(NetworkBuilder(name, shape, seed))
+    return define(NetworkBuilder(name, shape, seed, _VARYING[name] if varying else ()))

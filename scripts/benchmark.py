@@ -20,6 +20,7 @@ import figures
 import numpy as np
 import onnxruntime
 import typer
+import varying
 from checked import Expectation
 from cuda.bindings import driver
 from figures import Row
@@ -184,6 +185,7 @@ PARTS: dict[str, Callable[[Path, Sequence[str]], Figures]] = {
     "mma-sync": mma_sync,
     "onnxruntime": in_onnxruntime,
     "caller": caller.calls,
+    "sizes": varying.sizes,
     "fp16-floor": fp16_floors,
     "8-bit-floor": floors_8bit,
     "layers": layers,

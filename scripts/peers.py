@@ -52,8 +52,17 @@ def microseconds(works: Sequence[Work], groups: int = 11) -> float:
 
 def fp16_floor(network: str, batch: int) -> float:
     """A network's convolutions and matrix products alone, in half precision. Everything else is taken as free."""
-    works = {product: in_fp16(product, batch) for product in dict.fromkeys(products(network))}
-    time = microseconds([works[product] for product in products(network)])
+    return _floor(products(network), batch)
+
+
+def frame_floor(network: str, height: int, width: int) -> float:
+    """The same for one frame, through a network whose convolutions all keep its size."""
+    return _floor([own._replace(image=(own.image[0], height, width)) for own in products(network)], 1)
+
+
+def _floor(products: Sequence[Product], batch: int) -> float:
+    works = {product: in_fp16(product, batch) for product in dict.fromkeys(products)}
+    time = microseconds([works[product] for product in products])
     del works
     torch.cuda.empty_cache()
     return time

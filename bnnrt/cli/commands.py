@@ -317,8 +317,9 @@ def zoo(
     name: Annotated[str, Argument(help=", ".join(networks.NAMES))],
     output: o.Output,
     seed: Annotated[int, Option(min=0, help="Of the weights, if they are not trained.")] = 0,
+    varying: Annotated[bool, Option("--varying", help="Let its height and width, or its length, vary.")] = False,
 ) -> None:
     """Write a benchmark network as plain ONNX. fashion-react is trained, and the others have seeded weights."""
     check_model_output(output)
-    write(serialise(networks.network(name, seed)), output)
+    write(serialise(networks.network(name, seed, varying)), output)
     show.wrote(output)

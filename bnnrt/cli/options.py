@@ -11,8 +11,11 @@ from bnnrt.converters.convert import Zero
 from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import Backend
+from bnnrt.core.ranges import RANGE, Whole
 from bnnrt.plugins.specialiser.target import Precision
 from bnnrt.runtimes.manifest import Batches
+
+_SIZE = r"\d{1,9}(?::\d{1,9}:\d{1,9})?"
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model at any earlier stage.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
@@ -20,7 +23,12 @@ Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 
 Shapes = Annotated[
     list[str] | None,
-    Option("--shape", metavar="NAME=SIZE", help="Fix an axis (height=224) or an input (images=1x3x224x224)."),
+    Option(
+        "--shape",
+        metavar="NAME=SIZE",
+        help="Fix an axis (height=224) or an input (images=1x3x224x224). "
+        f"A size that is {RANGE} (height=64:224:1024) goes on varying.",
+    ),
 ]
 ZeroRule = Annotated[
     Zero,
@@ -70,9 +78,12 @@ def _batch_range(text: str) -> Batches:
     return least, usual, most
 
 
-def _shape(text: str) -> tuple[str, int | list[int]]:
-    match = re.fullmatch(r"(.+)=(\d{1,9}(?:[x×,]\d{1,9})*)", text)
+def _shape(text: str) -> tuple[str, int | Whole]:
+    match = re.fullmatch(rf"(.+)=({_SIZE}(?:[x×,]{_SIZE})*)", text)
     if not match:
-        raise BnnrtError(f"--shape {text!r} is not NAME=SIZE or NAME=SIZExSIZEx..., such as images=1x3x224x224")
-    sizes = list(map(int, re.findall(r"\d+", match[2])))
-    return match[1], sizes if len(sizes) > 1 else sizes[0]
+        raise BnnrtError(
+            f"--shape {text!r} is not NAME=SIZE or NAME=SIZExSIZEx..., such as images=1x3x224x224, "
+            f"where a size is one number or {RANGE}"
+        )
+    sizes = Whole(list(map(int, own.split(":"))) if ":" in own else int(own) for own in re.split("[x×,]", match[2]))
+    return match[1], int(match[2]) if match[2].isdecimal() else sizes

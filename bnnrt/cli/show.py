@@ -14,6 +14,7 @@ from rich.table import Table
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LayerReport, Report
 from bnnrt.converters.verify import Verification
+from bnnrt.core.ranges import words
 from bnnrt.tools.benchmark import Benchmark, Timing
 from bnnrt.tools.diagnosis import Finding
 from bnnrt.tools.profile import LayerTime
@@ -72,6 +73,9 @@ def facts(fields: dict[str, Any]) -> None:
     def text(value: Any) -> str:
         if isinstance(value, dict) and "dtype" in value:
             return f"{value['name']} {value['dtype']}{value['shape']}".replace("[-1", "[N").replace(", -1", ", ?")
+        if isinstance(value, dict) and "range" in value:
+            sizes = ":".join(map(str, value["range"] or ["any"]))
+            return f"{value['input']} {value['name'] or 'axis ' + str(value['axis'])} {sizes}"
         if isinstance(value, dict):
             return ", ".join(f"{key}: {text(own)}" for key, own in value.items())
         return "; ".join(map(text, value)) if isinstance(value, list) else str(value)
@@ -116,7 +120,8 @@ def benchmark(result: Benchmark) -> None:
     def layer_row(own: LayerTime) -> tuple[str, ...]:
         return own.name, own.op, f"{own.us:,.1f}", f"{own.floor_us:,.1f}", own.bound, f"{own.floor_us / own.us:.0%}"
 
-    print(f"Batch {result.batch} on {result.device}, {result.precision} precision")
+    size = f" of {words(result.sizes)}" if result.sizes else ""
+    print(f"Batch {result.batch}{size} on {result.device}, {result.precision} precision")
     rows = [row(f"bnnrt, {result.backend} backend", result.timing)]
     rows += [row("bnnrt, a call with NumPy arrays", result.call)] if result.call else []
     rows += [row("source, ONNX Runtime", result.source)] if result.source else []

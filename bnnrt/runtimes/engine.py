@@ -1,6 +1,7 @@
 """The `tensorrt` backend: runs an engine, as a CUDA graph where it can."""
 
 import functools
+import logging
 import math
 import threading
 from collections.abc import Callable, Mapping
@@ -11,14 +12,18 @@ import numpy as np
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import Backend
 from bnnrt.core.layers import Array
+from bnnrt.core.ranges import words
 from bnnrt.runtimes import cuda, pipeline
 from bnnrt.runtimes.device_arrays import View
-from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile
+from bnnrt.runtimes.manifest import Manifest, PluginLibrary, Profile
 from bnnrt.runtimes.model import Model, Signature, Timer
 from bnnrt.runtimes.pipelined import PipelinedModel
+from bnnrt.runtimes.plans import Plans
 from bnnrt.runtimes.tensorrt import TensorRT, numpy_dtype, tensorrt
 
 Shapes = dict[str, tuple[int, ...]]
+
+_LOG = logging.getLogger("bnnrt")
 
 
 class ShapeOfValuesError(BnnrtError):
@@ -33,6 +38,7 @@ class EngineModel(PipelinedModel):
         self.manifest, self.device, self._trt = manifest, cuda.gpu().name, tensorrt()
         _require_host(manifest, self._trt)
         self._profiles, self._batch_ranges = manifest.profiles, manifest.batch_ranges
+        self._size_ranges = manifest.size_ranges.ranges
         self.min_batch = min((own[self.inputs[0].name][0] for own in self._profiles if self.inputs[0].shape), default=1)
         self.max_batch = max(most for _, most in self._batch_ranges)
         cuda.gpu().enter()
@@ -73,6 +79,14 @@ class EngineModel(PipelinedModel):
             with (lane := self._lane).turn(stream):
                 self._point(lane, inputs, outputs, stream)
                 lane.execute(stream)
+
+    def _sample_shapes(self, inputs: Mapping[str, tuple[int, ...]]) -> Shapes:
+        if all(None not in info.shape[1:] for info in self.outputs):
+            return super()._sample_shapes(inputs)
+        cuda.gpu().enter()
+        with cuda.beside_captures(), (lane := self._lane).turn(lane.stream.handle):
+            self._shape_as(lane, dict(inputs), lane.stream.handle)
+        return {name: shape[1:] for name, shape in lane.output_shapes.items()}
 
     def _takes(self, rows: int) -> bool:
         return not self._narrows and any(least <= rows <= most for least, most in self._batch_ranges)
@@ -126,7 +140,10 @@ class EngineModel(PipelinedModel):
         return {info.name: info._replace(dtype=self.dtypes[info.name]).accept(feeds[info.name]) for info in self.inputs}
 
     def _shape(self, lane: "_Lane", inputs: Mapping[str, Array | View], stream: int) -> None:
-        if (shapes := {name: x.shape for name, x in inputs.items()}) != lane.input_shapes:
+        self._shape_as(lane, {name: x.shape for name, x in inputs.items()}, stream)
+
+    def _shape_as(self, lane: "_Lane", shapes: Shapes, stream: int) -> None:
+        if shapes != lane.input_shapes:
             lane.shape(shapes, self._profile(shapes), [info.name for info in self.outputs], stream)
 
     def _point(self, lane: "_Lane", inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> bool:
@@ -140,7 +157,11 @@ class EngineModel(PipelinedModel):
         return changed
 
     def _profile(self, shapes: Shapes) -> int:
-        """Of those that take these batches, the one that was tuned nearest to them."""
+        """Of those that take these batches, the one that was tuned nearest to them. All take the same sizes."""
+        for axis, own in self._size_ranges.items():
+            if own and not own.least <= (size := shapes[axis.input][axis.index]) <= own.largest:
+                takes = f"the engine takes {own.least} to {own.largest}"
+                raise BnnrtError(f"{axis} is {size}, and {takes}: build it again with a wider --shape")
 
         def distance(profile: Profile) -> float:
             batches = [(shapes[name][0], *sizes) for name, sizes in profile.items()]
@@ -163,15 +184,15 @@ class EngineModel(PipelinedModel):
 
 
 class FittedEngines(Model):
-    """Builds an engine for each set of batches that it meets. `verify` feeds inner tensors, and no profile that is
+    """Builds an engine for each set of shapes that it meets. `verify` feeds inner tensors, and no profile that is
     chosen beforehand could say how many rows a sample has in each."""
 
     backend = Backend.TENSORRT
 
-    def __init__(self, signature: Signature, build: Callable[[Profile], Model]) -> None:
+    def __init__(self, signature: Signature, build: Callable[[Shapes], Model]) -> None:
         super().__init__(signature)
-        self._build = build
-        self._engines: dict[tuple[tuple[str, Batches], ...], Model] = {}
+        self._build, self._lock = build, threading.Lock()
+        self._engines: Plans[Model] = Plans()
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
         return self._fitted(feeds).timer(feeds)
@@ -179,11 +200,41 @@ class FittedEngines(Model):
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         return self._fitted(feeds).run_whole(feeds)
 
-    def _fitted(self, feeds: Mapping[str, Array]) -> Model:
-        profile = tuple((name, (len(x), len(x), len(x))) for name, x in feeds.items() if x.ndim)
-        if profile not in self._engines:
-            self._engines[profile] = self._build(dict(profile))
-        return self._engines[profile]
+    def _fitted(self, feeds: Mapping[str, Array | View]) -> Model:
+        return self._engine({name: x.shape for name, x in feeds.items()})
+
+    def _engine(self, shapes: Mapping[str, tuple[int, ...]]) -> Model:
+        key = tuple(self._key(shapes[info.name]) for info in self.inputs)
+        with self._lock:
+            return self._engines.get(key) or self._engines.keep(key, self._new_engine(dict(shapes)))
+
+    def _key(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    def _new_engine(self, shapes: Shapes) -> Model:
+        return self._build(shapes)
+
+
+class EnginesBySize(FittedEngines):
+    """For a model whose sizes vary with no range: an engine for each size that it meets, at the default batches."""
+
+    def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
+        self._fitted(inputs).enqueue(inputs, outputs, stream)
+
+    def _sample_shapes(self, inputs: Mapping[str, tuple[int, ...]]) -> Shapes:
+        return self._engine(inputs)._sample_shapes(inputs)
+
+    def _run_slices(self, arrays: Mapping[str, Array], rows: int, out: Mapping[str, Array] | None) -> dict[str, Array]:
+        return self._fitted(arrays)._run_slices(arrays, rows, out)
+
+    def _key(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[1:]
+
+    def _new_engine(self, shapes: Shapes) -> Model:
+        size = words({name: shape[1:] for name, shape in shapes.items()})
+        _LOG.warning(f"Building an engine for {size}. With a range from --shape, one would serve every size.")
+        with cuda.beside_captures():
+            return self._build(shapes)
 
 
 class _Lane:

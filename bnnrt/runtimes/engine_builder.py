@@ -12,19 +12,26 @@ from typing import Any
 import onnx_ir as ir
 
 from bnnrt import compiler
+from bnnrt.converters.graph import dims
 from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.record import Record
 from bnnrt.core import nodes, progress
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.files import reading, replacing
 from bnnrt.core.library import library_path
+from bnnrt.core.ranges import Rows, Sizes, words
+from bnnrt.plugins.specialiser.program import Program
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda
-from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Profile, manifest_path
+from bnnrt.runtimes.manifest import VERSION, Batches, Manifest, PluginLibrary, Profile, manifest_path
 from bnnrt.runtimes.model import Signature
+from bnnrt.runtimes.rows import rows_within
 from bnnrt.runtimes.tensorrt import RTX, tensorrt
+from bnnrt.sizing import Sized, sizes_of
 
 DEFAULT_BATCHES = (1, 32, 256)
+NEEDS_RANGE = "an engine needs its range"
+_DEFAULT_BYTES = 1 << 31  # of a run at the largest size and the default batch. TensorRT takes no larger tensor
 _LOG = logging.getLogger("bnnrt")
 
 
@@ -36,6 +43,7 @@ class BuildOptions:
     optimization_level: int | None = None
     version_compatible: bool = False
     plugin_library: PluginLibrary = PluginLibrary.EMBEDDED
+    sizes: Sizes | None = None  # in place of the model's own ranges
 
     @property
     def ranges(self) -> list[Batches]:
@@ -71,16 +79,21 @@ class EngineBuilder:
     def build(self, model: ir.Model, targets: Sequence[Target]) -> tuple[bytes, Manifest]:
         model = nodes.unsqueezed(model)
         signature, record = Signature.of(model), Record.of(model)
-        profiles = [_profile(signature, own) for own in self._options.profiles] or [_profile(signature, None)]
+        sizes = self._options.sizes or sizes_of(model)
+        sizes.require_ranges(NEEDS_RANGE)
+        profiles = [_profile(signature, own) for own in self._options.profiles]
+        profiles = profiles or [_profile(signature, None, default_batches(model, sizes))]
         for profile in profiles:
             _warn_of_unequal_batches(model.graph, profile)
         parsed = compiler.with_widened_pixels(model)
-        self._check_limits(parsed, max((sizes[2] for own in profiles for sizes in own.values()), default=1))
+        self._check_limits(parsed, sizes, profiles)
+        if sizes.ranges:
+            _unname_unequal_axes(parsed.graph)
         self._runtime.logger.errors.clear()
         builder = self._trt.Builder(self._runtime.logger)
         network, _parser = self._parse(builder, parsed)  # the parser owns the weights until the build is over
         config = builder.create_builder_config()
-        _add_profiles(builder, config, signature, profiles)
+        _add_profiles(builder, config, sizes, profiles)
         self._configure(config, targets, compiler.precision_of(model))
         with self._timing_cache(config), self._progress(config):
             built = builder.build_serialized_network(network, config)
@@ -108,18 +121,31 @@ class EngineBuilder:
             direct=record.direct if record else [],
             engine_bytes=len(engine),
             engine_sha256=hashlib.sha256(engine).hexdigest(),
+            manifest_version=VERSION if sizes.ranges else 1,
+            sizes=sizes.to_list(),
         )
 
-    def _check_limits(self, model: ir.Model, batch: int) -> None:
-        for node in filter(nodes.is_compiled, model.graph):
-            own, allowed = compiler.program_of(node), self._options.workspace
-            if batch > own.max_batch:
-                raise BnnrtError(f"a batch of {batch} is past this model's limit of {own.max_batch}")
-            if allowed is not None and (needed := own.workspace_bytes(batch)) > allowed:
-                raise BnnrtError(
-                    f"{node.op_type} {node.name!r} needs {-(-needed >> 20)} MiB of workspace at a batch of {batch}: "
-                    "raise --workspace, or lower the largest batch"
-                )
+    def _check_limits(self, model: ir.Model, sizes: Sizes, profiles: list[Profile]) -> None:
+        if not sizes.ranges:
+            batch = max((batches[2] for own in profiles for batches in own.values()), default=1)
+            for node in filter(nodes.is_compiled, model.graph):
+                self._check_program(node, compiler.program_of(node), batch, {})
+            return
+        for profile in profiles:
+            for point, rows in enumerate((sizes.least, sizes.usual, sizes.largest)):
+                found = Sized(model, rows, {name: batches[point] for name, batches in profile.items()}).require_fit()
+            for node, program in found.programs.items():
+                self._check_program(node, program, (dims(node.outputs[0]) or (1,))[0], rows)
+
+    def _check_program(self, node: ir.Node, program: Program, batch: int, rows: Rows) -> None:
+        allowed, size = self._options.workspace, f" of {words(rows)}" if rows else ""
+        if batch > program.max_batch:
+            raise BnnrtError(f"a batch of {batch}{size} is past this model's limit of {program.max_batch}")
+        if allowed is not None and (needed := program.workspace_bytes(batch)) > allowed:
+            raise BnnrtError(
+                f"{node.op_type} {node.name!r} needs {-(-needed >> 20)} MiB of workspace at a batch of {batch}{size}: "
+                "raise --workspace, or lower the largest batch"
+            )
 
     def _parse(self, builder: Any, model: ir.Model) -> tuple[Any, Any]:
         network = builder.create_network(1 << int(self._trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -190,13 +216,29 @@ def save(engine: bytes, manifest: Manifest, path: Path) -> None:
         manifest_draft.write_bytes(manifest.encode())
 
 
-def _add_profiles(builder: Any, config: Any, signature: Signature, profiles: list[Profile]) -> None:
+def default_batches(model: ir.Model, sizes: Sizes) -> Batches:
+    """Of a compiled model. Large images get fewer, since an engine keeps the memory for its largest run."""
+    least, usual, most = DEFAULT_BATCHES
+    if sizes.has_ranges:
+        most = min(most, 1 << (rows_within(_DEFAULT_BYTES, model, sizes.largest).bit_length() - 1))
+    return least, min(usual, most), most
+
+
+def _add_profiles(builder: Any, config: Any, sizes: Sizes, profiles: list[Profile]) -> None:
     for own in profiles:
         profile = builder.create_optimization_profile()
-        for info in signature.inputs:
-            if info.shape[:1] == (None,):
-                profile.set_shape(info.name, *((batch, *info.shape[1:]) for batch in own[info.name]))
+        for name in (info.name for info in sizes.inputs if None in info.shape):
+            points = zip(own[name], (sizes.least, sizes.usual, sizes.largest), strict=True)
+            profile.set_shape(name, *((batch, *rows[name]) for batch, rows in points))
         config.add_optimization_profile(profile)
+
+
+def _unname_unequal_axes(graph: ir.Graph) -> None:
+    """TensorRT holds axes of one name to be equal. Two of one input need not be, nor any that are called "?"."""
+    for value in graph.inputs:
+        if axes := list(value.shape or ()):
+            loose = [own for own in axes if not isinstance(own, int) and (own.value == "?" or axes.count(own) > 1)]
+            value.shape = ir.Shape([None if own in loose else own for own in axes])
 
 
 def _warn_of_unequal_batches(graph: ir.Graph, profile: Profile) -> None:
@@ -212,7 +254,9 @@ def _warn_of_unequal_batches(graph: ir.Graph, profile: Profile) -> None:
                 )
 
 
-def _profile(signature: Signature, wanted: Batches | Mapping[str, Batches] | None) -> Profile:
+def _profile(
+    signature: Signature, wanted: Batches | Mapping[str, Batches] | None, default: Batches = DEFAULT_BATCHES
+) -> Profile:
     firsts = {info.name: info.shape[0] for info in signature.inputs if info.shape}
     varying = [name for name, size in firsts.items() if size is None]
     given = dict(wanted) if isinstance(wanted, Mapping) else dict.fromkeys(varying or firsts, wanted) if wanted else {}
@@ -223,4 +267,4 @@ def _profile(signature: Signature, wanted: Batches | Mapping[str, Batches] | Non
             raise BnnrtError(f"the batch of {name!r} is fixed at {fixed}, so --batch can only be {fixed}")
     if wanted and (missing := [name for name in varying if name not in given]):
         raise BnnrtError(f"--batch gives no sizes for the input {missing[0]!r}")
-    return {name: (size, size, size) if size else given.get(name, DEFAULT_BATCHES) for name, size in firsts.items()}
+    return {name: (size, size, size) if size else given.get(name, default) for name, size in firsts.items()}

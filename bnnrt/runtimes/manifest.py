@@ -13,9 +13,11 @@ import numpy as np
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.files import check_output, reading
 from bnnrt.core.interface import Backend, TensorInfo
+from bnnrt.core.ranges import Sizes
 from bnnrt.runtimes.model import Signature
 
-VERSION = 1
+VERSION = 2  # the newest, which only an engine whose sizes vary needs
+_LATER = ("direct", "sizes")  # left out unless they are set, since 0.1 refuses them
 _SUFFIXES = (".plan", ".engine", ".trt")
 
 Batches = tuple[int, int, int]  # least, usual, most
@@ -66,9 +68,10 @@ class Manifest:
     engine_bytes: int
     engine_sha256: str
     min_driver: int = 580
-    manifest_version: int = VERSION
+    manifest_version: int = 1
     trial: Trial | None = field(default=None, compare=False)  # only from `build`: the file does not hold it
     direct: list[str] = field(default_factory=list)  # the 3×3 layers that were taken from the host as DirectConv
+    sizes: list[dict[str, Any]] = field(default_factory=list)  # the inputs' axes that vary, with every profile's range
 
     @property
     def signature(self) -> Signature:
@@ -81,6 +84,10 @@ class Manifest:
         # Of several outputs, the file does not say which inputs each depends on.
         sources = {outputs[0].name: varying} if len(outputs) == 1 else {}
         return Signature(inputs, outputs, self.independent_rows, sources=sources)
+
+    @property
+    def size_ranges(self) -> Sizes:
+        return Sizes.from_list(self.signature.inputs, self.sizes)
 
     @property
     def holds_host_code(self) -> bool:
@@ -96,7 +103,7 @@ class Manifest:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "trial" and (value or key != "direct")}
+        return {key: value for key, value in asdict(self).items() if key != "trial" and (value or key not in _LATER)}
 
     def encode(self) -> bytes:
         return f"{json.dumps(self.to_dict(), indent=2)}\n".encode()
@@ -128,12 +135,23 @@ def read_manifest(path: Path) -> Manifest:
             )
         fields["profiles"] = [{name: tuple(sizes) for name, sizes in own.items()} for own in fields["profiles"]]
         manifest = Manifest(**fields)
-        _ = manifest.signature
+        _require_sizes(manifest)
     except OSError as error:
         raise BnnrtError(f"cannot read {path}: {error.strerror}; `bnnrt build` writes it beside the engine") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise BnnrtError(f"{path} is damaged, or is not the manifest of an engine") from error
     return manifest
+
+
+def _require_sizes(manifest: Manifest) -> None:
+    inputs = manifest.signature.inputs
+    varying = {(name, index) for name, _, shape in inputs for index, size in enumerate(shape) if index and size is None}
+    try:
+        ranged = {(axis.input, axis.index) for axis in manifest.size_ranges.ranges}
+    except BnnrtError as error:
+        raise ValueError from error
+    if ranged != varying:
+        raise ValueError
 
 
 def read_engine(path: Path) -> tuple[bytes, Manifest]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import platform
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +21,8 @@ from bnnrt.core.sessions import onnxruntime, open_session, reported, run_session
 from bnnrt.runtimes import cuda, pipeline
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.model import DEVICE_BYTES, HOST_BYTES, Model, Signature, Timer, wall_clock
-from bnnrt.runtimes.rows import row_bytes
+from bnnrt.runtimes.plans import Plans
+from bnnrt.runtimes.rows import row_bytes, rows_within
 
 _CUDA = "CUDAExecutionProvider"
 _STAGED_BYTES = 1 << 20  # of inputs, from which we copy them faster than a session does
@@ -57,7 +59,10 @@ class CudaModel(Model):
             raise BnnrtError("ONNX Runtime has no CUDA provider: uninstall onnxruntime and reinstall onnxruntime-gpu")
         self._model, self._tf32 = ir.to_proto(nodes.unsqueezed(model)).SerializeToString(), tf32
         self._session = self._open(graph=False)
-        if self.signature.independent_rows:
+        self._samples: Plans[dict[str, tuple[int, ...]]] = Plans()
+        self._budgets: Plans[int] = Plans()
+        self._to_size = model.clone() if self._varying else None
+        if self.signature.independent_rows and not self._varying:
             programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
             workspace = max((program.workspace_per_sample for program in programs), default=0)
             self._slice_rows = DEVICE_BYTES // (row_bytes(model.graph) + workspace)
@@ -91,6 +96,38 @@ class CudaModel(Model):
     def enqueue(self, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
         cuda.refuse_capture(stream, "the cuda backend")
         self._run_bound(self._session.io_binding(), inputs, outputs, stream)
+
+    def _sample_shapes(self, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """A run on one row of zeros tells them, sooner than inference through the host's nodes would."""
+        if not self._varying or all(None not in info.shape[1:] for info in self.outputs):
+            return super()._sample_shapes(inputs)
+        shapes = {name: (1, *shape[1:]) if self._any_rows else shape for name, shape in inputs.items()}
+        key = tuple(shapes.values())
+        samples = self._samples.get(key) or self._samples.keep(key, self._rehearse(shapes))
+        # Zeros may leave an output empty whose shape depends on its values. A run refuses any other wrong guess.
+        return samples if all(map(math.prod, samples.values())) else super()._sample_shapes(inputs)
+
+    def _rehearse(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        binding, zeros = self._session.io_binding(), {n: np.zeros(shapes[n], dtype) for n, dtype, _ in self.inputs}
+        with cuda.beside_captures(), reported():
+            for name, array in zeros.items():
+                binding.bind_cpu_input(name, array)
+            for info in self.outputs:
+                binding.bind_output(info.name, "cuda")
+            self._session.run_with_iobinding(binding)
+            return {
+                info.name: tuple(y.shape()[1:]) for info, y in zip(self.outputs, binding.get_outputs(), strict=True)
+            }
+
+    def _rows_that_fit(self, inputs: Mapping[str, tuple[int, ...]]) -> int:
+        """Shapes are inferred once for all sizes within a factor of two, whose memory is taken to be in proportion."""
+        if self._to_size is None:
+            return super()._rows_that_fit(inputs)
+        places = self._places(inputs)
+        if not (budget := self._budgets.get(key := places.bit_length())):
+            rows = rows_within(DEVICE_BYTES, self._to_size, {name: shape[1:] for name, shape in inputs.items()})
+            budget = self._budgets.keep(key, rows * places)
+        return budget // places
 
     def _run_bound(self, binding: Any, inputs: Mapping[str, View], outputs: Mapping[str, View], stream: int) -> None:
         """A session has a stream of its own, so this waits for the caller's, and then for the run."""

@@ -6,6 +6,10 @@ from collections import Counter
 import onnx_ir as ir
 
 from bnnrt.converters.graph import RESHAPES, op_of, reads
+from bnnrt.core.ranges import Rows
+from bnnrt.sizing import Sized
+
+_UNBOUNDED = 1 << 31
 
 
 def sources(graph: ir.Graph) -> dict[str, list[str]]:
@@ -41,6 +45,14 @@ def row_bytes(graph: ir.Graph) -> int:
         unread.subtract(given)
         alive -= sum(nbytes(value) for value in set(given) if not unread[value])
     return math.ceil(peak)
+
+
+def rows_within(nbytes: int, model: ir.Model, rows: Rows) -> int:
+    """How many such rows one run of a compiled model takes, if their tensors and its workspace get so many bytes."""
+    found = Sized(model, rows)
+    workspace = max((program.workspace_per_sample for program in found.programs.values()), default=0)
+    limit = min((program.max_batch for program in found.programs.values()), default=_UNBOUNDED)
+    return max(1, min(limit, nbytes // max(1, row_bytes(found.graph) + workspace)))
 
 
 def _fixed_elements(value: ir.Value) -> int:

@@ -1,5 +1,6 @@
 """Runs a new engine on a few rows before `build` publishes it, so that each machine proves its own."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
@@ -18,6 +19,7 @@ from bnnrt.runtimes.native import NativeModel
 from bnnrt.runtimes.tensorrt import engine_dtype
 
 _ROWS = 8
+_ELEMENTS = 1 << 21  # of a run's inputs, where their size varies and a row has no more
 _TOLERANCE = {Precision.EXACT: 1e-4, Precision.FP16: 2e-2}  # as shares of an output's largest value
 
 
@@ -71,14 +73,17 @@ def _reference(compiled: ir.Model, portable: ir.Model | None, manifest: Manifest
 
 
 def _samples(manifest: Manifest) -> Iterator[dict[str, Array]]:
-    """Three for each profile: a plain run, one that is captured, and a replay."""
+    """Three for each profile: a plain run, one that is captured, and a replay. Then the least size, if that varies."""
+    sizes = manifest.size_ranges
+    runs = [(sizes.usual, kind) for kind in get_args(Kind)] + [(sizes.least, "normal")] * (sizes.least != sizes.usual)
     for profile, (least, most) in zip(manifest.profiles, manifest.batch_ranges, strict=True):
-        for kind in get_args(Kind):
+        for shapes, kind in runs:
             feeds: dict[str, Array] = {}
-            for seed, info in enumerate(manifest.signature.inputs):
+            wanted = min(_ROWS, _ELEMENTS // sum(map(math.prod, shapes.values()))) if sizes.ranges else _ROWS
+            for seed, info in enumerate(sizes.inputs):
                 low, _, high = profile.get(info.name, (1, 1, 1))
-                rows = np.clip(_ROWS, least, most) if least <= most else np.clip(_ROWS, low, high)
-                feeds |= generated([info], int(rows), kind, seed)
+                rows = np.clip(wanted, least, most) if least <= most else np.clip(wanted, low, high)
+                feeds |= generated([info.sized(shapes[info.name])], int(rows), kind, seed)
             yield feeds
 
 

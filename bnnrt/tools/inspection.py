@@ -4,6 +4,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from bnnrt import compiler
 from bnnrt.converters.convert import is_converted
 from bnnrt.converters.prepare.read import ModelLike, read
@@ -11,6 +13,7 @@ from bnnrt.converters.record import Record
 from bnnrt.core import nodes
 from bnnrt.runtimes.manifest import PluginLibrary, is_engine, read_engine
 from bnnrt.runtimes.model import Signature
+from bnnrt.sizing import Sized, sizes_of
 
 _DRIVER = "NVIDIA driver 580 or later"
 
@@ -40,22 +43,33 @@ def inspect(file: ModelLike) -> dict[str, Any]:
         "plugins": dict(Counter(node.op_type for node in model.graph if node.domain == nodes.DOMAIN)),
         "host_ops": nodes.host_ops(model.graph),
     }
+    if archs or record:
+        facts |= {"sizes": sizes.to_list()} if (sizes := sizes_of(model)).ranges else {}
     if record:
         facts |= {"layers": dict(Counter(layer.op for layer in record.layers)), "forms": record.forms}
         facts |= {"direct": record.direct} if record.direct else {}
     if not archs:
         return facts | {"needs": ["ONNX Runtime", "libbnnrt.so"] if facts["plugins"] else ["ONNX Runtime"]}
-    programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
     return facts | {
         "architectures": archs,
         "precision": compiler.precision_of(model).value,
         "fused": compiler.fused_of(model),
-        "max_batch": min(program.max_batch for program in programs),
-        "workspace_bytes_per_sample": max(program.workspace_per_sample for program in programs),
+        **_limits(model),
         "needs": [
             f"a GPU that is {' or '.join(archs)}",
             _DRIVER,
             "libbnnrt.so",
             "onnxruntime-gpu or TensorRT" + ("" if facts["host_ops"] else ", or the native backend"),
         ],
+    }
+
+
+def _limits(model: ir.Model) -> dict[str, int | None]:
+    """Where sizes vary, they are those of the usual one, and None without it."""
+    programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
+    if (sizes := sizes_of(model)).ranges:
+        programs = list(Sized(model, sizes.usual).programs.values()) if sizes.has_ranges else []
+    return {
+        "max_batch": min((program.max_batch for program in programs), default=None),
+        "workspace_bytes_per_sample": max((program.workspace_per_sample for program in programs), default=None),
     }

@@ -1,6 +1,6 @@
 """Brings a source model into the plain form that the later passes and the verifier expect."""
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping
 
 import onnx
 import onnx_ir as ir
@@ -12,17 +12,17 @@ from bnnrt.converters.graph.write import stamp_versions
 from bnnrt.converters.prepare import attention, batch, channels, moves, probes, qonnx, rows_first, squeezes
 from bnnrt.converters.prepare.batch import BATCH_NAME
 from bnnrt.converters.prepare.fold import UNSURE, Folder
+from bnnrt.core import ranges
 from bnnrt.core.errors import BnnrtError, one_line
 
-# An input's name with its shape, or a symbolic axis's name with its size.
-Shapes = Mapping[str, int | Sequence[int]]
+Shapes = ranges.Shapes
 
 OLDEST_OPSET = 7  # the first with NumPy's broadcasting
 NEWEST_OPSET = 23  # what ONNX Runtime 1.24 and TensorRT 10 both read
 
 
 def tidy(model: ir.Model, shapes: Shapes) -> None:
-    """Inlines functions, gives everything one name, and fixes the axes that `shapes` names. No number changes."""
+    """Inlines functions, gives everything one name, and fixes the axes that `shapes` sizes. No number changes."""
     graph = model.graph
     for value in [value for value in graph.inputs if value.is_initializer()]:
         graph.inputs.remove(value)
@@ -215,26 +215,21 @@ def _fix_axes(graph: ir.Graph, shapes: Shapes) -> None:
             )
     for value in graph.inputs:
         given = shapes.get(str(value.name))
-        sizes = None if given is None else [given] if isinstance(given, int) else list(given)
-        if value.shape is None and sizes is None:
+        if value.shape is None and given is None:
             raise BnnrtError(f"input {value.name!r} has no shape: give it with --shape {value.name}=1x3x224x224, say")
-        axes: list[int | ir.SymbolicDim] = (
-            list(value.shape) if value.shape is not None else [ir.SymbolicDim(None) for _ in sizes or ()]
-        )
-        if sizes is not None and len(sizes) not in (len(axes), len(axes) - 1):
-            raise BnnrtError(f"--shape: input {value.name!r} has {len(axes)} axes, and {len(sizes)} sizes were given")
+        unknown = [ir.SymbolicDim(None)] * (1 if isinstance(given, int) else len(given or ()))
+        axes: list[int | ir.SymbolicDim] = [*(unknown if value.shape is None else value.shape)]
+        sizes = {} if given is None else ranges.sizes_of_input(str(value.name), given, len(axes))
         for index, axis in enumerate(axes):
-            fixed = isinstance(axis, int) and axis > 0
-            if index == 0 and (fixed or str(axis) not in shapes):  # a batch is fixed only by its own name
-                axes[0] = axis if fixed or isinstance(axis, ir.SymbolicDim) else ir.SymbolicDim(None)
+            size = sizes.get(index)  # a batch is fixed only by its own name
+            if isinstance(axis, int) and axis > 0:
+                if size not in (None, axis):
+                    raise BnnrtError(f"--shape: axis {index} of input {value.name!r} is {axis}, and cannot be {size}")
                 continue
-            size = sizes[index - len(axes)] if index and sizes else axis if fixed else shapes.get(str(axis))
-            if size is None:
-                axes[index] = axis if isinstance(axis, ir.SymbolicDim) else ir.SymbolicDim(None)
-                continue
-            if not isinstance(size, int):
-                raise BnnrtError(f"--shape: {axis} is one axis, and takes one size")
-            if size < 1 or (fixed and size != axis):
-                raise BnnrtError(f"--shape: axis {index} of input {value.name!r} is {axis}, and cannot be {size}")
-            axes[index] = size
+            if size is None and str(axis) in shapes:
+                size = ranges.size_of_axis(str(axis), shapes[str(axis)])
+                if not index:
+                    ranges.refuse_batch_range(str(value.name), size)
+            varying = axis if isinstance(axis, ir.SymbolicDim) else ir.SymbolicDim(None)
+            axes[index] = size if isinstance(size, int) else varying
         value.shape = ir.Shape(axes)

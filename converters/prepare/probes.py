@@ -12,6 +12,7 @@ import onnx_ir as ir
 from bnnrt.converters.graph import attribute, dims, downstream, lengths, op_of, reads
 from bnnrt.converters.graph.lengths import Length
 from bnnrt.core.errors import BnnrtError
+from bnnrt.core.ranges import Axis
 
 # For the first axis that varies, the second and the third. Small ones come first, since the converter runs the first.
 _SIZES = [(24, 40, 16), (37, 51, 29), (13, 7, 10), (8, 16, 12), (64, 96, 32), (97, 65, 33), (128, 64, 96)]
@@ -87,12 +88,9 @@ def takes(node: ir.Node, probe: int, result: Sequence[int | None]) -> bool:
     return True
 
 
-def words_for(name: str | None, index: int, shape: ir.Shape | None) -> tuple[str, str]:
-    """What a message calls an input's axis, and the option that fixes it."""
+def axis_of(name: str | None, index: int, shape: ir.Shape | None) -> Axis:
     axis = shape and shape[index]
-    if isinstance(axis, ir.SymbolicDim) and axis.value:
-        return f"axis {index} ({axis.value}) of input {name!r}", f"--shape {axis.value}=SIZE"
-    return f"axis {index} of input {name!r}", f"--shape {name}=SIZExSIZEx…"
+    return Axis(str(name), index, axis.value if isinstance(axis, ir.SymbolicDim) else None)
 
 
 def _candidates(axes: Mapping[Place, Hashable]) -> list[Probe]:
@@ -114,6 +112,6 @@ def _complaint(node: ir.Node, stuck: list[Place], shapes: Mapping[ir.Value, ir.S
     seen = {size for value in reads(node) for size in dims(value) or () if isinstance(size, Length)}
     reaching = {x.name for x in node.graph.inputs if node.outputs[0] in downstream(node.graph, [x])}
     value, index = max(stuck, key=lambda own: (own[0].name in reaching, (dims(own[0]) or ())[own[1]] in seen))
-    axis, option = words_for(value.name, index, shapes[value])
-    name = node.name or node.outputs[0].name
+    axis = axis_of(value.name, index, shapes[value])
+    name, option = node.name or node.outputs[0].name, axis.option("SIZE")
     return f"{axis} cannot vary, since {node.op_type} {name!r} takes no two sizes that were tried: fix it with {option}"

@@ -53,6 +53,7 @@ class Classifier:
         # the layer before it is ours. So take every float layer that could be, and go again if any lies apart.
         self._hosted: set[Linear] = set()
         products = [tensor for tensor in trace.tensors.values() if isinstance(tensor, Linear | Paired)]
+        taken = {linear for linear in linears if linear in self.decisions and self.decisions[linear].takes}
         while True:
             self.products.clear()
             self.pairings.clear()
@@ -60,7 +61,7 @@ class Classifier:
             self.recogniser = Recogniser(trace, self._cores, zero_arrives)
             for product in track(products, "Finding thresholds", len(products)):
                 self._classify(product) if isinstance(product, Linear) else self._pair(product)
-            apart = self._regions.apart(self.products.values())
+            apart = self._regions.apart(self.products.values(), taken)
             self._hosted |= apart
             if not any(p.activation and p.activation.start in apart for p in self.products.values()):
                 break
@@ -143,8 +144,8 @@ class Classifier:
         few_levels = binary or (linear in self._few_bits and not widths)
         reason = (FLOAT_INPUT if few_levels else weights.NOT_BINARY) + (f": {widths}" if widths else "")
         self.verdicts[linear] = Verdict(reason, missed=bool(meant) and not stem and linear.weights[0].size > 1)
-        if linear in self.decisions and (form := self.decisions[linear].form):
-            self.products[linear] = self._cores[linear] = replace(direct(linear, found), form=form)
+        if (decision := self.decisions.get(linear)) and decision.takes:
+            self.products[linear] = self._cores[linear] = replace(direct(linear, found), form=decision.form)
         elif linear not in self._hosted and suits_direct(linear, binary) and not self._is_integer(linear):
             self.products[linear] = self._cores[linear] = direct(linear, found)
 

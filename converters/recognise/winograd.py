@@ -4,8 +4,9 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
+from bnnrt.converters.graph import lengths
 from bnnrt.converters.trace.tensors import Linear
-from bnnrt.core.layers import Form, Layer, Op, Port, Window
+from bnnrt.core.layers import ANY, Form, Layer, Op, Port, Window
 
 
 class Rule(enum.StrEnum):
@@ -36,6 +37,10 @@ class Candidate(NamedTuple):
     @classmethod
     def of(cls, name: str, layer: Layer, in_tower: bool, op: Op | None = None) -> "Candidate":
         return cls(name, layer.inputs[0], layer.channels, layer.window, in_tower, op)
+
+    @property
+    def varies(self) -> bool:
+        return ANY in self.image.extent or lengths.count(self.image.extent) > 0
 
 
 class Decision(NamedTuple):

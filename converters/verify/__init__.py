@@ -12,7 +12,7 @@ rounding explains it.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, get_args
 
@@ -156,7 +156,10 @@ class Verifier:
         self._whole_checks = [Check(info.name, "whole model's output", "rows") for info in self.whole.outputs]
         self._least: dict[str, float] = {}  # for a result whose sums have cancelled, the size of their terms
 
-        self._source_batch, self._probes = self._source.fixed_batch or 1, record.probes
+        self._source_batch, self._varies = self._source.fixed_batch or 1, bool(record.probes)
+        # Shapes of the inputs' rows. Generated inputs take the first probes that the source runs, and all the sizes.
+        self.probes: Sequence[Mapping[str, Sequence[int]]] = record.probes
+        self.sizes: Sequence[Mapping[str, Sequence[int]]] = ()
         self._inputs = self.whole.inputs
         self._independent_rows = converted.metadata_props.get(nodes.INDEPENDENT_ROWS_KEY) == "1"
         self._fixed_batch = next((info.shape[0] for info in self._inputs if info.shape), None)
@@ -192,20 +195,21 @@ class Verifier:
         if self._fixed_batch:
             return self._fixed_batch
         sizes = [math.prod(size or 1 for size in info.shape[1:]) for info in inputs]
-        if self._probes:
+        if self._varies:
             batch = [info._replace(shape=(None, *info.shape[1:])) if info.shape else info for info in inputs]
             shown = self._source.run(generated(batch, self._source_batch, "normal"))
             sizes += [tensor.size // self._source_batch for tensor in shown.values()]
         else:
             sizes += [result.port.pixels * result.port.channels for result in self._pieces.results]
             sizes += [2 * jump.elements for jump in self._jumps]
-        most = _MAX_FIXED_ROWS if self._source.fixed_batch or self._probes else _MAX_CHUNK_ROWS
+        most = _MAX_FIXED_ROWS if self._source.fixed_batch or self._varies else _MAX_CHUNK_ROWS
         rows = max(2, min(_CHUNK_ELEMENTS // sum(sizes), _TENSOR_ELEMENTS // max(sizes), most))
         return round_up(rows, self._source_batch)
 
     def _generated(self) -> list[_Chunk]:
         chunks = []
-        for sized in itertools.islice(self._source.probed(self._probes), _PROBES):
+        probed = itertools.islice(self._source.probed(self.probes), _PROBES) if self.probes or not self.sizes else ()
+        for sized in (*probed, *([info.sized(own[info.name]) for info in self._source.inputs] for own in self.sizes)):
             rows, shapes = self._rows(sized), {info.name: info.shape[1:] for info in sized}
             inputs = [info._replace(shape=info.shape[:1] + shapes[info.name]) for info in self._inputs]
             seeds = range(ceil_div(16, rows) if self._fixed_batch else 1)

@@ -125,6 +125,11 @@ class Pieces:
         return inputs | self._model().run_whole({name: inputs[name] for name in shapes})
 
 
+def with_fed(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """The shapes of a converted model's tensors, and of the pieces' inputs that stand for them."""
+    return {**shapes, **{_fed(name): shape for name, shape in shapes.items()}}
+
+
 def extent_of(tensor: Array, extent: Extent, channels_last: bool) -> Extent:
     """With the sizes that the tensor has in place of ANY."""
     port = Port(Encoding.FLOAT32, *extent, channels_last)

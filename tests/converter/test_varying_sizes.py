@@ -190,7 +190,6 @@ def test_the_commands(cli, tmp_path):
     cli("run", "any.onnx", "--input", "x.npy", "-o", "y.npz", "--backend", "cpu")
     assert np.load("y.npz")[y].shape == (2, 2, 4, 9)
     assert "float32[N, 3, ?, ?]" in cli("inspect", "any.onnx")
-    cli.refuses(r"axis 2 \(height\).*GPU code.*height=SIZE", "compile", "any.onnx", "-o", "gpu.onnx", "--arch", "sm_90")
     cli.refuses(r"axis 2 \(height\).*a time", "bench", "any.onnx", "--backend", "cpu")
     cli("deploy", "any.onnx", "--triton", "models", "--cpu", "--backend", "python")
     assert "dims:3dims:-1dims:-1" in "".join((tmp_path / "models/any/config.pbtxt").read_text().split())

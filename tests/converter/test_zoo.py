@@ -30,6 +30,20 @@ def test_a_network_is_all_ours_and_its_signs_are_mixed(name):
         assert 0.15 < np.unpackbits(outputs[info.name].view(np.uint8)).mean() < most, info.name
 
 
+@pytest.mark.parametrize(("name", "size"), [("birealnet18", (64, 96)), ("sr-x2", (9, 14))])
+def test_a_network_may_vary_and_keeps_its_weights(name, size):
+    fixed, varying = (serialise(zoo.network(name, varying=own)) for own in (False, True))
+    assert (fixed.graph.node, fixed.graph.initializer) == (varying.graph.node, varying.graph.initializer)
+    conversion = bnnrt.convert(varying, strict=True, verify=False)
+    assert conversion.report.host_ops == {}
+    x = np.random.default_rng(0).standard_normal((2, 3, *size), np.float32)
+    assert bnnrt.verify(varying, conversion.model, inputs=x, backend="cpu").passed
+
+
+def test_a_network_with_a_flattened_image_does_not_vary(cli):
+    cli.refuses("alexnet takes one size", "zoo", "alexnet", "-o", "any.onnx", "--varying")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["exact", "fp16"])
 @pytest.mark.parametrize("name", BINARY_LAYERS)

@@ -20,17 +20,20 @@ import pytest
 from cuda.bindings import driver
 
 import bnnrt
-from bnnrt import api, compiler
+from bnnrt import api, compiler, sizing
 from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.prepare.read import read
 from bnnrt.core import nodes
 from bnnrt.models import EXAMPLE
 from bnnrt.runtimes import cuda, engine
+from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.manifest import Manifest
 from bnnrt.runtimes.model import Signature
-from bnnrt.runtimes.native import Executor
+from bnnrt.runtimes.native import Executor, NativeModel
 from bnnrt.runtimes.tensorrt import TensorRT
 from bnnrt.tools.benchmark import timed
+from support.networks import Net
+from support.sized_networks import upscaler
 
 PROFILES = [(1, 4, 8), (16, 32, 64)]
 IMAGES = np.random.default_rng(0).integers(0, 2, (140, 1, 28, 28)).astype(np.float32)
@@ -133,7 +136,7 @@ class Builder:
             version_compatible=False,
             architectures=[target.arch for target in targets],
             precision="exact",
-            profiles=[{"image": sizes} for sizes in PROFILES],
+            profiles=[{signature.inputs[0].name: sizes} for sizes in PROFILES],
             inputs=[info.to_dict() for info in signature.inputs],
             outputs=[info.to_dict() for info in signature.outputs],
             independent_rows=signature.independent_rows,
@@ -144,6 +147,7 @@ class Builder:
             forms={},
             engine_bytes=len(built),
             engine_sha256=hashlib.sha256(built).hexdigest(),
+            sizes=sizing.sizes_of(model).to_list(),
         )
 
 
@@ -287,6 +291,61 @@ def test_an_engine_that_cannot_be_captured_is_enqueued(model, converted, monkeyp
         np.testing.assert_array_equal(model(IMAGES[first : first + 5]), expected[first : first + 5])
     assert IExecutionContext._executions - before == 10  # one capture is tried
     assert model.timer({"image": IMAGES[:20]})() > 0
+
+
+class AnySizeEngine(ICudaEngine):
+    def __init__(self, serialized):
+        self._model = NativeModel(read(onnx.load_from_string(serialized)))
+
+    def create_execution_context(self):
+        return AnySizeContext(self._model)
+
+
+class AnySizeContext(IExecutionContext):
+    def __init__(self, model):
+        self._model, self._addresses = model, {}
+
+    def set_input_shape(self, name, shape):
+        batch, _, height, width = self._shape = shape
+        least, _, most = PROFILES[self.active_optimization_profile]
+        return least <= batch <= most and 3 <= height <= 40 and 3 <= width <= 64
+
+    def get_tensor_shape(self, name):
+        return (*self._shape[:2], *(2 * size - 4 for size in self._shape[2:]))
+
+    def execute_async_v3(self, stream_handle):
+        shapes = {"x": self._shape} | {name: self.get_tensor_shape(name) for name, _, _ in self._model.outputs}
+        views = [{name: View(self._addresses[name], shape, np.dtype(np.float32))} for name, shape in shapes.items()]
+        self._model.enqueue(*views, stream_handle)
+        return True
+
+
+@pytest.fixture
+def any_size(stand_in, monkeypatch, tmp_path):
+    monkeypatch.setitem(globals(), "ICudaEngine", AnySizeEngine)
+    shapes = {"height": (3, 12, 40), "width": (3, 20, 64)}
+    return bnnrt.build(upscaler(), path := tmp_path / "any.plan", shapes=shapes), path
+
+
+@pytest.mark.gpu
+def test_an_engine_takes_every_size_in_its_range(any_size):
+    torch, model, on_cpu = pytest.importorskip("torch"), bnnrt.load(any_size[1]), bnnrt.load(upscaler(), "cpu")
+    for rows, *size in ((2, 12, 20), (2, 12, 20), (2, 20, 12), (20, 3, 3), (12, 40, 64), (70, 5, 9)):
+        y = on_cpu(x := Net(3, *size).inputs(rows))
+        np.testing.assert_array_equal(model(x), y, strict=True)
+        np.testing.assert_array_equal(model(torch.from_numpy(x[:2]).cuda()).cpu().numpy(), y[:2], strict=True)
+    for x in (np.zeros((1, 3, 41, 9), np.float32), torch.zeros(1, 3, 2, 9, device="cuda")):
+        with pytest.raises(bnnrt.BnnrtError, match=r"axis 2 \(height\) of input 'x' is \d+, and .* takes 3 to 40"):
+            model(x)
+
+
+@pytest.mark.gpu
+def test_the_trial_and_bench_keep_to_an_engines_range(any_size):
+    manifest, path = any_size
+    assert (manifest.trial.rows, manifest.trial.matching_rows) == (96, 96)
+    assert bnnrt.bench(path, seconds=0, shapes={"width": 7}).sizes == {"x": (3, 12, 7)}
+    with pytest.raises(bnnrt.BnnrtError, match="cannot change"):
+        bnnrt.load(path, shapes={"width": (3, 20, 65)})
 
 
 def spoil_one_byte(context, stream):
