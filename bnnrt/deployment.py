@@ -11,6 +11,7 @@ from bnnrt.converters.prepare.read import ModelLike, read
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import TensorInfo
+from bnnrt.late_options import require_built_with
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder, default_batches
 from bnnrt.runtimes.manifest import Manifest, PluginLibrary, is_engine, read_engine
@@ -36,7 +37,7 @@ def served(
         if backend is not TritonBackend.TENSORRT:
             raise BnnrtError(f"{file} is a TensorRT engine, which the {backend} backend cannot serve")
         engine, manifest = read_engine(Path(str(file)))
-        stages.require_built_with(manifest, options, codegen.precision)
+        require_built_with(manifest, options, codegen.precision)
         if others := {target.arch for target in map(Target.parse, codegen.archs)} - set(manifest.architectures):
             raise BnnrtError(f"the engine is for {', '.join(manifest.architectures)}, not {min(others)}")
         return _engine(engine, manifest, max_batch)

@@ -1,6 +1,7 @@
 """A converted or compiled model whose height, width or length varies, at one size of its inputs."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -23,6 +24,7 @@ from bnnrt.plugins.specialiser.program import Program
 
 _GUIDE = 256  # for each axis that varies, where there is no usual size
 _SHAPE_ELEMENTS = 64  # a larger tensor is not a shape
+_LOG = logging.getLogger("bnnrt")
 
 
 def sizes_of(model: ir.Model) -> Sizes:
@@ -39,21 +41,23 @@ def usual_of(model: ir.Model) -> compiler.Usual | None:
     if any(sizes.ranges.values()):
         sizes.require_ranges("has no usual size as the others have")
     found = Sized(model, sizes.rows(lambda own: own.usual, _GUIDE))
-    if sizes.has_ranges:
-        found.require_fit()
-    return compiler.Usual(found.shapes, sizes.has_ranges)
+    if sizes.has_ranges and (unknown := found.require_fit().unsized):
+        _LOG.warning(
+            f"The usual size gets no kernels of its own: the shape that {unknown[0]} reads is not known."
+        )
+    return compiler.Usual(found.shapes, sizes.has_ranges and not found.unsized)
 
 
 def fixed(model: ir.Model, rows: Rows) -> ir.Model:
     """A copy of a converted model, whose layers take only that size."""
-    layers, model = Sized(model, rows).require_fit().layers, model.clone()
+    found, model = Sized(model, rows).require_fit(), model.clone()
+    if found.unsized:
+        raise BnnrtError(f"the shape that {found.unsized[0]} reads is not known: convert the source at one size")
     for value in model.graph.inputs:
         if value.shape:
             value.shape = ir.Shape([value.shape[0], *rows[str(value.name)]])
     for node in filter(nodes.is_portable, model.graph):
-        if (layer := layers.get(node.outputs[0].name)) is None:
-            raise BnnrtError(f"cannot tell what size {node.op_type} {node.name!r} reads: convert with that one size")
-        node.attributes.update({own.name: own for own in nodes.attributes(layer)})
+        node.attributes.update({own.name: own for own in nodes.attributes(found.layers[node.outputs[0].name])})
     return model
 
 
@@ -65,6 +69,7 @@ class Sized:
         self.graph, self._rows = model.clone().graph, rows
         self.layers: dict[str | None, Layer] = {}  # by their first results' names
         self.programs: dict[ir.Node, Program] = {}
+        self.unsized: list[str] = []  # our nodes whose operands' shapes are not known
         self._opset, self._misfits = model.opset_imports.get("", 17), list[str]()
         self._known: dict[ir.Value, Array] = {}
         for value in self.graph.inputs:
@@ -100,7 +105,7 @@ class Sized:
         operands = nodes.operands(node, layer) if layer else node.inputs[:-1]
         given = [shape for value in operands if (shape := dims(value))]
         if len(given) < len(operands):
-            return
+            return self.unsized.append(f"{node.op_type} {node.name!r}")
         rows = [shape[1:] for shape in given]
         results: Iterable[Sequence[int]]
         if layer:

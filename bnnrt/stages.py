@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bnnrt import compiler, sizing, winograd
+from bnnrt import compiler, late_options, sizing, winograd
 from bnnrt.converters import convert as converter
 from bnnrt.converters import prepare
 from bnnrt.converters.convert import Options
@@ -24,6 +24,7 @@ from bnnrt.core.errors import BnnrtError, VerificationError
 from bnnrt.core.interface import Backend
 from bnnrt.core.layers import Array
 from bnnrt.core.ranges import Rows, Shapes, Sizes
+from bnnrt.late_options import require_built_with
 from bnnrt.plugins.specialiser.passes import tiles
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda, native, ort
@@ -38,7 +39,6 @@ from bnnrt.tools.profile import profile, profile_fused
 from bnnrt.tools.tuning import Tuner
 
 _LOG = logging.getLogger("bnnrt")
-_TOO_LATE = "--shape, --zero and --keep-float act on a source model, and this one is already converted"
 _VERIFIED_ELEMENTS = 1 << 25  # in a row of all tensors, up to which the usual size is verified too
 
 
@@ -73,7 +73,7 @@ def is_compiled(model: ir.Model) -> bool:
 def converted(model: ir.Model, options: Options, check: bool = True) -> tuple[ir.Model, Verification | None]:
     pick = winograd.Chooser(options.winograd)
     if converter.is_converted(model):
-        _take_options(model, options)
+        late_options.take(model, options)
         return choose_forms(model, pick) if options.winograd.insists else model, None
     result = converter.convert(model, options, pick)
     if not check:
@@ -113,7 +113,7 @@ def compiled(model: ir.Model, options: Options, codegen: Codegen) -> ir.Model:
     targets = codegen.targets()
     if is_compiled(model):
         usual = sizing.sizes_of(model).usual
-        _take_options(model, options)
+        late_options.take(model, options)
         if sizing.sizes_of(model).usual != usual:
             raise BnnrtError("a usual size comes too late for a compiled model: start again from the converted one")
         _require_code(model, targets, codegen)
@@ -134,7 +134,7 @@ def with_code(model: ir.Model, codegen: Codegen) -> ir.Model:
 def for_engine(model: ir.Model, options: Options) -> ir.Model:
     """A converted or compiled model with a range for each axis that varies. A compiled one may get it only now."""
     if is_compiled(model):
-        _take_options(model, options)
+        late_options.take(model, options)
     else:
         model = portable(model, options)
     sizing.sizes_of(model).require_ranges(NEEDS_RANGE)
@@ -156,7 +156,7 @@ def loaded(model: ir.Model, backend: Backend | None, options: Options, codegen: 
         if backend is Backend.CPU:
             raise BnnrtError("a compiled model runs only on a GPU: give the cpu backend the converted model")
         if backend is Backend.TENSORRT:
-            _take_options(model, options)
+            late_options.take(model, options)
         model = compiled(model, options, codegen)
     else:
         model = portable(model, options)
@@ -202,15 +202,6 @@ def opened_engine(path: Path, backend: Backend | None, options: Options, precisi
     return EngineModel(engine, manifest)
 
 
-def require_built_with(manifest: Manifest, options: Options, precision: Precision | None) -> None:
-    own = Options.of(manifest.options) if manifest.options else Options()
-    sizes, late = manifest.size_ranges, _late(options.shapes, own)
-    kept = all(sizes.asked(*entry) for entry in late.items()) and sizes.given(late) == sizes
-    others = replace(options, shapes={}) in (Options(), replace(own, shapes={}))
-    if not (kept and others) or precision not in (None, manifest.precision):
-        raise BnnrtError("the engine is built already, and its options cannot change: start again from the ONNX model")
-
-
 def require_device(backend: Backend | None, model: ir.Model) -> None:
     """A missing GPU is better told before a conversion than after."""
     if backend not in (None, Backend.CPU) or (backend is None and is_compiled(model)):
@@ -239,7 +230,9 @@ def benchmarked(
     if layers and is_compiled(model):
         raise BnnrtError("--layers times kernels one by one: it needs a model not yet compiled")
     require_device(backend or (Backend.NATIVE if codegen.tune else None), model)
-    options, picked = _picked(sizing.sizes_of(model), options) if converter.is_converted(model) else (options, {})
+    picked: Shapes = {}
+    if converter.is_converted(model):
+        options, picked = late_options.picked(sizing.sizes_of(model), options)
     layered = portable(model, options)
     sizes = sizing.sizes_of(layered)
     rows = _timed_size(sizes, picked)
@@ -277,17 +270,9 @@ def benchmarked_engine(
     path: Path, backend: Backend | None, batch: int | None, seconds: float, options: Options, codegen: Codegen
 ) -> Benchmark:
     sizes = read_engine(path)[1].size_ranges
-    options, picked = _picked(sizes, options)
+    options, picked = late_options.picked(sizes, options)
     engine = opened_engine(path, backend, options, codegen.precision)
     return timed(engine, engine.manifest.precision, batch, seconds, _timed_size(sizes, picked))
-
-
-def _picked(sizes: Sizes, options: Options) -> tuple[Options, Shapes]:
-    """Takes out the shapes that give one size to axes that vary. To `bench`, those only say what to time."""
-    asked = {name: sizes.asked(name, entry).values() for name, entry in options.shapes.items()}
-    picks = [name for name, own in asked.items() if own and all(isinstance(size, int) for size in own)]
-    others = {name: entry for name, entry in options.shapes.items() if name not in picks}
-    return replace(options, shapes=others), {name: options.shapes[name] for name in picks}
 
 
 def _timed_size(sizes: Sizes, picked: Shapes) -> Rows:
@@ -325,7 +310,8 @@ def verified(
         if record is None:
             raise BnnrtError("the second model was not converted by bnnrt, or has lost its metadata")
         subject = subject.clone()
-        record = _take_options(subject, options) or record
+        late_options.take(subject, options)
+        record = Record.of(subject) or record
         options = Options.of(record.options)
         if is_compiled(subject):
             deployed = loaded(subject, backend, options, codegen)
@@ -378,36 +364,6 @@ def _verifier(source: ir.Model, layered: ir.Model, options: Options, backend: Ba
     if at_usual and at_usual.elements <= _VERIFIED_ELEMENTS:
         verifier.sizes = [sizes.usual]
     return verifier
-
-
-def _take_options(model: ir.Model, options: Options) -> Record | None:
-    """Adds ranges to a converted model's record. Options that came too late must not pass as if they had acted."""
-    record = Record.of(model)
-    own = Options.of(record.options) if record else Options()
-    if (options.zero, options.keep_float) not in ((own.zero, own.keep_float), (Options.zero, ())):
-        raise BnnrtError(_TOO_LATE)
-    late = is_compiled(model) or (options.winograd is Rule.NEVER and record and record.forms)
-    untraced = options.winograd.insists and record and record.probes and record.leaves_3x3
-    if (late or untraced) and options.winograd not in (Rule.AUTO, own.winograd):
-        raise BnnrtError(f"--winograd {options.winograd} comes too late for this model: start again from its source")
-    if not (shapes := _late(options.shapes, own)):
-        return record
-    sizes = sizing.sizes_of(model)
-    for name, entry in shapes.items():
-        if not sizes.ranges or record is None:
-            raise BnnrtError(_TOO_LATE)
-        if not (asked := sizes.asked(name, entry)):
-            raise BnnrtError(f"--shape: {name!r} names nothing that varies here, as {next(iter(sizes.ranges))} does")
-        if axis := next((axis for axis, size in asked.items() if isinstance(size, int)), None):
-            raise BnnrtError(f"only a source model's axes can be fixed, and this one is converted: give {axis} a range")
-    assert record
-    kept = {name: entry for name, entry in own.shapes.items() if name not in shapes}
-    (record := replace(record, options=record.options | {"shapes": kept | shapes})).store(model)
-    return record
-
-
-def _late(shapes: Shapes, own: Options) -> dict[str, Any]:
-    return {name: entry for name, entry in shapes.items() if own.shapes.get(name) != entry}
 
 
 def _require_code(model: ir.Model, targets: Sequence[Target], codegen: Codegen) -> None:

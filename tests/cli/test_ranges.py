@@ -130,6 +130,15 @@ def test_a_guide_that_the_model_does_not_take_is_no_error(usuals):
     assert usuals[0].shapes["x"] == (256, 32)
 
 
+def test_a_usual_size_that_cannot_be_followed_is_only_a_guide(converted, usuals, caplog):
+    model = onnx.ModelProto.FromString(converted.SerializeToString())
+    model.graph.node.insert(0, onnx.helper.make_node("Opaque", ["x"], ["hidden"], domain="others"))
+    model.graph.node[1].input[0] = "hidden"
+    bnnrt.compile(model, arch="sm_89", shapes=RANGES)
+    assert not usuals[0].specialised
+    assert "no kernels of its own" in caplog.text
+
+
 def test_a_fixed_copy_computes_the_same(converted):
     fixed, x = sizing.fixed(read(converted), {"x": (3, 7, 9)}), Net(3, 7, 9).inputs(2)
     assert not any(nodes.to_layer(node).varies for node in fixed.graph)
