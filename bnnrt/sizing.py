@@ -42,9 +42,7 @@ def usual_of(model: ir.Model) -> compiler.Usual | None:
         sizes.require_ranges("has no usual size as the others have")
     found = Sized(model, sizes.rows(lambda own: own.usual, _GUIDE))
     if sizes.has_ranges and (unknown := found.require_fit().unsized):
-        _LOG.warning(
-            f"The usual size gets no kernels of its own: the shape that {unknown[0]} reads is not known."
-        )
+        _LOG.warning(f"The usual size gets no kernels of its own: the shape that {unknown[0]} reads is not known.")
     return compiler.Usual(found.shapes, sizes.has_ranges and not found.unsized)
 
 

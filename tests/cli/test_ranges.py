@@ -14,6 +14,7 @@ from bnnrt.converters.convert import Options
 from bnnrt.converters.prepare.read import read
 from bnnrt.core import nodes
 from bnnrt.core.interface import Backend
+from bnnrt.runtimes import trial
 from bnnrt.runtimes.manifest import read_manifest
 from bnnrt.runtimes.ort import CpuModel
 from support.networks import Net, assert_matches, float_3x3
@@ -154,6 +155,15 @@ def test_verify_takes_the_usual_size_if_it_is_affordable(converted, monkeypatch,
     assert (len(seen), usual in seen) == (2 + verified, verified)
 
 
+@pytest.mark.parametrize(("make", "least"), [(upscaler, (3, 3, 3)), (with_host_nodes, (3, 1, 1)), (encoder, (1, 64))])
+def test_verify_can_keep_to_an_engines_least_size(make, least):
+    model = read(bnnrt.convert(make(), verify=False).model)
+    verifier = stages._verifier(read(make()), model, Options(), Backend.CPU, stages.Codegen())
+    verifier.probes, verifier.sizes = [], [{"x": least}]
+    verification = verifier.run(None, None)
+    assert (verification.failures, verification.matching_rows) == ([], 96)
+
+
 def test_the_pieces_that_verify_compiles_have_the_usual_size_too(usuals, monkeypatch):
     def opened(model, backend, codegen):
         stages.with_code(model, codegen)
@@ -222,6 +232,8 @@ def test_an_engine_has_the_ranges_in_every_profile(cli, files, tmp_path, model):
     assert (facts["manifest_version"], facts["program_version"], facts["sizes"]) == (2, 2, SIZES)
     assert facts["profiles"] == [{"x": [1, 2, 4]}, {"x": [5, 8, 16]}]
     assert facts["outputs"][0]["shape"] == [-1, 3, -1, -1]
+    tried = [feeds["x"].shape for feeds in trial._samples(read_manifest(tmp_path / "any.plan.json"))]
+    assert tried == [shape for rows in (4, 8) for shape in (*[(rows, 3, 12, 20)] * 3, (rows, 3, 6, 8))]
     (tmp_path / "any.plan.json").write_text((tmp_path / "any.plan.json").read_text().replace('"axis": 3', '"axis": 4'))
     cli.refuses("is damaged", "inspect", "any.plan")
 
