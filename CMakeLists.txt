@@ -25,6 +25,7 @@ add_library(bnnrt SHARED
   ${native}/executor/executor.cpp
   ${native}/executor/program.cpp
   ${native}/executor/replay.cpp
+  ${native}/executor/sizes.cpp
   ${native}/hosts/c_api.cpp
   ${native}/hosts/onnxruntime_ops.cpp
   ${native}/hosts/tensorrt_plugins.cpp

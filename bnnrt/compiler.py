@@ -1,9 +1,8 @@
 """From a portable model to one with GPU code: each run of our layers becomes a node that carries a program."""
 
 import json
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -13,11 +12,12 @@ from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array, Encoding, Op, Port
 from bnnrt.plugins.specialiser import nvrtc
-from bnnrt.plugins.specialiser.assemble import Assembly, Types, assemble
+from bnnrt.plugins.specialiser.assemble import Assembly, assemble_any_size
 from bnnrt.plugins.specialiser.kernels.narrow_pixels import taking_halves
 from bnnrt.plugins.specialiser.passes import tiles
-from bnnrt.plugins.specialiser.program import Program, TensorType
+from bnnrt.plugins.specialiser.program import Program
 from bnnrt.plugins.specialiser.schedule import Call, Group
+from bnnrt.plugins.specialiser.sizing import Shapes
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 PRECISION_KEY = "bnnrt.precision"
@@ -42,9 +42,9 @@ def add_gpu_code(
     usual: Usual | None = None,
 ) -> None:
     graph = model.graph
-    runs = _assembled(graph, targets, precision, merge, choose)
+    runs = _assembled(graph, targets, precision, merge, choose, usual)
     if explain:
-        explain("\n\n".join(str(run.assembly.schedule) for run in runs))
+        explain("\n\n".join(str(own) for run in runs for own in (run.assembly.schedule, run.assembly.usual) if own))
     cubins = {
         target: nvrtc.cubins((source for run in runs for source in run.assembly.sources(target)), target)
         for target in targets
@@ -67,7 +67,7 @@ def assemblies(
     usual: Usual | None = None,
 ) -> list[Assembly]:
     """What `add_gpu_code` would compile, for each run."""
-    return [run.assembly for run in _assembled(model.clone().graph, targets, precision, True, choose)]
+    return [run.assembly for run in _assembled(model.clone().graph, targets, precision, True, choose, usual)]
 
 
 def fused_groups(assembly: Assembly) -> list[Group]:
@@ -124,7 +124,7 @@ def narrow_inner_floats(graph: ir.Graph) -> None:
     inner = {
         node.outputs[0]
         for node, layer in layers.items()
-        if layer.values and layer.values.encoding is Encoding.FLOAT32 and layer.values.pixels > 1
+        if layer.values and layer.values.encoding is Encoding.FLOAT32 and layer.values.pixels != 1
         if not layer.scores and layer.op is not Op.LINE_SOFTMAX  # a mask, and a share of many keys, lie past a half
         if not node.outputs[0].is_graph_output() and all(use.node in layers for use in node.outputs[0].uses())
     }
@@ -162,11 +162,22 @@ def with_widened_pixels(model: ir.Model) -> ir.Model:
 
 
 def _assembled(
-    graph: ir.Graph, targets: Sequence[Target], precision: Precision, merge: bool, choose: tiles.Chooser
+    graph: ir.Graph,
+    targets: Sequence[Target],
+    precision: Precision,
+    merge: bool,
+    choose: tiles.Chooser,
+    usual: Usual | None,
 ) -> list["_Run"]:
     if precision is Precision.FP16:
         narrow_inner_floats(graph)
-    assembler = partial(assemble, targets=targets, precision=precision, choose=choose, merge=merge)
+    shapes, specialise = usual or Usual({}, False)
+
+    def assembler(calls: list[Call], outputs: Sequence[ir.Value]) -> Assembly:
+        read = (key for call in calls for key in call.operands if isinstance(key, ir.Value))
+        likely: Shapes = {value: shapes[str(value.name)] for value in read if value.name in shapes}
+        return assemble_any_size(calls, outputs, targets, precision, likely, specialise, choose, merge)
+
     return [_Run(run, assembler) for run in _runs(graph, merge)]
 
 
@@ -186,28 +197,22 @@ def _runs(graph: ir.Graph, merge: bool) -> Iterator[list[ir.Node]]:
 
 
 class _Run:
-    def __init__(self, members: list[ir.Node], assembler: Callable[[list[Call], Types, Types], Assembly]) -> None:
+    def __init__(self, members: list[ir.Node], assembler: Callable[[list[Call], list[ir.Value]], Assembly]) -> None:
         self._members, inside = members, set(members)
-        calls: list[Call] = []
-        inputs: dict[Hashable, TensorType] = {}
-        outputs: dict[Hashable, TensorType] = {}
-        for node in members:
-            layer = nodes.to_layer(node)
-            if layer.needs_cpu:
-                raise BnnrtError(f"{node.op_type} {node.name!r} has no GPU kernel: run the model on the cpu backend")
-            reads = nodes.operands(node, layer)
-            calls.append(Call(layer, reads, node.outputs))
-            for value, port in zip(reads, layer.operands, strict=True):
-                if value.producer() not in inside:
-                    inputs[value] = TensorType.of(port)
-            for value, port, shape in zip(node.outputs, layer.results, layer.result_shapes, strict=True):
-                if value.is_graph_output() or any(use.node not in inside for use in value.uses()):
-                    outputs[value] = TensorType.of(port, shape)
-        self.assembly = assembler(calls, inputs, outputs)
-        self._outputs = [value for node in members for value in node.outputs if value in outputs]
+        calls, layers = [], map(nodes.to_layer, members)
         # Where each input is read, since replacing an earlier run changes the values themselves.
-        reads_at = {value: (node, index) for node in members for index, value in enumerate(node.inputs)}
-        self._inputs = [reads_at[value] for value in inputs if isinstance(value, ir.Value)]
+        reads_at: dict[ir.Value, tuple[ir.Node, int]] = {}
+        for node, layer in zip(members, layers, strict=True):
+            calls.append(Call(layer, reads := nodes.operands(node, layer), node.outputs))
+            reads_at |= {value: (node, index) for index, value in enumerate(reads) if value.producer() not in inside}
+        self._inputs = list(reads_at.values())
+        self._outputs = [
+            value
+            for node in members
+            for value in node.outputs
+            if value.is_graph_output() or any(use.node not in inside for use in value.uses())
+        ]
+        self.assembly = assembler(calls, self._outputs)
 
     def replace(self, graph: ir.Graph, program: Program) -> None:
         first, last = self._members[0], self._members[-1]

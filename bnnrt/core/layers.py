@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bnnrt.core.expressions import varies
+
 Array = NDArray[Any]
 
 ANY = 0  # in place of a height or a width that varies, and of a window's size that covers one
@@ -29,7 +31,7 @@ MAX_FEW_BIT_FAN_IN = 1 << 18  # float32 holds every sum
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def round_up(a: int, b: int) -> int:
@@ -364,14 +366,9 @@ class Layer:
         return any(ANY in port.extent for port in self.operands)
 
     @property
-    def needs_cpu(self) -> bool:
-        """Whether no GPU kernel computes it."""
-        takes_mask = self.scores or self.op is Op.POINTWISE
-        masks = takes_mask and self.shortcut and self.shortcut.window == Window(y=BROADCAST)
-        windows = (self.window, self.pool, self.shortcut.window if self.shortcut and not masks else UNIT_WINDOW)
-        follows_size = any(own.is_same or ANY in (own.size, own.stride) for window in windows for own in window)
-        partly_gated = self.gate is not None and self.gate.extent not in ((1, 1), self.extent)
-        return self.varies or follows_size or partly_gated
+    def is_general(self) -> bool:
+        """Whether its sizes are expressions, which a run works out."""
+        return any(varies(*port.extent) for port in self.operands)
 
     @property
     def operands(self) -> tuple[Port, ...]:

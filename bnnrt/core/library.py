@@ -24,6 +24,7 @@ def library() -> ctypes.CDLL:
         "bnnrt_load": [pointer, pointer],
         "bnnrt_enqueue": [pointer, ctypes.c_int, pointer, pointer, pointer, pointer],
         "bnnrt_open_replay": [pointer, ctypes.c_int, pointer],
+        "bnnrt_open_shaped": [pointer, pointer, pointer],
         "bnnrt_replay": [pointer, pointer, pointer, pointer, pointer],
         "bnnrt_copy": [pointer, pointer, ctypes.c_size_t, ctypes.c_int],
         "bnnrt_cpu_kernels": [pointer],

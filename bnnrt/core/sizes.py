@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bnnrt.core.expressions import maximum
 from bnnrt.core.layers import ANY, SAME, Layer, Port, Slide, Window
 
 Extent = tuple[int, int]
@@ -64,6 +65,6 @@ def along(slide: Slide, length: int) -> Slide:
         return Slide(length)
     if not slide.is_same:
         return slide
-    total = max(0, (slide.size - 1) * slide.dilation - (length - 1) % slide.stride)
+    total = maximum(0, (slide.size - 1) * slide.dilation - (length - 1) % slide.stride)
     before = total // 2 if slide.after == SAME else total - total // 2
     return slide._replace(before=before, after=total - before)

@@ -7,9 +7,9 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -30,6 +30,9 @@ from bnnrt.runtimes.plans import Plans
 _NOISE_BYTES = 1 << 20
 _REPEATS = 10
 _REPLAY_ROWS = 32  # the kernels of a larger batch hide their launches
+
+Shape = tuple[int, ...]
+Step = Callable[[Sequence[int], Sequence[int], int, int], None]
 
 
 def foreign_nodes(graph: ir.Graph) -> list[ir.Node]:
@@ -64,13 +67,21 @@ class Executor:
         reads = _table(*inputs, self._constants.address)
         check(library().bnnrt_enqueue(self._handle, batch, reads, _table(*outputs), workspace, stream))
 
+    def step(self, shapes: Sequence[Shape]) -> Step:
+        """`enqueue`, for inputs of these shapes."""
+        batch = shapes[0][0]
+        if self.program.varies or 0 < batch <= _REPLAY_ROWS:
+            return _Replay(self, shapes).enqueue
+        return partial(self.enqueue, batch)
+
 
 class _Replay:
-    """One batch of an executor, which becomes a CUDA graph if it keeps coming."""
+    """An executor at one shape, which becomes a CUDA graph if it keeps coming."""
 
-    def __init__(self, executor: Executor, batch: int) -> None:
+    def __init__(self, executor: Executor, shapes: Sequence[Shape]) -> None:
         self._executor, self._handle = executor, ctypes.c_void_p()
-        check(library().bnnrt_open_replay(executor._handle, batch, ctypes.byref(self._handle)))
+        listed = np.array([size for shape in shapes for size in (len(shape), *shape)], np.int64)
+        check(library().bnnrt_open_shaped(executor._handle, listed.ctypes.data, ctypes.byref(self._handle)))
         cuda.release_with(self, library().bnnrt_close_replay, self._handle)
 
     def enqueue(self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int) -> None:
@@ -130,7 +141,7 @@ class _Plan:
     nbytes: int  # of a block that begins with the workspace
     places: list[int]  # in it, of the tensors inside
     copies: list[tuple[int, int, int]]  # an output, the input that it is, and its bytes
-    steps: list[tuple[Callable[[Sequence[int], Sequence[int], int, int], None], list[int], list[int]]]
+    steps: list[tuple[Step, list[int], list[int]]]
 
     def __call__(self, given: Sequence[int]) -> None:
         for to, source, nbytes in self.copies:
@@ -142,6 +153,27 @@ class _Plan:
                 step([addresses[i] for i in reads], [addresses[i] for i in writes], block, self.stream)
         finally:
             self.pool.give_back(block, self.stream)
+
+
+class _Sizes(NamedTuple):
+    """What follows from the shapes of the inputs' samples."""
+
+    types: dict[str, TensorType]  # of every tensor
+    programs: list[Program]  # without their code
+
+    @property
+    def max_batch(self) -> int:
+        return min(program.max_batch for program in self.programs)
+
+    @property
+    def row_bytes(self) -> int:
+        return max(own.workspace_per_sample for own in self.programs) + sum(own.nbytes for own in self.types.values())
+
+
+class _Run(NamedTuple):
+    shapes: dict[str, Shape]  # of every tensor
+    places: dict[str, int]  # in one block, which holds the workspace and then each tensor that is not given
+    nbytes: int  # of that block
 
 
 class NativeModel(PipelinedModel):
@@ -158,18 +190,13 @@ class NativeModel(PipelinedModel):
         self._pool = cuda.Pool()
         self._plans: Plans[_Plan] = Plans()
         self._repeats: Plans[torch_calls.Repeat | None] = Plans()
-        self._types: dict[str, TensorType] = {}
+        self._sizes: Plans[_Sizes] = Plans()
         self._programs: list[tuple[Executor, list[str], list[str]]] = []
         for node in model.graph:
             executor = Executor(program_of(node), constants_of(node), self._stream)
-            inputs, outputs = _names(node.inputs[:-1]), _names(node.outputs[:-1])
-            self._types |= zip(inputs, executor.program.inputs, strict=True)
-            self._programs.append((executor, inputs, outputs))
-        for executor, _, outputs in self._programs:
-            self._types |= zip(outputs, executor.program.outputs, strict=True)
-        self.max_batch = min(executor.program.max_batch for executor, _, _ in self._programs)
-        workspace = max(executor.program.workspace_per_sample for executor, _, _ in self._programs)
-        self._slice_rows = DEVICE_BYTES // (workspace + sum(tensor.nbytes for tensor in self._types.values()))
+            self._programs.append((executor, _names(node.inputs[:-1]), _names(node.outputs[:-1])))
+        if not any(executor.program.varies for executor, _, _ in self._programs):
+            self.max_batch = min(executor.program.max_batch for executor, _, _ in self._programs)
 
     def __call__(self, /, *ordered: Any, stream: Any = None, out: Any = None, **named: Any) -> Any:
         key = None if named or stream is not None else torch_calls.key(ordered, out)
@@ -182,28 +209,24 @@ class NativeModel(PipelinedModel):
 
     def timer(self, feeds: Mapping[str, Array]) -> Timer:
         cuda.gpu().enter()
-        stream, rows = cuda.Stream(), self._rows(feeds)
-        places, size = self._layout(rows, ())
-        memory = cuda.Buffer(size)
-        addresses = {name: memory.address + place for name, place in places.items()}
+        stream, run = cuda.Stream(), self._run(feeds, ())
+        memory = cuda.Buffer(run.nbytes)
+        addresses = {name: memory.address + place for name, place in run.places.items()}
         for name in feeds.keys() & addresses:
             stream.upload(addresses[name], feeds[name])
-        graph = cuda.Graph(stream, lambda: self._launch(rows, addresses, memory.address, stream.handle))
+        graph = cuda.Graph(stream, lambda: self._launch(run, addresses, memory.address, stream.handle))
         return lambda memory=memory: graph.microseconds()  # type: ignore[misc]  # the graph uses that memory
 
     def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         cuda.gpu().enter()
-        stream, rows = self._stream, self._rows(feeds)
-        places, size = self._layout(rows, ())
-        with self._pool.lend(size, stream.handle) as workspace:
-            addresses = {name: workspace + place for name, place in places.items()}
+        stream, run = self._stream, self._run(feeds, ())
+        with self._pool.lend(run.nbytes, stream.handle) as workspace:
+            addresses = {name: workspace + place for name, place in run.places.items()}
             for name in feeds.keys() & addresses:
                 stream.upload(addresses[name], feeds[name])
-            self._launch(rows, addresses, workspace, stream.handle)
+            self._launch(run, addresses, workspace, stream.handle)
             return {
-                name: feeds[name].copy()
-                if name in feeds
-                else stream.download(addresses[name], (rows[name], *self._types[name].shape), dtype)
+                name: feeds[name].copy() if name in feeds else stream.download(addresses[name], run.shapes[name], dtype)
                 for name, dtype, _ in self.outputs
             }
 
@@ -217,17 +240,15 @@ class NativeModel(PipelinedModel):
 
     def _new_plan(self, views: Sequence[View], stream: int) -> _Plan:
         names = [info.name for info in (*self.inputs, *self.outputs)]
-        rows = self._rows(dict(zip(names[: len(self.inputs)], views, strict=False)))
+        run = self._run(dict(zip(names[: len(self.inputs)], views, strict=False)), names)
         for name, view in zip(names, views, strict=True):
-            if name in self._types and view.nbytes != rows[name] * self._types[name].nbytes:
+            if name in run.shapes and math.prod(view.shape) != math.prod(run.shapes[name]):
                 raise BnnrtError(f"output {name!r} has not the shape that the model declares")
-        places, nbytes = self._layout(rows, names)
-        number = [*names, *places].index
+        number = [*names, *run.places].index
         copies = [(i, number(name), views[i].nbytes) for i, name in enumerate(names) if number(name) != i]
-        plan = _Plan(stream, self._pool, nbytes, list(places.values()), copies, [])
+        plan = _Plan(stream, self._pool, run.nbytes, list(run.places.values()), copies, [])
         for executor, reads, writes in self._programs:
-            batch = rows[reads[0]]
-            step = _Replay(executor, batch).enqueue if 0 < batch <= _REPLAY_ROWS else partial(executor.enqueue, batch)
+            step = executor.step([run.shapes[name] for name in reads])
             plan.steps.append((step, list(map(number, reads)), list(map(number, writes))))
         return plan
 
@@ -248,34 +269,53 @@ class NativeModel(PipelinedModel):
             self._threads.stream = cuda.Stream()
         return self._threads.stream
 
-    def _rows(self, feeds: Mapping[str, Array | View]) -> dict[str, int]:
-        """Of every tensor. Nodes that share none may differ in their batch."""
-        rows = {}
-        for name in feeds.keys() & self._types:
-            shape = feeds[name].shape
-            if math.prod(shape[1:]) != math.prod(self._types[name].shape):
-                raise BnnrtError(f"input {name!r} has the shape {list(shape)}, which the compiled model does not take")
-            if shape[0] > self.max_batch:
-                raise BnnrtError(f"a batch of {shape[0]} is past this model's limit of {self.max_batch}")
-            rows[name] = shape[0]
-        for _, inputs, outputs in self._programs:
-            rows |= dict.fromkeys(outputs, require_equal({rows[name] for name in inputs}))
-        return rows
+    def _sample_shapes(self, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
+        if not self._varying:
+            return super()._sample_shapes(inputs)
+        types = self._sizes_at(inputs).types
+        return {name: inputs[name][1:] if name in inputs else types[name].shape for name, _, _ in self.outputs}
 
-    def _layout(self, rows: Mapping[str, int], given: Container[str]) -> tuple[dict[str, int], int]:
-        """One block holds the workspace and then each tensor that is not given. Returns their places, and its size."""
-        places = {}
-        end = max(executor.program.workspace_bytes(rows[inputs[0]]) for executor, inputs, _ in self._programs)
-        for name, tensor in self._types.items():
+    def _rows_that_fit(self, inputs: Mapping[str, Shape]) -> int:
+        sizes = self._sizes_at(inputs)
+        return min(sizes.max_batch, DEVICE_BYTES // sizes.row_bytes)
+
+    def _sizes_at(self, inputs: Mapping[str, Shape]) -> _Sizes:
+        key = tuple([inputs[info.name][1:] for info in self.inputs])
+        return self._sizes.get(key) or self._sizes.keep(key, self._new_sizes(inputs))
+
+    def _new_sizes(self, inputs: Mapping[str, Shape]) -> _Sizes:
+        samples, sizes = {name: shape[1:] for name, shape in inputs.items()}, _Sizes({}, [])
+        for executor, reads, writes in self._programs:
+            program = replace(executor.program, targets=()).at([samples[name] for name in reads])
+            for name, tensor in zip(reads, program.inputs, strict=True):
+                if math.prod(samples[name]) != math.prod(tensor.shape):
+                    shape = [*inputs.get(name, (1, *samples[name]))]
+                    raise BnnrtError(f"input {name!r} has the shape {shape}, which the compiled model does not take")
+                sizes.types[name] = tensor._replace(shape=samples[name])
+            sizes.types.update(zip(writes, program.outputs, strict=True))
+            samples |= {name: sizes.types[name].shape for name in writes}
+            sizes.programs.append(program)
+        return sizes
+
+    def _run(self, feeds: Mapping[str, Array | View], given: Container[str]) -> _Run:
+        """Nodes that share no tensor may differ in their batch."""
+        sizes = self._sizes_at({name: tuple(x.shape) for name, x in feeds.items()})
+        rows, end, places = {name: feeds[name].shape[0] for name in feeds.keys() & sizes.types}, 0, {}
+        if (batch := max(rows.values())) > sizes.max_batch:
+            raise BnnrtError(f"a batch of {batch} is past this model's limit of {sizes.max_batch}")
+        for program, (_, inputs, outputs) in zip(sizes.programs, self._programs, strict=True):
+            rows |= dict.fromkeys(outputs, require_equal({rows[name] for name in inputs}))
+            end = max(end, program.workspace_bytes(rows[inputs[0]]))
+        for name, tensor in sizes.types.items():
             if name not in given:
                 places[name] = round_up(end, 256)
                 end = places[name] + rows[name] * tensor.nbytes
-        return places, end
+        return _Run({name: (rows[name], *tensor.shape) for name, tensor in sizes.types.items()}, places, end)
 
-    def _launch(self, rows: Mapping[str, int], addresses: Mapping[str, int], workspace: int, stream: int) -> None:
+    def _launch(self, run: _Run, addresses: Mapping[str, int], workspace: int, stream: int) -> None:
         for executor, inputs, outputs in self._programs:
             reads, writes = ([addresses[name] for name in names] for names in (inputs, outputs))
-            executor.enqueue(rows[inputs[0]], reads, writes, workspace, stream)
+            executor.step([run.shapes[name] for name in inputs])(reads, writes, workspace, stream)
 
 
 def _table(*addresses: int) -> bytes:

@@ -5,7 +5,7 @@
 // kernel alone and with -default-device, so nothing here needs a namespace or __device__.
 #pragma once
 
-#include "ptx/instructions.cuh"
+#include "size.cuh"
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
@@ -63,7 +63,8 @@ enum class Step { kScale, kShift, kFloor, kCeiling, kPrelu, kShortcut, kSign, kG
 
 struct Port {
   Encoding encoding = Encoding::kAbsent;
-  int channels = 1, height = 1, width = 1;
+  int channels = 1;
+  Size height{1}, width{1};
   bool channels_last = true;
 
   constexpr bool present() const { return encoding != Encoding::kAbsent; }
@@ -81,6 +82,7 @@ struct Port {
   constexpr int depth() const { return packed() ? planes() * words() : channels; }
   constexpr int term_depth() const { return positional() ? words() : depth(); }  // that one product takes
   constexpr int element_bytes() const { return uint8() ? 1 : half() ? 2 : 4; }
+  constexpr int pixel_bytes() const { return depth() * element_bytes(); }
   constexpr i64 bytes() const { return i64(height) * width * depth() * element_bytes(); }
   constexpr bool contains(int y, int x) const { return u32(y) < u32(height) && u32(x) < u32(width); }
 
@@ -95,17 +97,27 @@ struct Site {
   int image, y, x;
 };
 
+// Where the pixels of a batch are numbered in order.
+template <class Image>
+__forceinline__ Site site_of_pixel(u32 pixel) {
+  const u32 line = pixel / Image::width;
+  return {int(line / Image::height), int(line % Image::height), int(pixel % Image::width)};
+}
+
 struct Slide {
-  int size = 1, stride = 1, dilation = 1, before = 0, after = 0;
+  Size size{1};
+  int stride = 1, dilation = 1;
+  Size before{0}, after{0};
 
   constexpr int input(int output, int place) const { return output * stride + place * dilation - before; }
-  constexpr bool padded() const { return before || after; }
+  constexpr bool padded() const { return !same(before, 0) || !same(after, 0); }
 };
 
 struct Window {
   Slide y, x;
 
   constexpr int area() const { return y.size * x.size; }
+  constexpr bool one_tap() const { return same(y.size, 1) && same(x.size, 1); }
   constexpr bool padded() const { return y.padded() || x.padded(); }
 };
 

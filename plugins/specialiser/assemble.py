@@ -1,12 +1,15 @@
 """Assembles a run of layers into one program: a schedule, the passes over it, and the launches for each target."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from bnnrt.core.expressions import equal, less, maximum, varies
 from bnnrt.core.layers import Array, Layer
-from bnnrt.plugins.specialiser import nvrtc
-from bnnrt.plugins.specialiser.kernels import MAX_INDEX
+from bnnrt.plugins.specialiser import nvrtc, sizing
+from bnnrt.plugins.specialiser.kernels import MAX_INDEX, from_batch
+from bnnrt.plugins.specialiser.memory import Constants
 from bnnrt.plugins.specialiser.passes import (
     attention,
     bands,
@@ -27,12 +30,14 @@ from bnnrt.plugins.specialiser.passes import (
     towers,
 )
 from bnnrt.plugins.specialiser.problems.product import Pooled
-from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space, TensorType
+from bnnrt.plugins.specialiser.program import Check, Code, Pointer, Program, Space, TensorType
 from bnnrt.plugins.specialiser.schedule import Call, Group, Schedule, Tensor, Tile
 from bnnrt.plugins.specialiser.target import Precision, Target
 
 Pass = Callable[[Schedule], Schedule]
 Types = Mapping[Hashable, TensorType]
+
+_TOO_LARGE = "at this size a tensor takes over 1 GiB a sample, which is past the GPU kernels' limit"
 
 
 def passes(choose: tiles.Chooser = tiles.choose, merge: bool = True) -> list[Pass]:
@@ -61,6 +66,8 @@ class Assembly:
     workspace_per_sample: int
     launches: dict[Target, list[emit.Planned]]
     schedule: Schedule | None = None  # that they were emitted from
+    checks: tuple[Check, ...] = ()
+    usual: Schedule | None = None  # of a general one's usual size
 
     def sources(self, target: Target) -> list[str]:
         return list(dict.fromkeys(kernel.source for kernel, _ in self.launches[target]))
@@ -82,10 +89,9 @@ class Assembly:
             launches = [kernel.launch(numbers[kernel.source], pointers) for kernel, pointers in planned]
             codes.append(Code(target.sm, tuple(cubins[target][source] for source in numbers), tuple(launches)))
         # Kernels count their items in 32 bits, and round the count up to whole tiles and runs of them.
-        max_batch = max(1, MAX_INDEX // 2 // max(launch.items for code in codes for launch in code.launches))
-        return Program(
-            self.inputs, self.outputs, self.constants.size, self.workspace_per_sample, max_batch, tuple(codes)
-        )
+        max_batch = maximum(1, MAX_INDEX // 2 // maximum(*(own.items for code in codes for own in code.launches)))
+        sizes = self.constants.size, self.workspace_per_sample, max_batch
+        return Program(self.inputs, self.outputs, *sizes, tuple(codes), self.checks)
 
 
 def assemble(
@@ -98,6 +104,67 @@ def assemble(
     merge: bool = True,
 ) -> Assembly:
     return _assembled(Schedule.of(calls, inputs, outputs, targets, precision), inputs, outputs, passes(choose, merge))
+
+
+def assemble_any_size(
+    calls: Sequence[Call],
+    outputs: Collection[Hashable],
+    targets: Sequence[Target],
+    precision: Precision,
+    usual: sizing.Shapes,
+    specialise: bool = False,
+    choose: tiles.Chooser = tiles.choose,
+    merge: bool = True,
+) -> Assembly:
+    """For layers as a model stores them. `usual` has likely shapes of the inputs, for which it may also `specialise`:
+    then the program holds the launches for that one size too, and those are what `choose` is for."""
+    general = sizing.general(calls, usual)
+    inputs, results = _types(general.calls, outputs)
+    if not any(varies(*own.shape) for own in inputs.values()):
+        return assemble(general.calls, inputs, results, targets, precision, choose, merge)
+    schedule = replace(Schedule.of(general.calls, inputs, results, targets, precision), equalities=general.equalities)
+    assembly = _assembled(schedule, inputs, results, passes(merge=merge), constants := Constants())
+    assert assembly.schedule
+    largest = maximum(*(own.layout.nbytes for own in assembly.schedule.tensors.values()))
+    limit = Check(less(largest, forms.LARGEST_SAMPLE + 1), _TOO_LARGE, is_limit=True)
+    assembly = replace(assembly, checks=(*general.checks, limit))
+    if not specialise or any(varies(*own.shape) and key not in usual for key, own in inputs.items()):
+        return assembly
+    calls = sizing.fixed(calls, usual)
+    inputs, results = _types(calls, outputs)
+    schedule = Schedule.of(calls, inputs, results, targets, precision)
+    return _joined(assembly, _assembled(schedule, inputs, results, passes(choose, merge), constants), general.axes)
+
+
+def _types(calls: Sequence[Call], outputs: Collection[Hashable]) -> tuple[Types, Types]:
+    """Of the inputs, in the order in which they are first read, and of the outputs."""
+    made = {
+        key: TensorType.of(port, shape)
+        for layer, _, results in calls
+        for key, port, shape in zip(results, layer.results, layer.result_shapes, strict=True)
+    }
+    read = (pair for layer, operands, _ in calls for pair in zip(operands, layer.operands, strict=True))
+    return {key: TensorType.of(port) for key, port in read if key not in made}, {key: made[key] for key in outputs}
+
+
+def _joined(general: Assembly, usual: Assembly, axes: Collection[int]) -> Assembly:
+    """Limits must not fall as sizes grow, since TensorRT asks only about the largest."""
+    is_usual, reached = (
+        math.prod(equal(own, int(own)) for own in axes),
+        math.prod(less(int(own) - 1, own) for own in axes),
+    )
+
+    def taken(planned: list[emit.Planned], condition: int) -> list[emit.Planned]:
+        return [(replace(own, min_batch=from_batch(own.min_batch, condition)), pointers) for own, pointers in planned]
+
+    launches = {}
+    for target, planned in usual.launches.items():
+        planned = [(replace(own, items=own.items * reached), pointers) for own, pointers in planned]
+        launches[target] = taken(planned, is_usual) + taken(general.launches[target], 1 - is_usual)
+    workspace = maximum(general.workspace_per_sample, usual.workspace_per_sample * reached)
+    return replace(
+        general, constants=usual.constants, workspace_per_sample=workspace, launches=launches, usual=usual.schedule
+    )
 
 
 def assemble_alone(
@@ -113,9 +180,11 @@ def assemble_alone(
     return _assembled(schedule, inputs, outputs, passes((lambda *_: [(1, tile)]) if tile else tiles.choose)).compiled()
 
 
-def _assembled(schedule: Schedule, inputs: Types, outputs: Types, rewrites: Sequence[Pass]) -> Assembly:
+def _assembled(
+    schedule: Schedule, inputs: Types, outputs: Types, rewrites: Sequence[Pass], held: Constants | None = None
+) -> Assembly:
     for rewrite in rewrites:
         schedule = rewrite(schedule)
-    constants, launches = emit.emit(schedule)
+    constants, launches = emit.emit(schedule, constants=held)
     workspace = schedule.workspace_per_sample
     return Assembly(tuple(inputs.values()), tuple(outputs.values()), constants, workspace, launches, schedule)

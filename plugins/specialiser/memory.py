@@ -1,9 +1,11 @@
 """Where a program's constants and intermediate tensors lie."""
 
 import hashlib
+import math
 
 import numpy as np
 
+from bnnrt.core.expressions import maximum
 from bnnrt.core.layers import Array, round_up
 from bnnrt.plugins.specialiser.program import NULL, Pointer, Space
 
@@ -57,3 +59,27 @@ class Workspace:
     def release(self, pointer: Pointer) -> None:
         if pointer.space is Space.WORKSPACE:
             del self._taken[pointer.position]
+
+    def address(self, pointer: Pointer) -> Pointer:
+        """Once all is placed."""
+        return pointer
+
+
+class Bins(Workspace):
+    """For sizes that vary, where no gap is sure to fit. Each tensor has a bin, as large as the largest that it holds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: list[int] = []
+
+    def take(self, size: int) -> Pointer:
+        size, free = round_up(size, 16), [own for own in range(len(self._sizes)) if own not in self._taken]
+        misfit = {own: abs(math.log(int(self._sizes[own]) / int(size))) for own in free}
+        chosen = min(free, key=misfit.__getitem__, default=len(self._sizes))
+        self._sizes[chosen : chosen + 1] = [maximum(*self._sizes[chosen : chosen + 1], size)]
+        self._taken[chosen], self.peak = size, sum(self._sizes)
+        return Pointer(Space.WORKSPACE, chosen)
+
+    def address(self, pointer: Pointer) -> Pointer:
+        inside = pointer.space is Space.WORKSPACE
+        return pointer._replace(position=sum(self._sizes[: pointer.position])) if inside else pointer

@@ -4,14 +4,16 @@ import enum
 import math
 import struct
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
 from bnnrt.core.errors import BnnrtError
+from bnnrt.core.expressions import ELEMENTS, Expression, Operation, Table, axis, evaluate, varies
 from bnnrt.core.layers import Array, Port, round_up
 
 MAGIC = b"BNRT"
@@ -64,6 +66,15 @@ class Launch(NamedTuple):
     grid_y: int
     blocks_per_sm: int
     pointers: tuple[Pointer, ...]
+    sizes: tuple[int, ...] = ()  # of a general kernel
+
+
+class Check(NamedTuple):
+    """A condition on the inputs' sizes."""
+
+    holds: int
+    fault: str
+    is_limit: bool = False  # if it holds, it holds at every smaller size
 
 
 class Code(NamedTuple):
@@ -85,35 +96,94 @@ class Program:
     workspace_per_sample: int
     max_batch: int
     targets: tuple[Code, ...]
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def varies(self) -> bool:
+        """Then any number that follows from the inputs' shapes is an `expressions.Size`."""
+        return any(varies(*tensor.shape) for tensor in self.inputs)
 
     @property
     def version(self) -> int:
         """The oldest that holds it."""
-        return 2 if any(tensor.dtype == np.uint8 for tensor in self.inputs) else 1
+        general = self.varies or any(launch.sizes for code in self.targets for launch in code.launches)
+        return 2 if general or any(tensor.dtype == np.uint8 for tensor in self.inputs) else 1
 
     def workspace_bytes(self, batch: int) -> int:
         return round_up(batch, 8) * self.workspace_per_sample
 
+    def at(self, shapes: Sequence[Sequence[int]]) -> "Program":
+        """For inputs of these shapes, less the batch."""
+
+        def given(index: int, place: int) -> int:
+            if place >= len(shapes[index]):
+                raise BnnrtError(f"input {index} has too few axes")
+            return math.prod(shapes[index]) if place == ELEMENTS else shapes[index][place]
+
+        table = Table()
+        program = self._with_sizes(table.field)._with_sizes(evaluate(table.expressions, given))
+        for check in program.checks:
+            if not check.holds:
+                raise BnnrtError(check.fault)
+
+        def taken(code: Code) -> Code:
+            launches = (own for own in code.launches if own.min_batch <= min(own.max_batch, program.max_batch))
+            return code._replace(launches=tuple(launches))
+
+        return replace(program, targets=tuple(map(taken, program.targets)), checks=())
+
+    def _with_sizes(self, new: Callable[[int], int]) -> "Program":
+        """Through every number that may be a size."""
+
+        def tensors(types: Sequence[TensorType]) -> tuple[TensorType, ...]:
+            return tuple(own._replace(shape=tuple(map(new, own.shape))) for own in types)
+
+        def launch(own: Launch) -> Launch:
+            pointers = tuple(Pointer(space, new(position)) for space, position in own.pointers)
+            return Launch._make([*map(new, own[:-2]), pointers, tuple(map(new, own.sizes))])
+
+        return Program(
+            tensors(self.inputs),
+            tensors(self.outputs),
+            self.constant_words,
+            new(self.workspace_per_sample),
+            new(self.max_batch),
+            tuple(code._replace(launches=tuple(map(launch, code.launches))) for code in self.targets),
+            tuple(check._replace(holds=new(check.holds)) for check in self.checks),
+        )
+
     def encode(self) -> Array:
+        table, version = Table(), self.version
+        program = self._with_sizes(table.field) if self.varies else self
+
         def fields(layout: str, *numbers: int) -> bytes:
             return struct.pack(f"<{layout}", *numbers)
 
-        def each(items: Sequence[_Item], write: Callable[[_Item], bytes]) -> bytes:
-            return fields("i", len(items)) + b"".join(map(write, items))
+        def each(items: Collection[_Item], write: Callable[[_Item], bytes], since: int = 1) -> bytes:
+            return fields("i", len(items)) + b"".join(map(write, items)) if version >= since else b""
+
+        def string(data: bytes) -> bytes:
+            return fields("i", len(data)) + data + bytes(-len(data) % 4)
 
         def tensor(tensor: TensorType) -> bytes:
             return fields("i", tensor.element) + each(tensor.shape, lambda size: fields("i", size))
 
         def launch(launch: Launch) -> bytes:
-            return fields(_LAUNCH, *launch[:-1]) + each(launch.pointers, lambda pointer: fields("iq", *pointer))
+            pointers = each(launch.pointers, lambda pointer: fields("iq", *pointer))
+            return fields(_LAUNCH, *launch[:-2]) + pointers + each(launch.sizes, lambda size: fields("i", size), 2)
 
         def code(code: Code) -> bytes:
-            cubins = each(code.cubins, lambda cubin: fields("i", len(cubin)) + cubin + bytes(-len(cubin) % 4))
-            return fields("i", code.sm) + cubins + each(code.launches, launch)
+            return fields("i", code.sm) + each(code.cubins, string) + each(code.launches, launch)
 
-        sizes = fields("qqi", self.constant_words, self.workspace_per_sample, self.max_batch)
-        body = each(self.inputs, tensor) + each(self.outputs, tensor) + sizes + each(self.targets, code)
-        return np.frombuffer(MAGIC + fields("iI", self.version, zlib.crc32(body)) + body, np.int32)
+        parts = [
+            each(table.expressions, lambda expression: fields("iqq", *expression), 2),
+            each(program.checks, lambda own: fields("ii", own.holds, own.is_limit) + string(own.fault.encode()), 2),
+            each(program.inputs, tensor) + each(program.outputs, tensor),
+            fields("qqi", program.constant_words, program.workspace_per_sample, program.max_batch),
+            each(program.targets, code),
+        ]
+        body = b"".join(parts)
+        return np.frombuffer(MAGIC + fields("iI", version, zlib.crc32(body)) + body, np.int32)
 
     @classmethod
     def decode(cls, words: Array) -> "Program":
@@ -125,13 +195,13 @@ class Program:
             position += struct.calcsize(f"<{layout}")
             return numbers
 
-        def each(read: Callable[[], _Item]) -> tuple[_Item, ...]:
-            return tuple(read() for _ in range(*fields("i")))
+        def each(read: Callable[[], _Item], since: int = 1) -> tuple[_Item, ...]:
+            return tuple(read() for _ in range(*fields("i"))) if version >= since else ()
 
         def tensor() -> TensorType:
             return TensorType(fields("i")[0], each(lambda: fields("i")[0]))
 
-        def cubin() -> bytes:
+        def string() -> bytes:
             (size,) = fields("i")
             start = position
             fields(f"{round_up(size, 4)}x")
@@ -139,7 +209,12 @@ class Program:
 
         def launch() -> Launch:
             numbers = fields(_LAUNCH)
-            return Launch._make([*numbers, each(lambda: Pointer(Space(fields("i")[0]), fields("q")[0]))])
+            pointers = each(lambda: Pointer(Space(fields("i")[0]), fields("q")[0]))
+            return Launch._make([*numbers, pointers, each(lambda: fields("i")[0], 2)])
+
+        def check() -> Check:
+            holds, is_limit = fields("ii")
+            return Check(holds, string().decode(), bool(is_limit))
 
         if len(data) < 16 or data[:4] != MAGIC:
             raise BnnrtError("attribute 'program' is not a bnnrt program")
@@ -150,6 +225,8 @@ class Program:
             )
         if checksum != zlib.crc32(data[position:]):
             raise BnnrtError("the program is damaged or truncated: its checksum is wrong")
+        expressions, checks = each(lambda: Expression(Operation(*fields("i")), *fields("qq")), 2), each(check, 2)
         inputs, outputs, (constants, workspace, max_batch) = each(tensor), each(tensor), fields("qqi")
-        targets = each(lambda: Code(fields("i")[0], each(cubin), each(launch)))
-        return cls(inputs, outputs, constants, workspace, max_batch, targets)
+        targets = each(lambda: Code(fields("i")[0], each(string), each(launch)))
+        program = cls(inputs, outputs, constants, workspace, max_batch, targets, checks)
+        return program._with_sizes(evaluate(expressions, partial(axis, likely=1))) if expressions else program

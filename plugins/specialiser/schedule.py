@@ -67,6 +67,7 @@ class Group:
     domain_out: Hashable = None
     fallback: tuple["Group", ...] = ()  # for the GPUs and batches that a fused kernel does not take
     why: str = ""  # it was fused
+    widest: int = 0  # image of a general block
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Schedule:
     targets: Sequence[Target]
     precision: Precision
     workspace_per_sample: int = 0
+    equalities: frozenset[frozenset[int]] = frozenset()  # pairs of sizes that vary, which a run's checks hold equal
 
     @classmethod
     def of(
@@ -108,6 +110,9 @@ class Schedule:
         """Whether a tensor has one reader, and is not the host's."""
         return self.tensors[key].home.space is Space.WORKSPACE and len(self.readers(key)) == 1
 
+    def are_equal(self, these: Iterable[int], those: Iterable[int]) -> bool:
+        return all(a == b or {a, b} in self.equalities for a, b in zip(these, those, strict=True))
+
     def boundary(self, calls: Sequence[Call]) -> set[Hashable]:
         """The tensors that some calls read from outside, and those that they write for a reader outside."""
         made = {key for call in calls for key in call.results}
@@ -120,7 +125,7 @@ class Schedule:
         pooled = None if pooled_by is None else Pooled(layout, pooled_by)
         return Problem(call.layer, self.precision, pooled, scratch(call, "strips") in self.tensors)
 
-    def block(self, calls: Sequence[Call]) -> Block:
+    def block(self, calls: Sequence[Call], widest: int = 0) -> Block:
         writers = {key: index for index, call in enumerate(calls) for key in call.results}
         stored = self.boundary(calls)
 
@@ -132,7 +137,7 @@ class Schedule:
             problem = InRing(layer, self.precision, problem.pooled) if layer.op.is_binary else problem
             return Member(problem, *sources, *stores)
 
-        return Block(tuple(map(member, calls)))
+        return Block(tuple(map(member, calls)), widest)
 
     def with_layers(self, rewrite: Callable[[Layer], Layer]) -> "Schedule":
         """While there is a group for each layer."""
@@ -156,6 +161,8 @@ def _describe(group: Group) -> Iterator[str]:
     yield f"{group.family}: {'; '.join(layers)}"
     if group.why:
         yield f"  fused: {group.why}"
+    if group.widest:
+        yield f"  up to a width of {group.widest}"
     for target, choices in group.tiles.items():
         yield from (f"  {target.arch}, from batch {start}: {tile}" for start, tile in choices)
     yield from (f"  {target.arch}: {own}" for target, own in group.rolling.items())

@@ -14,6 +14,8 @@ from bnnrt.core.library import CPU_KERNELS, cpu_kernels
 from bnnrt.plugins.specialiser.assemble import assemble_alone
 from bnnrt.plugins.specialiser.target import Precision, Target
 from support import ROOT
+from support.general_runs import RUNS, any_size
+from support.gpu_harness import general, inputs_of
 from support.layer_cases import CASES
 from support.random_layers import attention, random_layer, upsampling, varying
 
@@ -33,16 +35,24 @@ def mutated(fields, rng, edges):
 def programs(rng):
     for name in ("conv-overlapping-pool", "uint8"):  # of versions 1 and 2
         yield from mutations_of(assemble_alone(CASES[name], Target(89), Precision.EXACT)[0], rng)
+    for name in ("residual-max-padded", "attention-0"):
+        at_size, precision = RUNS[name]
+        assembly = general(any_size(name), Target(89), precision, at_size(12, 20), specialise=True)
+        program = assembly.link({Target(89): dict.fromkeys(assembly.sources(Target(89)), b"cubin")})
+        yield from mutations_of(program, rng, [(2, *port.shape) for port in inputs_of(at_size(12, 20)).values()])
 
 
-def mutations_of(program, rng):
+def mutations_of(program, rng, shapes=()):
+    """Where sizes vary, the inputs' shapes follow the program, and every third case mutates those instead."""
     short = tuple(code._replace(cubins=tuple(cubin[:5] for cubin in code.cubins)) for code in program.targets)
     words = replace(program, targets=short).encode().tolist()
-    for index in range(10_000):
-        own = np.array(mutated(words, rng, EDGES) if index else words).astype(np.int32)
+    for index in range(4_000 if shapes else 10_000):
+        reshaped = bool(shapes) and index % 3 == 1
+        given = [mutated(shape, rng, [*EDGES, 2**40, 2**62]) if reshaped else shape for shape in shapes]
+        own = np.array(mutated(words, rng, EDGES) if index and not reshaped else words).astype(np.int32)
         if len(own) > 2 and index % 10 != 9:  # most get past the checksum
             own.view(np.uint32)[2] = zlib.crc32(own[3:])
-        yield f"program {len(own)} {' '.join(map(str, own))}"
+        yield "program " + " ".join(f"{len(part)} {' '.join(map(str, part))}" for part in (own.tolist(), *given))
 
 
 def layers(rng):
@@ -69,7 +79,7 @@ def layers(rng):
 @pytest.mark.slow
 def test_every_case_is_taken_or_refused_and_none_is_undefined(tmp_path):
     native = ROOT / "plugins/native"
-    sources = [native / "executor/program.cpp", *native.glob("cpu/**/*.cpp")]
+    sources = [native / "executor/program.cpp", native / "executor/sizes.cpp", *native.glob("cpu/**/*.cpp")]
     flags = ["-std=c++17", "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{native}"]
     subprocess.run(
         ["c++", *flags, ROOT / "tests/support/native/replay_parsers.cpp", *sources, "-o", tmp_path / "replay"],

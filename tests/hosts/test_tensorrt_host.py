@@ -18,6 +18,7 @@ from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes import cuda
 from support import ROOT
+from support.general_runs import RUNS, any_size
 from support.layer_cases import CASES, assert_same, operands_of
 
 INCLUDES = os.environ.get("BNNRT_TENSORRT_INCLUDE")
@@ -56,35 +57,40 @@ def host(tmp_path_factory):
     return library
 
 
-def attempt(host, node, words=None, more_weights=0):
-    program, engine = compiler.program_of(node), ctypes.c_void_p()
-    inputs = [TensorDesc.of(tensor.dtype, (-1, *tensor.shape)) for tensor in program.inputs]
+def described(node, batch, samples=None, more_weights=0):
+    program = compiler.program_of(node)
+    samples = samples or [tensor.shape for tensor in program.inputs]
+    inputs = [TensorDesc.of(own.dtype, (batch, *shape)) for own, shape in zip(program.inputs, samples, strict=True)]
     inputs.append(TensorDesc.of(np.int32, (program.constant_words + more_weights,)))
-    words = program.encode() if words is None else words
+    return (TensorDesc * len(inputs))(*inputs)
+
+
+def attempt(host, node, words=None, more_weights=0, least=None, largest=None):
+    words, engine = compiler.program_of(node).encode() if words is None else words, ctypes.c_void_p()
     failure = host.host_build(
         bytes(bnnrt.library_path()),
         node.op_type.encode(),
         words.ctypes,
         words.size,
-        (TensorDesc * len(inputs))(*inputs),
-        len(inputs),
-        ctypes.c_int64(MAX_BATCH),
+        described(node, 1, least, more_weights),
+        described(node, MAX_BATCH, largest, more_weights),
+        len(node.inputs),
         ctypes.byref(engine),
     )
     return engine, failure
 
 
-def build(host, node):
-    engine, failure = attempt(host, node)
+def build(host, node, **profile):
+    engine, failure = attempt(host, node, **profile)
     assert failure is None
     return engine
 
 
 def run(host, engine, node, operands, captured):
-    assert host.host_set_batch(engine, ctypes.c_int64(len(operands[0]))) == 0
+    assert host.host_set_shapes(engine, described(node, len(operands[0]), [x.shape[1:] for x in operands])) == 0
     stream, given = cuda.Stream(), [*operands, compiler.constants_of(node)]
-    described = [host.host_tensor(engine, len(given) + i).contents for i in range(len(node.outputs))]
-    results = [np.empty(desc.sizes[: desc.rank], TYPES[desc.type]) for desc in described]
+    outputs = [host.host_tensor(engine, len(given) + i).contents for i in range(len(node.outputs))]
+    results = [np.empty(desc.sizes[: desc.rank], TYPES[desc.type]) for desc in outputs]
     buffers = [cuda.Buffer(array.nbytes) for array in (*given, *results)]
     workspace = cuda.Buffer(host.host_workspace_bytes(engine))
     for buffer in (*buffers, workspace):
@@ -150,6 +156,26 @@ def test_merged_layers_give_the_references_results(host):
     assert check_life_cycle(host, model, [image], expected).op_type == nodes.FUSED_LAYERS
 
 
+@pytest.mark.parametrize("usual", [None, (12, 20)])
+@pytest.mark.parametrize("name", ["conv-overlapping-pool", "residual-max-padded", "direct-pooled", "upsampling-0"])
+def test_one_context_takes_one_size_after_another(host, name, usual, capfd):
+    def shapes(*size):
+        return [port.shape for port in at_size(*size)[0].layer.operands]
+
+    (at_size, _), ((layer, *_),) = RUNS[name], any_size(name)
+    cuda.gpu().enter()
+    likely = usual and compiler.Usual({f"x{i}": shape for i, shape in enumerate(shapes(*usual))}, specialised=True)
+    compiler.add_gpu_code(model := model_of(layer), [Target.parse(cuda.gpu().arch)], usual=likely)
+    engine = build(host, node := model.graph[0], least=shapes(6, 6), largest=shapes(33, 40))
+    for size, batch in (((33, 40), MAX_BATCH), ((6, 6), 1), ((12, 20), 9), ((31, 7), 2), ((12, 20), MAX_BATCH)):
+        operands = operands_of(at_size(*size)[0].layer, 3)
+        rows, expected = np.arange(batch) % 3, reference.run(layer, operands)
+        assert_same(run(host, engine, node, [x[rows] for x in operands], batch > 5), [y[rows] for y in expected])
+    assert host.host_set_shapes(engine, described(node, 1, [(0, 0, 0)] * len(layer.operands)))
+    assert "too small" in capfd.readouterr().err
+    host.host_free(engine)
+
+
 def test_a_uint8_image_comes_as_halves(host):
     layer, (image,) = CASES["uint8"], operands_of(CASES["uint8"], MAX_BATCH)
     cuda.gpu().enter()
@@ -196,7 +222,7 @@ def test_faults_are_statuses_with_a_reason(host, capfd):
     says("damaged or truncated", attempt(host, node, words[:-5])[1])
     says("format version 3", attempt(host, node, np.r_[words[:1], np.int32(3), words[2:]])[1])
     says("the weights are not", attempt(host, node, more_weights=1)[1])
-    says("past this model's limit", host.host_set_batch(engine, ctypes.c_int64(2**31 - 1)))
+    says("past this model's limit", host.host_set_shapes(engine, described(node, 2**31 - 1)))
     assert run(host, engine, node, operands_of(CASES["fc-odd"], 0), captured=False)[0].shape == (0, 1, 1, 3)
     foreign = build(host, compiled(80 if cuda.gpu().sm != 80 else 89))
-    says(f"bnnrt compile --arch {cuda.gpu().arch}", host.host_set_batch(foreign, ctypes.c_int64(1)))
+    says(f"bnnrt compile --arch {cuda.gpu().arch}", host.host_set_shapes(foreign, described(node, 1)))

@@ -5,38 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bnnrt import compiler
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import ANY, SAME, Norm, Op, Port, Reduce, Slide, Window
 from bnnrt.core.nodes import model_of
 from bnnrt.core.packing import decode
 from bnnrt.plugins import reference
-from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes.ort import CpuModel
 from support.layer_cases import CASES, F16, F32, SIGNS, assert_same, conv, make, operands_of, run, square
-from support.random_layers import attention, random_layer, upsampling, varying
-
-
-def resized(layer, height, width):
-    """Written for another input, or None where one of its windows does not fit that."""
-
-    def like(port, extent):
-        return port and port._replace(height=extent[0], width=extent[1])
-
-    def beside(port, extent):
-        return port and like(port, [new if old > 1 else 1 for old, new in zip(port.extent, extent, strict=True)])
-
-    layer = replace(layer, inputs=tuple(beside(port, (height, width)) for port in layer.inputs), values_shape=())
-    extent, pooled = layer.extent, layer.pool.outputs(*layer.extent)
-    if min(*extent, *pooled) < 1 or (layer.border and not layer.window.only_pads(layer.inputs[0], layer.border)):
-        return None
-    if added := layer.shortcut:
-        seen = [size * slide.stride for size, slide in zip(extent, added.window, strict=True)]
-        layer = replace(layer, shortcut=added._replace(port=like(added.port, seen)))
-    return replace(
-        layer, gate=beside(layer.gate, extent), values=like(layer.values, extent), bits=like(layer.bits, pooled)
-    )
+from support.random_layers import attention, random_layer, resized, upsampling, varying
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -111,8 +88,3 @@ def test_operands_of_unequal_sizes_are_refused():
     bits, shortcut = operands_of(layer, 2)
     with pytest.raises(BnnrtError, match="shortcut does not match the core in height or width"):
         run(CpuModel(model_of(varying(layer))), [bits, shortcut[:, :, 1:]])
-
-
-def test_compile_refuses_what_only_the_cpu_runs():
-    with pytest.raises(BnnrtError, match="'layer' has no GPU kernel"):
-        compiler.add_gpu_code(model_of(varying(CASES["residual"])), [Target(89)])

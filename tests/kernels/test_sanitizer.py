@@ -19,6 +19,7 @@ from bnnrt.plugins.specialiser.target import Precision, Unit
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor
 from support import ROOT
+from support.general_runs import RUNS, general_assembly
 from support.gpu_harness import assembled, every_kind_of_tile, here, in_a_row, inputs_of
 from support.layer_cases import CASES, EVERY_STEP, F16, F32, SAME, U8, direct, make, planar, square, tensors_for
 from support.random_layers import upsampling
@@ -127,6 +128,18 @@ def transformers():
         yield layer, assemble_alone(layer, here(), Precision.EXACT)
 
 
+def at_odd_sizes(*names):
+    for name in names:
+        program, constants = general_assembly(name, here()).compiled()
+        for calls in filter(None, (RUNS[name][0](*size) for size in ((1, 1), (3, 2), (9, 29), (8, 232)))):
+            sized = program.at([port.shape for port in inputs_of(calls).values()])
+            (code,) = sized.targets
+            for start in {launch.min_batch for launch in code.launches}:
+                taken = [own for own in code.launches if own.min_batch <= start <= own.max_batch]
+                forced = code._replace(launches=[own._replace(min_batch=1, max_batch=99) for own in taken])
+                yield calls, (replace(sized, targets=(forced,)), constants)
+
+
 def winograd_forms(precision):
     image = Port(F16, 21, 6, 9)
     for form in Form:
@@ -147,6 +160,12 @@ FAMILIES = {
     "halos": halos,
     "uint8": uint8_images,
     "transformers": transformers,
+    "general-products": lambda: at_odd_sizes("conv-pooled", "residual-max-padded", "streamed", "halo", "same-padding"),
+    "general-stems": lambda: at_odd_sizes("stem", "stem-exact", "uint8-stem", "direct-stem-3x3-fp16"),
+    "general-blocks": lambda: at_odd_sizes("block-1", "block-4", "block-sequence"),
+    "general-others": lambda: at_odd_sizes(
+        "attention-0", "attention-2", "whole-mean", "norm", "pad-reflect", "upsampling-0", "along-one-axis"
+    ),
     "small": small_kernels,
     "many-samples": lambda: [merged(perceptron((70, 130, 9)), Precision.EXACT)],
     "winograd-exact": lambda: winograd_forms(Precision.EXACT),

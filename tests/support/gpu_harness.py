@@ -9,7 +9,7 @@ import pytest
 from bnnrt.compiler import program_of
 from bnnrt.converters.prepare.read import read
 from bnnrt.core import nodes
-from bnnrt.plugins.specialiser.assemble import assemble
+from bnnrt.plugins.specialiser.assemble import assemble, assemble_any_size
 from bnnrt.plugins.specialiser.kernels import stem_conv
 from bnnrt.plugins.specialiser.kernels.resident_conv import can_stage, resident, widths
 from bnnrt.plugins.specialiser.kernels.split_conv import split
@@ -20,6 +20,7 @@ from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.native import Executor, NativeModel
+from support.random_layers import varying
 
 GUARD = 4096
 
@@ -61,7 +62,7 @@ def launcher(layer, target, precision=Precision.EXACT, tile=None):
 
 
 def run_launcher(calls, target, precision=Precision.EXACT, choose=tiles.choose, merge=True):
-    return _launcher(assembled(calls, target, precision, choose, merge))
+    return assembly_launcher(assembled(calls, target, precision, choose, merge))
 
 
 def in_a_row(layers):
@@ -82,22 +83,32 @@ def assembled(calls, target, precision, choose=tiles.choose, merge=True):
     return assemble(calls, inputs, outputs, [target], precision, choose, merge)
 
 
-def _launcher(assembly):
+def opened(calls):
+    return [call._replace(layer=varying(call.layer)) for call in calls]
+
+
+def general(calls, target, precision, likely=None, specialise=False, merge=True):
+    """`likely` are the same calls at one size."""
+    shapes = {key: port.shape for key, port in inputs_of(likely or []).items()}
+    return assemble_any_size(calls, calls[-1].results, [target], precision, shapes, specialise, merge=merge)
+
+
+def assembly_launcher(assembly):
     cuda.gpu().enter()
     stream = cuda.Stream()
     executor = Executor(*assembly.compiled(), stream)
 
     def launch(operands):
-        batch = len(operands[0])
+        batch, program = len(operands[0]), executor.program.at([operand.shape[1:] for operand in operands])
         inputs = [cuda.Buffer(operand.nbytes) for operand in operands]
-        outputs = [cuda.Buffer(batch * tensor.nbytes + GUARD) for tensor in assembly.outputs]
-        workspace = cuda.Buffer(executor.program.workspace_bytes(batch) + GUARD)
+        outputs = [cuda.Buffer(batch * tensor.nbytes + GUARD) for tensor in program.outputs]
+        workspace = cuda.Buffer(program.workspace_bytes(batch) + GUARD)
         for buffer, operand in zip(inputs, operands, strict=True):
             stream.upload(buffer.address, operand)
         for buffer in (*outputs, workspace):
             stream.fill(buffer, 0xFF)  # NaN, in either precision
-        executor.enqueue(
-            batch, [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
+        executor.step([operand.shape for operand in operands])(
+            [b.address for b in inputs], [b.address for b in outputs], workspace.address, stream.handle
         )
         *written, _ = dumps = [
             stream.download(b.address, (b.nbytes,), np.dtype(np.uint8)) for b in (*outputs, workspace)
@@ -105,9 +116,10 @@ def _launcher(assembly):
         assert all((dump[-GUARD:] == 0xFF).all() for dump in dumps)
         return [
             dump[:-GUARD].view(tensor.dtype).reshape(batch, *tensor.shape)
-            for dump, tensor in zip(written, assembly.outputs, strict=True)
+            for dump, tensor in zip(written, program.outputs, strict=True)
         ]
 
+    launch.program = executor.program
     return launch
 
 

@@ -171,3 +171,24 @@ def varying(layer):
     shortcut = layer.shortcut and layer.shortcut._replace(port=opened(layer.shortcut.port))
     layer = replace(layer, inputs=tuple(map(opened, layer.inputs)), gate=opened(layer.gate), shortcut=shortcut)
     return replace(layer, values=result(layer.values), bits=result(layer.bits), values_shape=())
+
+
+def resized(layer, height, width):
+    """Written for another input, or None where one of its windows does not fit that."""
+
+    def like(port, extent):
+        return port and port._replace(height=extent[0], width=extent[1])
+
+    def beside(port, extent):
+        return port and like(port, [new if old > 1 else 1 for old, new in zip(port.extent, extent, strict=True)])
+
+    layer = replace(layer, inputs=tuple(beside(port, (height, width)) for port in layer.inputs), values_shape=())
+    extent, pooled = layer.extent, layer.pool.outputs(*layer.extent)
+    if min(*extent, *pooled) < 1 or (layer.border and not layer.window.only_pads(layer.inputs[0], layer.border)):
+        return None
+    if added := layer.shortcut:
+        seen = [size * slide.stride for size, slide in zip(extent, added.window, strict=True)]
+        layer = replace(layer, shortcut=added._replace(port=like(added.port, seen)))
+    return replace(
+        layer, gate=beside(layer.gate, extent), values=like(layer.values, extent), bits=like(layer.bits, pooled)
+    )

@@ -93,7 +93,7 @@ def shortcut_tower(count, stored=F16, side=12, channels=64):
     return [Call(layer, [f"bits{i}", f"values{i}"], [f"values{i + 1}", f"bits{i + 1}"]) for i in range(count)]
 
 
-def residual_block(seed, stored, few_bits=False):
+def residual_block(seed, stored, few_bits=False, extent=None):
     """A seeded run of layers of one size, as Bi-Real Net, ReActNet or TC-BNN have them, with odd sizes of all kinds."""
     rng = np.random.default_rng(seed)
 
@@ -105,6 +105,8 @@ def residual_block(seed, stored, few_bits=False):
 
     pooled, stride = pick(None, None, Reduce.MAX, Reduce.MEAN), pick(1, 1, 2)
     height, width = (2 * pick(1, 2, 7, 17) - (not pooled and pick(0, 1)) + 2 for _ in range(2))
+    if extent:
+        height, width = (size + size % 2 * bool(pooled) for size in extent)
     channels, bits = pick(20, 32, 33, 64, 96, 128), pick(SIGNS, SIGNS, FLAGS, TERNARY)
     bits = pick(UINT2, UINT2, UINT3, UINT4, bits) if few_bits else bits
     options = {"steps": pick(EVERY_STEP, (*AFFINE, Step.SIGN)), "values": stored, "bits": bits, "seed": seed}
@@ -176,7 +178,7 @@ def doubling(stored, count=2):
     return [*(Call(part, ["x", "s"], [i]) for i, part in enumerate(parts)), Call(joined, range(count), ["y", "z"])]
 
 
-def attention_run(seed, softmax=None):
+def attention_run(seed, softmax=None, lengths=None):
     """Scores with or without a mask, a softmax that divides by that Reduce or none, and the product with the values."""
     rng = np.random.default_rng(seed)
 
@@ -185,6 +187,7 @@ def attention_run(seed, softmax=None):
 
     heads, depth = pick((1, 32), (3, 32), (4, 8), (4, 24), (2, 48), (2, 64), (34, 16), (1, 128), (4, 72))
     queries, keys, key_depth = pick(1, 9, 64, 70), pick(1, 31, 40, 128, 197, 264), pick(depth, depth, 5, 100)
+    queries, keys = lengths or (queries, keys)
     q, k, v, bits = (pick(SIGNS, FLAGS, TERNARY) for _ in range(4))
     mask = Port(pick(F32, F32, F16), pick(1, heads), pick(1, queries), keys, False)
     added = pick(None, Shortcut(mask, 0, heads, Window(BROADCAST if mask.height == 1 else Slide())))

@@ -100,7 +100,7 @@ __forceinline__ float read_value(const char* tensor, Site site, int channel) {
 
 // The place inside the image that a border repeats.
 template <Border kBorder>
-__forceinline__ int repeated(int place, int length) {
+__forceinline__ int repeated(int place, Size length) {
   if constexpr (kBorder == Border::kReflect) return length - 1 - abs(length - 1 - abs(place));
   if constexpr (kBorder == Border::kEdge) return max(0, min(place, length - 1));
   return kBorder == Border::kWrap ? u32(place + length) % length : place;
@@ -147,7 +147,7 @@ __forceinline__ void read_pooled(EightChannels& v, const char* tensor, Site site
       if (kSource.reduce != Reduce::kMax)
         pooled[i] += seen[i];
       else
-        pooled[i] = kWindow.area() == 1 ? seen[i] : larger(pooled[i], seen[i]);
+        pooled[i] = kWindow.one_tap() ? seen[i] : larger(pooled[i], seen[i]);
   }
   const float divisor = kSource.reduce == Reduce::kMean ? kWindow.area() : inside;
 #pragma unroll
@@ -162,7 +162,7 @@ __forceinline__ void read_pooled(EightChannels (&v)[Pixels], const char* tensor,
   constexpr Port kPort = kSource.port;
   constexpr Window kWindow = kSource.window;
   if constexpr (!kPort.packed() && kWholeEights<kPort> && kSource.first == 0 && kSource.span == kPort.channels &&
-                kWindow.area() * kWindow.y.stride * kWindow.x.stride == 1 && !kWindow.padded()) {
+                kWindow.one_tap() && kWindow.y.stride * kWindow.x.stride == 1 && !kWindow.padded()) {
     if (channel >= kPort.channels) return;
     StoredEight<kPort> stored[Pixels];
     for (int i = 0; i < Pixels; ++i) stored[i].load(tensor, sites[i], channel);
@@ -174,8 +174,9 @@ __forceinline__ void read_pooled(EightChannels (&v)[Pixels], const char* tensor,
 }
 
 // A gate that has one pixel, or one channel, has it for all. Past the layer's channels it reads its last ones.
-template <Port kPort>
+template <Port kGate>
 __forceinline__ void read_gate(EightChannels& v, const char* tensor, Site site, int channel) {
+  constexpr Port kPort = kGate;
   const Site from{site.image, kPort.height > 1 ? site.y : 0, kPort.width > 1 ? site.x : 0};
   if constexpr (kWholeEights<kPort>) {
     StoredEight<kPort> stored;

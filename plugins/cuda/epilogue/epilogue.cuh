@@ -14,13 +14,13 @@
 
 BNNRT_CONCEPT(ProductLayer, Its::fused_pool, Its::window_rows, Its::pooled_values, Its::pooled_by, Its::narrow,
               Its::integer_sign, Its::interior_y, Its::interior_x, Its::slot_bytes, Its::gains, Its::pools_sums,
-              Its::sums_strips) and
+              Its::sums_strips, Its::raster) and
     (EpilogueLayer<Its> and GatheredLayer<Its>);
 
 // Whether the shortcut is one load for each pixel and eight channels, which can then be issued early.
 template <class Layer, Source kSource = Layer::shortcut>
-constexpr bool kPlainShortcut = kSource.port.present() && kWholeEights<kSource.port> && kSource.window.area() == 1 &&
-                                kSource.port.height == Layer::height && kSource.port.width == Layer::width &&
+constexpr bool kPlainShortcut = kSource.port.present() && kWholeEights<kSource.port> && kSource.window.one_tap() &&
+                                same(kSource.port.height, Layer::height) && same(kSource.port.width, Layer::width) &&
                                 !kSource.window.padded() && (kSource.first | kSource.span) % 8 == 0;
 
 // For a channel below Columns.
@@ -44,9 +44,9 @@ class Epilogue {
   static constexpr bool kEarlyShortcut = kPlainShortcut<Layer>;
   static constexpr bool kRowsShare = Layer::narrow && !Layer::pools_sums;
   // A gate of channels, where a warp's rows are of one sample, and the sums leave registers for it.
-  static constexpr bool kEarlyGate = Layer::gate.channels > 1 &&
-                                     kWholeEights<Layer::gate>&& Layer::gate.height* Layer::gate.width == 1 &&
-                                     Rows<Layer>::kPerImage % 16 == 0 && Columns <= 64;
+  static constexpr bool kEarlyGate =
+      Layer::gate.channels > 1 && same(Layer::gate.height, 1) && same(Layer::gate.width, 1) &&
+      is_multiple(Rows<Layer>::kPerImage, 16) && Columns <= 64 && kWholeEights<Layer::gate>;
   static_assert(!Layer::integer_sign || Layer::narrow);
 
  public:
@@ -147,7 +147,7 @@ class Epilogue {
   __forceinline__ void request_shortcut(const Site (&sites)[2], int images_ahead) const {
     constexpr Port kPort = kShortcut.port;
     constexpr Window kPool = kShortcut.window;
-    if constexpr (kPort.channels_last && !kPool.padded()) {
+    if constexpr (kPort.channels_last && !kPool.padded() && is_fixed(kPool.y.size, kPool.x.size)) {
       constexpr int kLine = 128 / kPort.element_bytes(), kLines = ceil_div(least(Columns, kShortcut.span), kLine);
       const int t = threadIdx.x % 4;
 #pragma unroll

@@ -100,9 +100,7 @@ class RollingTask {
 
   // In passes of Layer::task_columns. `fetch(group)` starts on the shortcut of the pass that begins with that group.
   __forceinline__ void compute(Values& values, auto meanwhile, auto fetch, auto shortcut) const {
-    constexpr Edges kY = Tile::edges_y, kX = Tile::edges_x;
-    const int own_class = kY.class_of(Layer::interior_y, strip_.edges) * Layer::interior_x.classes +
-                          kX.class_of(Layer::interior_x, strip_.edges);
+    const int own_class = strip_.template border_class<Layer>();
     Counts<Layer, Constants, kPixels> counts;
     u32 words[kPlanes][Layer::groups];
     unrolled<Layer::groups / kAtOnce>([&](auto pass) BNNRT_INLINE {

@@ -194,6 +194,19 @@ __forceinline__ void apply_steps(EightChannels (&v)[Pixels], uint4 (&halves)[Pix
 template <class Layer>
 constexpr int kEights = Layer::bits.present() ? 4 * Layer::bits.words() : ceil_div(Layer::channels, 8);
 
+// A thread's, in a kernel that gives each eight channels of one pixel. Neighbours take what lies side by side.
+template <class Layer, bool ChannelsLast>
+struct PixelEight {
+  __forceinline__ explicit PixelEight(u32 index)
+      : site(site_of_pixel<Layer>(ChannelsLast ? index / kEights<Layer> : index)),
+        eight(ChannelsLast ? index % kEights<Layer> : u32(site.image) % kEights<Layer>) {
+    if constexpr (!ChannelsLast) site.image = u32(site.image) / kEights<Layer>;
+  }
+
+  Site site;
+  int eight;
+};
+
 // The whole epilogue, for a thread that holds eight channels of up to four pixels. It reads at all of them, and stores
 // the ones that are `live`.
 template <class Layer, int TableStride, int Pixels, int Inputs>

@@ -45,8 +45,8 @@ class StreamPool {
                     combine(pooled, left), combine(pooled, right);
                     if constexpr (Layer::pooled_by != Reduce::kMax)
                       for (float& value : pooled) value /= 4;
-                    constexpr int kPerLine = kPooled.width, kPerImage = kPooled.height * kPerLine;
-                    const Site site{window / kPerImage, window % kPerImage / kPerLine, window % kPerLine};
+                    const int line = window / kPooled.width;
+                    const Site site{line / kPooled.height, line % kPooled.height, window % kPooled.width};
                     write_eight<Rows::addressed(kPooled)>(tensor, kPooled.channels_last ? Site{window, 0, 0} : site,
                                                           channel, pooled, as_halves(pooled));
                   });

@@ -45,7 +45,7 @@ class SweptEpilogue {
 
   // A later strip's first window lacks its left pixel.
   static bool is_stored(Site first, int pixel) {
-    constexpr bool kFull = Tile::strips == 1 && Pool::width == 4 * Tile::pairs;
+    constexpr bool kFull = same(Tile::strips, 1) && same(Pool::width, 4 * Tile::pairs);
     const int x = own(first, pixel).x;
     return pixel < Tile::pairs && (kFull || (x < Pool::width && (x > first.x || first.x == 0)));
   }
@@ -57,10 +57,9 @@ class SweptEpilogue {
   }
 
   static __forceinline__ void store_values(char* tensor, const Values& v, const uint4 (&halves)[kFours], Site first) {
-    constexpr int kPixelBytes = kValues.offset(0, 1, 0);
     char* to = tensor + offset_of<kValues>(own(first, 0), channel());
 #pragma unroll
-    for (int pixel = 0; pixel < Tile::pairs; ++pixel, to += kPixelBytes) {
+    for (int pixel = 0; pixel < Tile::pairs; ++pixel, to += kValues.pixel_bytes()) {
       if (!is_stored(first, pixel) || (Pool::channels % 64 && channel() >= Pool::channels)) continue;
       if constexpr (kValues.half())
         *reinterpret_cast<u32*>(to) = (&halves[pixel / 4].x)[pixel % 4];

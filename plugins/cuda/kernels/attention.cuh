@@ -13,9 +13,9 @@
 #include "kernels/bit_product.cuh"
 #include "ptx/mma_sync.cuh"
 
-// The three operands may lie in one tensor, each from a whole word on. `mask` has the keys as its channels, the queries
-// as its width and the heads as its height.
-BNNRT_CONCEPT(AttentionShape, Its::queries, Its::keys, Its::values, Its::mask, Its::softmax, Its::reduce);
+// The three operands may lie in one tensor, each from a whole word on. `mask` is planar.
+BNNRT_CONCEPT(AttentionShape, Its::queries, Its::keys, Its::values, Its::mask, Its::softmax, Its::reduce, Its::tiles,
+              Its::chunks);
 
 // The scores, the softmax if there is one, and the product with the values.
 template <int Layers>
@@ -26,8 +26,9 @@ struct AttentionArguments : Batch {
 // `Compared` is the layer that makes the bits: the softmax, or else the scores again.
 template <BlockShape Block, AttentionShape Shape, BitProductLayer Scores, EpilogueLayer Compared, BitProductLayer Mix>
 class Attention {
-  static constexpr int kHeads = Scores::channels, kQueries = Scores::height, kKeys = Scores::width;
-  static constexpr int kTiles = ceil_div(kQueries, 64), kChunks = ceil_div(kKeys, 128);
+  static constexpr int kHeads = Scores::channels;
+  static constexpr Size kQueries{Scores::height}, kKeys{Scores::width}, kTiles{Shape::tiles}, kChunks{Shape::chunks};
+  static constexpr bool kStagesOnce = same(kChunks, 1);
   static constexpr int kGroups = ceil_div(Mix::depth, 32), kPlanes = Compared::bits.planes(),
                        kLast = 1 + Shape::softmax;
   static_assert(Block::threads == 128 && Scores::depth <= 128 && Mix::depth % 8 == 0);
@@ -54,7 +55,7 @@ class Attention {
   __forceinline__ Attention(const Arguments& arguments, Shared& shared)
       : arguments_(arguments),
         shared_(shared),
-        image_(blockIdx.x / (kHeads * kTiles)),
+        image_(blockIdx.x / kTiles / kHeads),
         head_(blockIdx.x / kTiles % kHeads),
         query_(blockIdx.x % kTiles * 64 + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) {}
 
@@ -64,7 +65,7 @@ class Attention {
     const u32 flips = spread_bit(arguments_.layers[kLast - 1].masks[head_ / 32], head_ % 32);
     await_previous_kernel();
     for (int half = 0; half < 2; ++half) set(queries_, half, read_head<Shape::queries>(0, query(half)));
-    if constexpr (kChunks == 1) stage(0, true);
+    if constexpr (kStagesOnce) stage(0, true);
 
     Totals totals[2];
     if constexpr (Shape::softmax) {
@@ -133,7 +134,7 @@ class Attention {
       values[group] = read_trits<Shape::values.port, Mix::depth>(
           arguments_.layers[kLast].inputs[1], {image_, 0, min(key, kKeys - 1)},
           Shape::values.first + head_ * Mix::depth + 32 * group, key < kKeys ? 32 : 0);
-    if constexpr (kChunks > 1) __syncthreads();
+    if constexpr (!kStagesOnce) __syncthreads();
 #pragma unroll
     for (int i = 0; i < 4; ++i) shared_.keys[4 * warp + i][lane] = keys[i];
 #pragma unroll
@@ -156,7 +157,7 @@ class Attention {
 
   // One chunk's scores, through their layer's steps.
   __forceinline__ void score(Run (&v)[2], u32 (&signs)[2][kPlanes], int chunk, bool with_values) {
-    if constexpr (kChunks > 1) stage(chunk, with_values);
+    if constexpr (!kStagesOnce) stage(chunk, with_values);
 #pragma unroll
     for (int block = 0; block < 16; ++block) {
       const float4 d = multiply(queries_, shared_.keys[block][threadIdx.x % 32]);
@@ -165,15 +166,27 @@ class Attention {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto mask = [&](int eight, EightChannels& added) BNNRT_INLINE {
-        if constexpr (Shape::mask.present())
-          read_gate<Shape::mask>(added, arguments_.layers[0].shortcut, {image_, head_, query(half)},
-                                 first_key(chunk) + 8 * eight);
+        if constexpr (Shape::mask.present()) read_mask(added, query(half), first_key(chunk) + 8 * eight);
         return uint4{};
       };
       uint4 halves[4];
       u32 own[Scores::bits.planes()] = {};
       apply_steps<Scores, 8>(v[half], halves, own, shared_.scores_table[0], mask);
       for (int plane = 0; plane < kPlanes && !Shape::softmax; ++plane) signs[half][plane] = own[plane];
+    }
+  }
+
+  // For eight keys. Past the last, it reads others.
+  __forceinline__ void read_mask(EightChannels& to, int query, int key) const {
+    constexpr Port kMask = Shape::mask, kEight{kMask.encoding, 8};
+    const Site first{image_, same(kMask.height, 1) ? 0 : query, 0};
+    const char* line = arguments_.layers[0].shortcut + offset_of<kMask>(first, kMask.channels > 1 ? head_ : 0);
+    if (kKeys % 8 == 0) {
+      StoredEight<kEight> stored;
+      stored.load(line, {0, 0, 0}, min(key, kKeys - 8));
+      stored.read(to);
+    } else {
+      for (int i = 0; i < 8; ++i) to[i] = read_value<kEight>(line, {0, 0, 0}, min(key + i, kKeys - 1));
     }
   }
 
@@ -188,7 +201,7 @@ class Attention {
       score(v, unused, chunk, false);
 #pragma unroll
       for (int i = 0; i < 64; ++i)
-        if (kKeys % 128 == 0 || first_key(chunk) + i / 2 < kKeys) take(i % 2, v[i % 2][i / 16][i / 2 % 8]);
+        if (is_multiple(kKeys, 128) || first_key(chunk) + i / 2 < kKeys) take(i % 2, v[i % 2][i / 16][i / 2 % 8]);
     }
   }
 

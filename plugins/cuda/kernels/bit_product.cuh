@@ -12,15 +12,10 @@ BNNRT_CONCEPT(BitProductLayer, Its::left, Its::right, Its::depth, Its::scores) a
 
 template <BlockShape Block, BitProductLayer Layer>
 class BitProduct {
-  static constexpr int kPixels = Layer::height * Layer::width, kPerImage = kEights<Layer> * kPixels;
-
  public:
   static __forceinline__ void run(const Arguments<2>& arguments) {
     release_next_kernel();
-    const u32 index = blockIdx.x * Block::threads + threadIdx.x, rest = index % kPerImage;
-    const int eight = Layer::scores ? rest / kPixels : rest % kEights<Layer>;
-    const int pixel = Layer::scores ? rest % kPixels : rest / kEights<Layer>;
-    const Site site{int(index / kPerImage), pixel / Layer::width, pixel % Layer::width};
+    const auto [site, eight] = PixelEight<Layer, !Layer::scores>(blockIdx.x * Block::threads + threadIdx.x);
     await_previous_kernel();
     if (site.image >= arguments.batch) return;
 

@@ -14,16 +14,13 @@ BNNRT_CONCEPT(ShuffleLayer, Its::down, Its::along, Its::phase_channels) and Poin
 
 template <BlockShape Block, ShuffleLayer Layer>
 struct PixelShuffle {
-  static constexpr int kInputs = sizeof(Layer::sources) / sizeof(Source), kPixels = Layer::height * Layer::width;
-  static constexpr int kPerImage = kEights<Layer> * kPixels;
+  static constexpr int kInputs = sizeof(Layer::sources) / sizeof(Source);
   static constexpr bool kPicks = Layer::picks[0] >= 0, kAtOnce = !kPicks && Layer::phase_channels % 8 == 0;
 
   static __forceinline__ void run(const Arguments<kInputs>& arguments) {
     release_next_kernel();
-    const u32 index = blockIdx.x * Block::threads + threadIdx.x, rest = index % kPerImage;
-    const int eight = Layer::sources[0].port.channels_last ? rest % kEights<Layer> : rest / kPixels;
-    const int pixel = Layer::sources[0].port.channels_last ? rest / kEights<Layer> : rest % kPixels;
-    const Site site{int(index / kPerImage), pixel / Layer::width, pixel % Layer::width};
+    const u32 index = blockIdx.x * Block::threads + threadIdx.x;
+    const auto [site, eight] = PixelEight<Layer, Layer::sources[0].port.channels_last>(index);
     const u32 y = site.y + Layer::down.before, x = site.x + Layer::along.before;
     const Site from{site.image, int(y / Layer::down.factor), int(x / Layer::along.factor)};
     const int phase = y % Layer::down.factor * Layer::along.factor + x % Layer::along.factor;

@@ -33,8 +33,7 @@ __forceinline__ void read_inputs(EightChannels& v, const Buffers<Inputs>& buffer
 
 template <BlockShape Block, PointwiseLayer Layer>
 struct Pointwise {
-  static constexpr int kInputs = sizeof(Layer::sources) / sizeof(Source), kPixels = Layer::height * Layer::width;
-  static constexpr int kPerImage = kEights<Layer> * kPixels;
+  static constexpr int kInputs = sizeof(Layer::sources) / sizeof(Source);
 
   static __forceinline__ void run(const Arguments<kInputs>& arguments) {
     release_next_kernel();
@@ -43,11 +42,7 @@ struct Pointwise {
   }
 
   static __forceinline__ void item(const Arguments<kInputs>& arguments, u32 index) {
-    // Neighbouring threads read neighbouring memory.
-    const u32 rest = index % kPerImage;
-    const int eight = Layer::sources[0].port.channels_last ? rest % kEights<Layer> : rest / kPixels;
-    const int pixel = Layer::sources[0].port.channels_last ? rest / kEights<Layer> : rest % kPixels;
-    const Site site{int(index / kPerImage), pixel / Layer::width, pixel % Layer::width};
+    const auto [site, eight] = PixelEight<Layer, Layer::sources[0].port.channels_last>(index);
     if (site.image >= arguments.batch) return;
 
     EightChannels v[1] = {};

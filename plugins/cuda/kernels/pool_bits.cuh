@@ -16,8 +16,8 @@ struct PoolBits {
     release_next_kernel();
     const u32 index = blockIdx.x * Block::threads + threadIdx.x, word = index % kBits.words(),
               pixel = index / kBits.words();
-    const int image = pixel / (kBits.height * kBits.width), y = pixel / kBits.width % kBits.height,
-              x = pixel % kBits.width;
+    const u32 line = pixel / kBits.width;
+    const int image = line / kBits.height, y = line % kBits.height, x = pixel % kBits.width;
     await_previous_kernel();
     if (image >= arguments.batch) return;
 

@@ -7,14 +7,16 @@
 
 #include "kernels/pointwise.cuh"
 
-BNNRT_CONCEPT(PoolImageLayer, Its::reduce, Its::eights, Its::strip, Its::divisor) and PointwiseLayer<Its>;
+BNNRT_CONCEPT(PoolImageLayer, Its::reduce, Its::eights, Its::strip, Its::strips, Its::divisor) and PointwiseLayer<Its>;
 
 template <BlockShape Block, PoolImageLayer Layer>
 class PoolImage {
-  static constexpr int kInputs = sizeof(Layer::sources) / sizeof(Source), kWidth = Layer::sources[0].port.width;
-  static constexpr int kStrips = Layer::sources[0].port.height * kWidth / Layer::strip;
+  static constexpr Port kImage = Layer::sources[0].port;
+  static constexpr int kInputs = sizeof(Layer::sources) / sizeof(Source);
   static constexpr int kShares = Block::threads / Layer::eights, kBlocks = ceil_div(kEights<Layer>, Layer::eights);
-  static constexpr int kAtOnce = Layer::strip > 1 ? 1 : least(7, ceil_div(kStrips, kShares));
+  static constexpr int kAtOnce = Layer::strip > 1          ? 1
+                                 : is_fixed(Layer::strips) ? least(7, ceil_div(Layer::strips, kShares))
+                                                           : 7;
   static constexpr bool kLargest = Layer::reduce == Reduce::kMax;
 
  public:
@@ -28,19 +30,19 @@ class PoolImage {
     EightChannels v[1];
     for (float& value : v[0]) value = kLargest ? __uint_as_float(0xFF800000) : 0;
 #pragma unroll 1
-    for (int first = threadIdx.x / Layer::eights; first < kStrips; first += kAtOnce * kShares) {
+    for (int first = threadIdx.x / Layer::eights; first < Layer::strips; first += kAtOnce * kShares) {
       EightChannels seen[kAtOnce * Layer::strip] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce * Layer::strip; ++i) {
-        const u32 pixel = Layer::strip > 1 ? first * Layer::strip + i : min(first + i * kShares, kStrips - 1);
-        read_inputs<Layer>(seen[i], arguments, {image, int(pixel / kWidth), int(pixel % kWidth)},
+        const u32 pixel = Layer::strip > 1 ? first * Layer::strip + i : min(first + i * kShares, Layer::strips - 1);
+        read_inputs<Layer>(seen[i], arguments, {image, int(pixel / kImage.width), int(pixel % kImage.width)},
                            min(eight, kEights<Layer> - 1));
       }
 #pragma unroll
       for (int i = Layer::strip - 1; i > 0; --i) combine(seen[i - (i >= 8 ? 8 : i >= 4 ? 4 : i >= 2 ? 2 : 1)], seen[i]);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        if (first + i * kShares < kStrips) combine(v[0], seen[i]);
+        if (first + i * kShares < Layer::strips) combine(v[0], seen[i]);
     }
 #pragma unroll
     for (int distance = Layer::eights; distance < 32; distance *= 2) {

@@ -24,12 +24,16 @@ class PooledStem {
   static __forceinline__ void run(const FusedArguments<2>& arguments) {
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), quad = threadIdx.x % 32 / 4;
     Band::template for_each<2 * Tile::lines, kPool.y.before>(
-        {arguments, arguments.layers[0]}, [&](const Band& band, int image, int top) BNNRT_INLINE {
-          const int first = (top + kPool.y.before) / 2, lines = min(Tile::lines, Pool::height - first);
+        {arguments, arguments.layers[0]}, [&](const Band& band, Site corner) BNNRT_INLINE {
+          const int top = corner.y, first = (top + kPool.y.before) / 2, lines = min(Tile::lines, Pool::height - first);
+          const int begin = (corner.x + Staged::lead) / 2;
+          const int end = same(Staged::strips, 1) ? int(Pool::width) : min(begin + Staged::strip / 2, Pool::width);
 #pragma unroll 1
-          for (int strip = warp / 4 * 28; strip < Pool::width; strip += 28 * Tile::teams) {
+          for (int strip = begin + warp / 4 * 28; strip < end; strip += 28 * Tile::teams) {
             const int x = strip + warp % 4 * 7 + quad;
-            const auto column = [&](int place) { return max(0, min(kPool.x.input(x, place), Layer::width - 1)); };
+            const auto column = [&](int place) {
+              return max(0, min(kPool.x.input(x, place), Layer::width - 1)) - corner.x;
+            };
             typename Band::Walk walk(band, column(0), column(1));
             Line best, own;
             pool_line(best, band, walk, top);
@@ -41,8 +45,8 @@ class PooledStem {
                 for (int i = 0; i < 8 * kGroups; ++i)
                   best[i / 8][i % 8] = larger(best[i / 8][i % 8], own[i / 8][i % 8]);
               }
-              finish(arguments.layers[1], band, best, {image, first + line, min(x, Pool::width - 1)},
-                     quad < 7 && x < Pool::width);
+              finish(arguments.layers[1], band, best, {corner.image, first + line, min(x, end - 1)},
+                     quad < 7 && x < end);
               for (int i = 0; i < 8 * kGroups; ++i) best[i / 8][i % 8] = own[i / 8][i % 8];
             }
           }
@@ -63,7 +67,7 @@ class PooledStem {
       for (int i = 0; i < 8; ++i)
         to[group][i] = larger(larger(v[0][i], v[1][i]), __shfl_down_sync(kWholeWarp, v[0][i], 4));
     }
-    if (u32(y) >= Layer::height) {
+    if (u32(y) >= u32(Layer::height)) {
       end_basic_block(0);  // or this becomes a selection in every line
       for (int i = 0; i < 8 * kGroups; ++i) to[i / 8][i % 8] = __uint_as_float(0xFF800000);
     }

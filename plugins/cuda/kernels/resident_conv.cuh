@@ -22,9 +22,8 @@ BNNRT_CONCEPT(ResidentTile, Its::columns, Its::teams, Its::stage_slices, Its::wa
 template <BlockShape Block, ProductLayer Layer, ResidentTile Tile>
 class ResidentConv {
   using A = Operand<Layer>;
-  using Scheduler = TileScheduler<64, Rows<Layer>::kPerImage>;
-  using Loader = Choose<(Tile::slots > 0), StagedLoader<Layer, Tile, Scheduler::kImageStride>,
-                        DirectLoader<Layer, Tile, Scheduler::kImageStride>>;
+  using Loader = Choose<(Tile::slots > 0), StagedLoader<Layer, Tile>, DirectLoader<Layer, Tile>>;
+  static constexpr Size kImageStride = Layer::raster.image_stride;
   static constexpr int kStages = ceil_div(A::kSlices, Tile::stage_slices), kStageLoads = A::loads(Tile::stage_slices);
   static_assert(kStages == 1 || Tile::stage_slices * A::kElements % Layer::vector == 0,
                 "a stage is a whole number of loads");
@@ -57,7 +56,7 @@ class ResidentConv {
       copy_table<Layer>(shared.table, arguments.table + first_column);
     __syncthreads();
 
-    const Scheduler scheduler(arguments.batch, Tile::waves * teams);
+    const TileScheduler<Layer> scheduler(arguments.batch, Tile::waves * teams);
     u32 turn = 0;
     for (u32 index = team * gridDim.x + blockIdx.x;; index += teams) {
       const auto run = scheduler.run(index);
@@ -97,9 +96,9 @@ class ResidentConv {
     for (int tile = 0; tile < tiles; ++tile) {
       bool live[2];
       for (int half = 0; half < 2; ++half) {
-        live[half] = Scheduler::kImageStride == 1 || images[half] < arguments.batch;
+        live[half] = same(kImageStride, 1) || images[half] < arguments.batch;
         sites[half].image = live[half] ? images[half] : arguments.batch - 1;
-        images[half] += Scheduler::kImageStride;
+        images[half] += kImageStride;
       }
       int ones[2] = {};
       unrolled<A::kTerms * kStages>([&](auto step) BNNRT_INLINE {
@@ -117,7 +116,7 @@ class ResidentConv {
           A::split(a[slice], loaded, kHolds * kTerm.plane * kPlaneRegisters / 2 + slice);
           if constexpr (kTerm.counted) A::count_ones(ones, a[slice]);
         }
-        if constexpr (step == 0) epilogue.prefetch(sites, Tile::lookahead * Scheduler::kImageStride);
+        if constexpr (step == 0) epilogue.prefetch(sites, Tile::lookahead * kImageStride);
         if constexpr (!Tile::overlap) fetch_next();
         A::template multiply<kTerm.filter_plane * A::kSlices + kFirst, (step > 0)>(product, sums, a);
         if constexpr (Tile::overlap) {

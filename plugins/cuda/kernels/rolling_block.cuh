@@ -128,9 +128,9 @@ class RollingBlock {
     const int own = band - Layer::lag;
     if constexpr (Layer::input_ring.staged) StagedRows<Tile, Layer>::request(arguments, turn_, own);
     if constexpr (!Layer::input_ring.present())
-      request<Layer::input>(arguments.inputs[0], own + (Layer::window.area() > 1) * Rows::kWidth);
+      request<Layer, Layer::input>(arguments.inputs[0], own + (Layer::window.area() > 1) * Rows::kWidth);
     if constexpr (Layer::shortcut.port.present() && Layer::shortcut_from < 0)
-      request<Layer::shortcut.port>(arguments.shortcut, own);
+      request<Layer, Layer::shortcut.port>(arguments.shortcut, own);
   }
 
   template <class Layer>
@@ -139,17 +139,29 @@ class RollingBlock {
   }
 
   // Asks the L2 cache for about the part of a tensor that lies under a band.
-  template <Port kPort>
+  template <class Layer, Port kTensor>
   __forceinline__ void request(const char* tensor, int band) const {
-    constexpr int kPlanes = kPort.channels_last ? 1 : kPort.channels, kPlaneBytes = kPort.bytes() / kPlanes;
-    constexpr int kRowBytes = ceil_div(kPlaneBytes, Rows::kPerImage), kLines = ceil_div(Tile::band * kRowBytes, 128);
+    constexpr Port kPort = kTensor;
+    if constexpr (!Rows::kGeneral)
+      request<kPort, ceil_div(kPort.bytes() / (kPort.channels_last ? 1 : kPort.channels), Rows::kPerImage)>(tensor,
+                                                                                                            band);
+    else if constexpr (kPort.channels_last && same(kPort.height, Layer::height) && same(kPort.width, Layer::width))
+      request<kPort, kPort.pixel_bytes()>(tensor, band);
+  }
+
+  // Each row has so many bytes in each plane.
+  template <Port kTensor, int RowBytes>
+  __forceinline__ void request(const char* tensor, int band) const {
+    constexpr Port kPort = kTensor;
+    constexpr int kPlanes = kPort.channels_last ? 1 : kPort.channels, kLines = ceil_div(Tile::band * RowBytes, 128);
     constexpr int kThreads = Block::cluster * kCrewThreads;
 #pragma unroll 4
     for (int first = 0; first < kPlanes * kLines; first += kThreads) {
       const u32 i = first + (Block::cluster > 1 ? blockIdx.y * kCrewThreads : 0) + turn_.thread;
-      u64 at = u64(u32(band)) * kRowBytes + i * 128;
+      u64 at = u64(u32(band)) * RowBytes + i * 128;
       if constexpr (kPlanes > 1) {
-        const u32 byte = u32(band) % Rows::kPerImage * kRowBytes + i % kLines * 128;
+        constexpr int kPlaneBytes = kPort.bytes() / kPlanes;
+        const u32 byte = u32(band) % Rows::kPerImage * RowBytes + i % kLines * 128;
         at = (u32(band) / Rows::kPerImage + byte / kPlaneBytes) * kPort.bytes() + i / kLines * kPlaneBytes +
              byte % kPlaneBytes;
       }

@@ -9,14 +9,13 @@ BNNRT_CONCEPT(RowNormLayer, Its::input, Its::epsilon_bits, Its::centres) and Epi
 
 template <BlockShape Block, RowNormLayer Layer>
 class RowNorm {
-  static constexpr int kPixels = Layer::height * Layer::width, kHeld = ceil_div(kEights<Layer>, 32);
+  static constexpr int kHeld = ceil_div(kEights<Layer>, 32);
   using Row = EightChannels[kHeld][1];
 
  public:
   static __forceinline__ void run(const Arguments<1>& arguments) {
     release_next_kernel();
-    const u32 pixel = blockIdx.x * (Block::threads / 32) + threadIdx.x / 32;
-    const Site site{int(pixel / kPixels), int(pixel % kPixels / Layer::width), int(pixel % Layer::width)};
+    const Site site = site_of_pixel<Layer>(blockIdx.x * (Block::threads / 32) + threadIdx.x / 32);
     await_previous_kernel();
     if (site.image >= arguments.batch) return;
 

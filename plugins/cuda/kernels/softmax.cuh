@@ -13,9 +13,8 @@ template <BlockShape Block, SoftmaxLayer Layer>
 struct Softmax {
   static __forceinline__ void run(const Arguments<1>& arguments) {
     release_next_kernel();
-    const u32 pixel = blockIdx.x * (Block::threads / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
-    const Site site{int(pixel / (Layer::height * Layer::width)), int(pixel / Layer::width % Layer::height),
-                    int(pixel % Layer::width)};
+    const Site site = site_of_pixel<Layer>(blockIdx.x * (Block::threads / 32) + threadIdx.x / 32);
+    const u32 lane = threadIdx.x % 32;
     await_previous_kernel();
     if (site.image >= arguments.batch) return;
     const auto score = [&](int channel) { return read_value<Layer::input>(arguments.inputs[0], site, channel); };

@@ -7,37 +7,37 @@
 // Its filters read each pixel many times, so a block first stages a band of the planar image in shared memory: as
 // halves, with its padding, and with the planes' lines interleaved. With an even stride, that band is itself an image
 // whose pixels are pairs of halves, and the layer is an unpadded convolution on it, which `Staged` describes.
-//
-// A uint8 image, planar or not, is staged as pixels.cuh makes it. That is exact, so only its filters are ever split.
+// An image that is too wide for that, or whose width varies, goes in Staged::strips side by side.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
-#include "mainloop/split_halves.cuh"
+#include "mainloop/stem_band.cuh"
 #include "ptx/copy.cuh"
 
-BNNRT_CONCEPT(StagedLayer, Its::margin, Its::origin, Its::stage_slices, Its::bands, Its::rising) and GatheredLayer<Its>;
+BNNRT_CONCEPT(StagedLayer, Its::margin, Its::origin, Its::stage_slices, Its::bands, Its::rising, Its::strips,
+              Its::strip, Its::lead, Its::raster) and
+    GatheredLayer<Its>;
 BNNRT_CONCEPT(StemTile, Its::columns, Its::teams, Its::lines, Its::blocks_per_sm, Its::holds_filters);
 
 template <BlockShape Block, ProductLayer Layer, StagedLayer Staged, StemTile Tile>
 class StemBand {
   static constexpr Port kImage = Layer::input;
   using A = Operand<Staged, kImage.uint8()>;
-  static constexpr int kQuads = Staged::input.width / 2, kCount = Staged::input.height * kQuads;  // of four pixels
   static constexpr int kParts = A::kParts;
-  static_assert((kImage.uint8() || !kImage.channels_last) && kImage.width % 4 == 0 && Staged::margin % 4 == 0);
+  using Stager = BandStager<Layer, Staged, Block::threads, kParts>;
 
  public:
   using Sums = u32[Tile::columns / 2];
   struct Shared {
     uint4 filters[Tile::columns * A::kChunks];
     alignas(16) float table[most(1, kTableRows<Layer>)][Tile::columns];
-    uint2 band[kParts][kCount];
+    typename Stager::Band band;
     BlockCopy copy;
   };
   static_assert(sizeof(Shared) <= Block::shared_bytes);
 
-  // Calls body(band, image, top) for each of this block's bands. The first output line of a band is `top`, which is
-  // Pitch * band - Lead.
+  // Calls body(band, corner) for each of this block's bands. `corner` is its first output pixel: down the image those
+  // are Pitch apart from -Lead on, and across it Staged::strip apart from -Staged::lead on.
   template <int Pitch, int Lead, class Body>
   static __forceinline__ void for_each(const Arguments<1>& arguments, Body body) {
     extern __shared__ __align__(128) char memory[];
@@ -48,20 +48,18 @@ class StemBand {
     await_previous_kernel();
 #pragma unroll 1
     for (u32 item = blockIdx.x; item < arguments.batch * Staged::bands; item += gridDim.x) {
-      const int image = item / Staged::bands, top = item % Staged::bands * Pitch - Lead;
+      const int image = item / Staged::bands, top = item % Staged::bands / Staged::strips * Pitch - Lead;
+      const int left = item % Staged::strips * Staged::strip - Staged::lead;
       const SampleScale scale = kParts > 1 ? SampleScale(arguments.transformed, image) : SampleScale();
       const char* sample = arguments.inputs[0] + image * kImage.bytes();
-      if constexpr (kImage.uint8())
-        stage_pixels(shared, sample, Layer::window.y.input(top, 0));
-      else
-        stage(shared, sample, Layer::window.y.input(top, 0), scale.of_pixels);
-      if constexpr (Tile::blocks_per_sm == 1)  // else another block has work meanwhile
+      Stager(sample, Layer::window.y.input(top, 0), left * Layer::window.x.stride).stage(shared.band, scale.of_pixels);
+      if constexpr (Tile::blocks_per_sm == 1 && same(Staged::strips, 1))  // else another block has work meanwhile
         if (const u32 next = item + gridDim.x; next < arguments.batch * Staged::bands)
           request(arguments.inputs[0] + next / Staged::bands * kImage.bytes(),
                   Layer::window.y.input(next % Staged::bands * Pitch - Lead, 0));
       __syncthreads();
       shared.copy.wait();
-      body(StemBand(shared, scale.of_sums), image, top);
+      body(StemBand(shared, scale.of_sums), Site{image, top, left});
       __syncthreads();
     }
   }
@@ -69,7 +67,7 @@ class StemBand {
   const float* table() const { return shared_.table[0]; }
   float unscaled(float sum) const { return kParts > 1 ? sum * unit_ : sum; }
 
-  // For two pixels whose lines count from the band's top. The sums are still to be unscaled.
+  // For two pixels that count from the band's corner. The sums are still to be unscaled.
   __forceinline__ void multiply(Sums& sums, const Site (&sites)[2]) const {
     const Gather<Staged> gather(sites);
     unrolled<ceil_div(A::kSlices, Staged::stage_slices)>([&](auto stage) BNNRT_INLINE {
@@ -141,69 +139,6 @@ class StemBand {
         prefetch_to_l2(image + kImage.offset(0, 0, plane) + at);
   }
 
-  static __forceinline__ void stage(Shared& shared, const char* image, int first_line, float scale) {
-    constexpr int kThreads = 128 * Tile::teams, kTurns = ceil_div(kCount, kThreads),
-                  kInFlight = ceil_div(kTurns, ceil_div(kTurns, 16));
-#pragma unroll 1
-    for (u32 first = threadIdx.x; first < kCount; first += kInFlight * kThreads) {
-      u32 words[kInFlight][kImage.element_bytes()];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const u32 quad = first + i * kThreads, line = quad / kQuads;
-        const int y = first_line + line / kImage.channels, x = quad % kQuads * 4 - Staged::margin;
-        load_if<4 * kImage.element_bytes()>(words[i], image + kImage.offset(y, x, line % kImage.channels),
-                                            quad < kCount && kImage.contains(y, x), 1);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kThreads >= kCount) continue;
-        if constexpr (kImage.half()) {
-          shared.band[0][first + i * kThreads] = {words[i][0], words[i][1]};
-        } else {
-          u32 pairs[2][kParts];
-          for (int j = 0; j < 2; ++j) split_into_halves(pairs[j], words[i] + 2 * j, scale);
-          for (int part = 0; part < kParts; ++part)
-            shared.band[part][first + i * kThreads] = {pairs[0][part], pairs[1][part]};
-        }
-      }
-    }
-  }
-
-  // A thread takes all the channels of four pixels, which in either layout are as many words.
-  static __forceinline__ void stage_pixels(Shared& shared, const char* image, int first_line) {
-    constexpr int kThreads = 128 * Tile::teams, kPlanes = kImage.channels, kItems = kCount / kPlanes;
-    constexpr int kTurns = ceil_div(kItems, kThreads), kInFlight = ceil_div(kTurns, ceil_div(kTurns, 12));
-#pragma unroll 1
-    for (u32 first = threadIdx.x; first < kItems; first += kInFlight * kThreads) {
-      u32 words[kInFlight][kPlanes];
-      bool inside[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const u32 item = first + i * kThreads;
-        const int y = first_line + item / kQuads, x = item % kQuads * 4 - Staged::margin;
-        inside[i] = item < kItems && kImage.contains(y, x);
-#pragma unroll
-        for (int word = 0; word < kPlanes; ++word)
-          load_if<4>(&words[i][word], image + kImage.offset(y, x, kImage.channels_last ? 4 * word : word), inside[i],
-                     1);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const u32 item = first + i * kThreads;
-        if (item >= kItems) continue;
-        unrolled<kPlanes>([&](auto plane) BNNRT_INLINE {
-          const auto pair = [&](int pixel) BNNRT_INLINE {
-            const int low = kImage.channels_last ? pixel * kPlanes + plane : 4 * plane + pixel;
-            const int high = low + (kImage.channels_last ? kPlanes : 1);
-            return centred_halves(words[i][low / 4], low % 4, words[i][high / 4], high % 4,
-                                  addend<Layer>(plane, -inside[i]) * 0x10001);
-          };
-          shared.band[0][(item / kQuads * kPlanes + plane) * kQuads + item % kQuads] = {pair(0), pair(2)};
-        });
-      }
-    }
-  }
-
   const Shared& shared_;
   Choose<Tile::holds_filters, HeldProduct<Block::unit, Math::kHalf, Tile::columns, A::kChunks>,
          Product<Block::unit, Math::kHalf, Tile::columns, A::kChunks>>
@@ -215,22 +150,26 @@ class StemBand {
 template <BlockShape Block, ProductLayer Layer, StagedLayer Staged, StemTile Tile>
 struct StemConv {
   using Band = StemBand<Block, Layer, Staged, Tile>;
-  static constexpr int kWidth = Layer::window_rows ? Layer::width / 2 * 2 : Layer::width,
-                       kHeight = Rows<Layer>::kPerImage / kWidth;
+  struct Strip {
+    static constexpr Raster raster = Staged::raster;
+    static constexpr bool window_rows = Layer::window_rows;
+  };
 
   static __forceinline__ void run(const Arguments<1>& arguments) {
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-    Band::template for_each<Tile::lines, 0>(arguments, [&](const Band& band, int image, int top) BNNRT_INLINE {
-      const int rows = min(Tile::lines, kHeight - top) * kWidth;
+    const auto whole = [](int pixels) { return Layer::window_rows ? pixels / 2 * 2 : pixels; };
+    Band::template for_each<Tile::lines, 0>(arguments, [&](const Band& band, Site corner) BNNRT_INLINE {
+      const int lines = min(Tile::lines, whole(Layer::height) - corner.y), rows = lines * whole(Staged::strip);
 #pragma unroll 1
       for (int tile = warp / 4 * 64; tile < rows; tile += 64 * Tile::teams) {
         Site within[2], sites[2];
         bool live[2];
         for (int half = 0; half < 2; ++half) {
-          const Site site = Rows<Layer>::site(tile + warp % 4 * 16, half);
-          live[half] = site.image == 0 && site.y * kWidth < rows;
+          const Site site = Rows<Strip>::site(tile + warp % 4 * 16, half);
+          live[half] =
+              site.image == 0 && site.y < lines && (same(Staged::strips, 1) || corner.x + site.x < whole(Layer::width));
           within[half] = live[half] ? site : Site{0, 0, 0};
-          sites[half] = {image, top + within[half].y, within[half].x};
+          sites[half] = {corner.image, corner.y + within[half].y, corner.x + within[half].x};
         }
         typename Band::Sums sums = {};
         band.multiply(sums, within);

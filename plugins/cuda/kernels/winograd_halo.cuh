@@ -17,6 +17,7 @@ class WinogradHalo {
     static constexpr Window window{{4, 2, 1, Layer::window.y.before, Layer::window.y.after + Layer::height % 2},
                                    Layer::window.x};
     static constexpr int height = ceil_div(Layer::height, 2);
+    static constexpr Raster raster{Layer::width, height * Layer::width, height * Layer::width};
     static constexpr bool window_rows = false;
   };
   using Pipeline = HaloPipeline<Block, Tiled, Shape, Tile, 4>;

@@ -9,6 +9,7 @@
 // need no term for the row or the border class.
 #pragma once
 
+#include "mainloop/gather.cuh"
 #include "mainloop/rolling.cuh"
 #include "ptx/copy.cuh"
 
@@ -93,7 +94,7 @@ class StagedRows {
  public:
   // The input row that a window would start at, but for its padding.
   static __forceinline__ int under(int row) {
-    if (kStrideY * kStrideX == 1 && kInput.height == Layer::height && kInput.width == Layer::width) return row;
+    if (kStrideY * kStrideX == 1 && same(kInput.height, Layer::height) && same(kInput.width, Layer::width)) return row;
     const auto [image, y, x] = BatchRows<Tile>::site_of(row);
     return (image * kInput.height + y * kStrideY) * kInput.width + x * kStrideX;
   }
@@ -132,25 +133,31 @@ class StagedRows {
 };
 
 // One tile's left operand. K runs over the taps, and a pixel's chunks. Half of the lanes point ldmatrix at the first
-// chunk of a slice, and half at the second.
+// chunk of a slice, and half at the second. A general kernel's ring is laid out for its widest image, and only the
+// distance from line to line follows the width at hand.
 template <RollingTile Tile, class Layer>
 class RingGather {
   static constexpr Ring kRing = Layer::input_ring;
   static constexpr Window kWindow = Layer::window;
   static constexpr int kChunks = kWindow.area() * kRing.chunks();
+  static constexpr bool kGeneral = BatchRows<Tile>::kGeneral;
+  static constexpr int kFixedWidth = kGeneral ? 0 : int(Layer::input.width);
 
   struct Chunk {
     int start, distance;  // in bytes
     u32 losing;           // see Edges
+    int line;
 
     static constexpr Chunk at(int index) {
       const int own = least(index, kChunks - 1), tap = own / kRing.chunks();
       const int line = tap / kWindow.x.size, column = tap % kWindow.x.size;
-      const u32 losing = Tile::edges_y.losing(kWindow.y, line, Layer::input.height) |
-                         Tile::edges_x.losing(kWindow.x, column, Layer::input.width);
+      const u32 losing = !kGeneral          ? Tile::edges_y.losing(kWindow.y, line, Layer::input.height) |
+                                                  Tile::edges_x.losing(kWindow.x, column, Layer::input.width)
+                         : kWindow.padded() ? 1 << line | 1 << (kWindow.y.size + column)
+                                            : 0;
       return {own % kRing.chunks() * kRing.column_bytes(),
-              16 * (line * kWindow.y.dilation * Layer::input.width + column * kWindow.x.dilation),
-              index < kChunks || kRing.doubled ? losing : kEveryPixel};
+              16 * (line * kWindow.y.dilation * kFixedWidth + column * kWindow.x.dilation),
+              index < kChunks || kRing.doubled ? losing : kEveryPixel, line};
     }
   };
 
@@ -165,7 +172,12 @@ class RingGather {
     const u32 index = kRing.staged ? Staged::under(strip.row + pixel) - Staged::under(turn.band - Layer::lag)
                                    : turn.place_in(kRing.rows, strip.row) + pixel;
     corner_ = padding_ + Ring::kPaddingBytes + 16 * index;
-    edges_ = (kWindow.padded() ? pure_shuffle(strip.edges, pixel) : kEveryPixel) << 16 * second();
+    u32 edges = strip.edges;
+    if constexpr (kGeneral) {
+      corner_ += 16 * (kRing.before - kWindow.y.before * Layer::input.width - kWindow.x.before);
+      edges = Gather<Layer>::outside(strip.place_in_image()) | kEveryPixel;
+    }
+    edges_ = (kWindow.padded() ? pure_shuffle(edges, pixel) : kEveryPixel) << 16 * second();
   }
 
   template <int Plane, int Slice>
@@ -173,7 +185,9 @@ class RingGather {
     constexpr int kPlane = Plane * kRing.chunks() * kRing.column_bytes();
     constexpr Chunk kFirst = Chunk::at(2 * Slice), kSecond = Chunk::at(2 * Slice + 1);
     constexpr u32 kLosing = kFirst.losing | kSecond.losing << 16;
-    const u32 own = corner_ + second() * (kSecond.start + kSecond.distance - kFirst.start - kFirst.distance);
+    u32 own = corner_ + second() * (kSecond.start + kSecond.distance - kFirst.start - kFirst.distance);
+    if constexpr (kGeneral)
+      own += (kFirst.line + second() * (kSecond.line - kFirst.line)) * (16 * kWindow.y.dilation * Layer::input.width);
     const u32 padding = padding_ + own % 128 - kFirst.distance / 128 * 128;
     load_matrices(a, (edges_ & kLosing ? padding : own) + kPlane + kFirst.start + kFirst.distance);
   }

@@ -124,15 +124,19 @@ class Gather {
   };
 
   static __forceinline__ Origin origin(const char* input, Site site) {
+    return {input + site.image * kPort.bytes() + corner(site), outside(site) | kNoCell};
+  }
+
+  static __forceinline__ u32 outside(Site site) {
     static_assert(!kWindow.padded() || kWindow.y.size + kWindow.x.size < 32);
-    u32 outside = kNoCell;
+    u32 outside = 0;
     if constexpr (kWindow.padded()) {
       for (int row = 0; row < kWindow.y.size; ++row)
         outside |= u32(!kPort.contains(kWindow.y.input(site.y, row), 0)) << row;
       for (int column = 0; column < kWindow.x.size; ++column)
         outside |= u32(!kPort.contains(0, kWindow.x.input(site.x, column))) << (kWindow.y.size + column);
     }
-    return {input + site.image * kPort.bytes() + corner(site), outside};
+    return outside;
   }
 
   template <int First, int Count>

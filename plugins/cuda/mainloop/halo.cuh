@@ -10,7 +10,7 @@
 #include "mainloop/rows.cuh"
 #include "ptx/copy.cuh"
 
-BNNRT_CONCEPT(HaloShape, Its::slices, Its::behind, Its::line, Its::pixels);
+BNNRT_CONCEPT(HaloShape, Its::slices, Its::behind, Its::line, Its::pixels, Its::per_image);
 
 template <class Layer, HaloShape Shape>
 class Halo {
@@ -18,7 +18,7 @@ class Halo {
   static constexpr Window kWindow = Layer::window;
   static constexpr int kChunks = 2 * Shape::slices, kPitch = kChunks > 4 ? 128 : 16 * kChunks,
                        kItems = Shape::pixels * kChunks;
-  static constexpr u32 kPerImage = kPort.height * kPort.width;
+  static constexpr Size kPerImage{Shape::per_image};
 
  public:
   struct alignas(128) Row {
@@ -43,7 +43,7 @@ class Halo {
       for (int place = 0; place < Shape::pixels; place += kStep) {
         const u32 pixel = pixel_at(first + place);
         if (place + kStep <= Shape::pixels || first + place < Shape::pixels)
-          copy_16_or_clear(cell(slot, first + place, chunk), from + u64(pixel) * kPort.offset(0, 1, 0), pixel < end);
+          copy_16_or_clear(cell(slot, first + place, chunk), from + u64(pixel) * kPort.pixel_bytes(), pixel < end);
       }
     } else {
 #pragma unroll 1
@@ -83,7 +83,7 @@ class Halo {
 
   // The number of a window's first pixel. Before the batch it wraps round, and so lies past its end.
   static u32 corner(Site site) {
-    return site.image * kPerImage + kWindow.y.input(site.y, 0) * kPort.width + kWindow.x.input(site.x, 0);
+    return site.image * u32(kPerImage) + kWindow.y.input(site.y, 0) * kPort.width + kWindow.x.input(site.x, 0);
   }
 
   u32 pixel_at(u32 place) const {
@@ -100,7 +100,7 @@ class Halo {
       const u32 place = kPort.channels_last ? item / kChunks : item % Shape::pixels, pixel = pixel_at(place);
       const int chunk = kPort.channels_last ? item % kChunks : item / Shape::pixels;
       const int channel = 8 * (part * kChunks + chunk);
-      const int left = pixel < arguments.batch * kPerImage ? kPort.channels - channel : 0;
+      const int left = pixel < u32(arguments.batch * kPerImage) ? kPort.channels - channel : 0;
       const Site site{int(pixel / kPerImage), 0, int(pixel % kPerImage)};
       const char* from = arguments.inputs[0] + offset_of<kPort>(site, channel);
       constexpr int kVector = kWholeEights<kPort> ? 4 : 1;

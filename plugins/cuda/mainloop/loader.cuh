@@ -11,7 +11,7 @@ template <class Layer>
 class Lookahead {
   static constexpr Port kPort = Layer::input;
   static constexpr Window kWindow = Layer::window;
-  static constexpr int kPerLine = kPort.channels_last ? least(4, ceil_div(kPort.offset(0, 1, 0), 128)) : kPort.depth();
+  static constexpr int kPerLine = kPort.channels_last ? least(4, ceil_div(kPort.pixel_bytes(), 128)) : kPort.depth();
   // Lines that the stride does not skip are also those of the rows above and below, in other teams.
   static constexpr int kLines = least(kWindow.y.size, kWindow.y.stride),
                        kCount = least(3, ceil_div(kLines* kPerLine, 4));
@@ -39,8 +39,10 @@ class Lookahead {
 };
 
 // Straight from global memory. Rows past the batch read its last image.
-template <class Layer, class Tile, int ImageStride>
+template <class Layer, class Tile>
 class DirectLoader {
+  static constexpr Size kImageStride = Layer::raster.image_stride;
+
  public:
   using Address = const char*;
   struct Ring {
@@ -57,14 +59,14 @@ class DirectLoader {
   }
 
   __forceinline__ void advance(Address (&images)[2]) {
-    for (int& image : images_) image += ImageStride;
+    for (int& image : images_) image += kImageStride;
     locate(images);
   }
 
   void release() const {}
 
  private:
-  int image(int half, int ahead) const { return min(images_[half] + ahead * ImageStride, arguments_.batch - 1); }
+  int image(int half, int ahead) const { return min(images_[half] + ahead * kImageStride, arguments_.batch - 1); }
   void request(int ahead) const { lookahead_.request(arguments_.inputs[0], image(0, ahead), image(1, ahead)); }
 
   __forceinline__ void locate(Address (&images)[2]) const {
@@ -79,7 +81,7 @@ class DirectLoader {
 
 // Through a ring in shared memory. In a channels-last tensor, the lines that a tile's windows touch are one range of
 // bytes, even across images, so one bulk copy brings them. Rows past the batch read what the slot held before.
-template <class Layer, class Tile, int ImageStride>
+template <class Layer, class Tile>
 class StagedLoader {
   static constexpr Port kPort = Layer::input;
   static constexpr int kLineBytes = kPort.offset(1, 0, 0);
@@ -134,7 +136,7 @@ class StagedLoader {
       ring_.arrived[slot].arrive_expecting(bytes);
       if (bytes) ring_.arrived[slot].copy(ring_.slots[slot], arguments_.inputs[0] + next_, bytes);
     }
-    next_ += ImageStride * kPort.bytes();
+    next_ += Layer::raster.image_stride * kPort.bytes();
   }
 
   __forceinline__ void locate(Address (&images)[2]) const {

@@ -9,12 +9,16 @@
 #include "mainloop/rows.cuh"
 
 BNNRT_CONCEPT(RollingTile, Its::crews, Its::teams, Its::across, Its::tiles, Its::unit, Its::band, Its::edges_y,
-              Its::edges_x, Its::lag, Its::lead, Its::crew_bytes);
+              Its::edges_x, Its::lag, Its::lead, Its::crew_bytes, Its::pixels, Its::images_before);
 
 // A pixel's flags along one axis, from bit `shift`: whether it is within 1, 2... `before` pixels of the start, and then
-// whether it is within 1, 2... `after` of the end.
+// whether it is within 1, 2... `after` of the end. All the layers share those.
+//
+// In a general kernel, which of them stand for a tap would depend on the size. So a strip holds its pixels' places
+// instead, and each layer works out flags of its own: see `Gather::outside`.
 struct Edges {
-  int length, before, after, shift;
+  Size length;
+  int before, after, shift;
 
   constexpr u32 flags(int position) const {
     u32 near = 0;
@@ -43,8 +47,9 @@ constexpr u32 kEveryPixel = 1 << 15;  // a flag after those of both axes
 
 template <RollingTile Tile>
 struct BatchRows {
-  static constexpr int kHeight = Tile::edges_y.length, kWidth = Tile::edges_x.length, kPerImage = kHeight * kWidth;
-  static constexpr int kImagesBefore = ceil_div(Tile::lag, kPerImage);  // that the first turn's later layers reach
+  static constexpr Size kHeight = Tile::edges_y.length, kWidth = Tile::edges_x.length, kPerImage{Tile::pixels};
+  static constexpr Size kImagesBefore{Tile::images_before};  // that the first turn's later layers reach
+  static constexpr bool kGeneral = !is_fixed(kHeight, kWidth);
 
   static __forceinline__ Site site_of(int row) {
     const u32 line = u32(row + kImagesBefore * kPerImage) / kWidth, image = line / kHeight;
@@ -64,7 +69,8 @@ struct BatchRows {
 // One crew's share of the rows. It stores those in [begin, end), for which its earlier layers compute some more.
 template <RollingTile Tile>
 struct Segment {
-  static constexpr int kPerImage = BatchRows<Tile>::kPerImage, kHalo = Tile::lag + Tile::lead;
+  static constexpr Size kPerImage = BatchRows<Tile>::kPerImage;
+  static constexpr int kHalo = Tile::lag + Tile::lead;
 
   // Whole images need no rows before their own, so they are taken unless that is more uneven than the halo is long.
   __forceinline__ Segment(int batch, int index, int count) : rows(batch * kPerImage) {
@@ -104,14 +110,28 @@ class Strip {
     if (const int own = band_ - lag + place(lag); lag > 0 && own != row) row = own, find_edges();
   }
 
+  // Of the pixel that has this lane's number.
+  __forceinline__ Site place_in_image() const {
+    return {0, int(edges / BatchRows<Tile>::kWidth), int(edges % BatchRows<Tile>::kWidth)};
+  }
+
+  template <class Layer>
+  __forceinline__ int border_class() const {
+    constexpr Edges kY = Tile::edges_y, kX = Tile::edges_x;
+    if constexpr (BatchRows<Tile>::kGeneral)
+      return ::border_class<Layer>(place_in_image());
+    else
+      return kY.class_of(Layer::interior_y, edges) * Layer::interior_x.classes + kX.class_of(Layer::interior_x, edges);
+  }
+
   int row;    // its first
-  u32 edges;  // of the pixel that has this lane's number
+  u32 edges;  // of that pixel
 
  private:
   __forceinline__ void find_edges() {
     constexpr Edges kY = Tile::edges_y, kX = Tile::edges_x;
     const Site site = BatchRows<Tile>::site_of(row + threadIdx.x % kRows);
-    edges = kY.flags(site.y) | kX.flags(site.x) | kEveryPixel;
+    edges = BatchRows<Tile>::kGeneral ? site.y * kX.length + site.x : kY.flags(site.y) | kX.flags(site.x) | kEveryPixel;
   }
 
   int band_;

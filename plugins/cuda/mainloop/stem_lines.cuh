@@ -41,7 +41,7 @@ class StemLines {
   static constexpr int kQuadWords = kImage.element_bytes();  // of four pixels in one plane
   static constexpr int kAhead = 8;                           // lines between a request to the L2 cache and their load
   static constexpr bool kInterleaved = kImage.channels_last;
-  static_assert(8 * Tile::pairs <= 128 && kImage.width % 4 == 0);
+  static_assert(8 * Tile::pairs <= 128 && (!is_fixed(kImage.width) || is_multiple(kImage.width, 4)));
 
  public:
   // `y` and `x` are the first pixel of the first window.
@@ -67,12 +67,12 @@ class StemLines {
       else
         load_if<4 * kQuadWords>(words_[quad][plane], from, inside_, 1 << quad);
     }
-    constexpr int kPairBytes = kImage.offset(2, 0, 0) / 16 * 16;
-    if (Tile::strips == 1 && kPairBytes > 0 && threadIdx.x % 128 == 0 && y_ + kAhead >= 0 &&
+    const int pair_bytes = kImage.offset(2, 0, 0) / 16 * 16;
+    if (Tile::strips == 1 && pair_bytes > 0 && threadIdx.x % 128 == 0 && y_ + kAhead >= 0 &&
         y_ + kAhead + 1 < kImage.height)
       for (int plane = 0; plane < (kInterleaved ? 1 : kPlanes); ++plane)
         prefetch_range(reinterpret_cast<const void*>(u64(sample_ + kImage.offset(y_ + kAhead, 0, plane)) / 16 * 16),
-                       kPairBytes);
+                       pair_bytes);
     y_ += 2, from_ += kImage.offset(2, 0, 0);
   }
 

@@ -11,6 +11,15 @@ constexpr u32 kWholeWarp = ~0u;
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// A word of the kernel's second parameter, from anywhere in it. Given a constant, ptxas makes this a plain operand.
+__forceinline__ u32 second_parameter(u64 offset) {
+  u32 word;
+  asm("{ .reg .b64 at; mov.b64 at, bnnrt_kernel_param_1; add.s64 at, at, %1; ld.param.b32 %0, [at]; }"
+      : "=r"(word)
+      : "l"(offset));
+  return word;
+}
+
 // Programmatic dependent launch. A kernel lets the next one start at once; that one may read its constants, but must
 // wait here before it touches an activation.
 inline void release_next_kernel() {

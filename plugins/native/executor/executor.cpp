@@ -31,8 +31,8 @@ const Target& target_for(const Program& program, int sm) {
 
 bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
 
-size_t bytes_of(const TensorType& sample, int batch) {
-  return batch * product(sample.shape) * element_bytes(sample.element);
+size_t bytes_of(const Sample& sample, const Sizes& run) {
+  return product(sample.at(run).shape) * element_bytes(sample.element);
 }
 
 // Aligned memory that stands in for a host's tensors. Triton's shared memory puts them wherever its client chooses.
@@ -138,15 +138,13 @@ const Executor::Loaded& Executor::loaded(cuda::Stream stream) const {
   return *slot;
 }
 
-void Executor::enqueue(int batch, const void* const* inputs, void* const* outputs, void* workspace,
+void Executor::enqueue(const Sizes& run, const void* const* inputs, void* const* outputs, void* workspace,
                        cuda::Stream stream) const {
-  require(batch >= 0 && batch <= program_.max_batch, "a batch of ", batch, " is past this model's limit of ",
-          program_.max_batch);
-  if (batch == 0) return;
+  if (run.batch == 0) return;
   const Loaded& code = loaded(stream);
   const cuda::ContextScope scope(code.context);
   const auto launch = [&](const void* const* reads, void* const* writes) {
-    for (const Call& call : calls(code, batch, reads, writes, workspace, stream)) call.launch();
+    for (const Call& call : calls(code, run, reads, writes, workspace, stream)) call.launch();
   };
   if (are_aligned(inputs, outputs)) return launch(inputs, outputs);
 
@@ -155,13 +153,13 @@ void Executor::enqueue(int batch, const void* const* inputs, void* const* output
   std::vector<const void*> reads(inputs, inputs + input_count + 1);
   std::vector<void*> writes(outputs, outputs + output_count);
   for (size_t i = 0; i < input_count; ++i)
-    if (const size_t bytes = bytes_of(program_.inputs[i], batch); !is_aligned(inputs[i]))
+    if (const size_t bytes = bytes_of(program_.inputs[i], run); !is_aligned(inputs[i]))
       reads[i] = copies.copy(copies.allocate(bytes), inputs[i], bytes);
   for (size_t i = 0; i < output_count; ++i)
-    if (!is_aligned(outputs[i])) writes[i] = copies.allocate(bytes_of(program_.outputs[i], batch));
+    if (!is_aligned(outputs[i])) writes[i] = copies.allocate(bytes_of(program_.outputs[i], run));
   launch(reads.data(), writes.data());
   for (size_t i = 0; i < output_count; ++i)
-    if (writes[i] != outputs[i]) copies.copy(outputs[i], writes[i], bytes_of(program_.outputs[i], batch));
+    if (writes[i] != outputs[i]) copies.copy(outputs[i], writes[i], bytes_of(program_.outputs[i], run));
 }
 
 bool Executor::are_aligned(const void* const* inputs, void* const* outputs) const {
@@ -169,7 +167,7 @@ bool Executor::are_aligned(const void* const* inputs, void* const* outputs) cons
          std::all_of(outputs, outputs + program_.outputs.size(), is_aligned);
 }
 
-std::vector<Call> Executor::calls(const Loaded& code, int batch, const void* const* inputs, void* const* outputs,
+std::vector<Call> Executor::calls(const Loaded& code, const Sizes& run, const void* const* inputs, void* const* outputs,
                                   void* workspace, cuda::Stream stream) const {
   const auto at = [](const void* base, int64_t bytes) -> const void* {
     require(base && is_aligned(base), "a buffer is missing or not aligned to 16 bytes");
@@ -178,13 +176,14 @@ std::vector<Call> Executor::calls(const Loaded& code, int batch, const void* con
   const auto resolve = [&](const Pointer& pointer) -> const void* {
     switch (pointer.space) {
       case Pointer::Space::kInput:
-        return at(inputs[pointer.position], 0);
+        return at(inputs[pointer.position.code], 0);
       case Pointer::Space::kOutput:
-        return at(outputs[pointer.position], 0);
+        return at(outputs[pointer.position.code], 0);
       case Pointer::Space::kConstants:
-        return at(inputs[program_.inputs.size()], pointer.position);
+        return at(inputs[program_.inputs.size()], pointer.position.code);
       case Pointer::Space::kWorkspace:
-        return at(workspace, pointer.position * round_up(batch, 8));
+        return at(workspace,
+                  run.within(pointer.position, 0, run[program_.workspace_per_sample]) * round_up(run.batch, 8));
       default:
         return nullptr;
     }
@@ -196,10 +195,13 @@ std::vector<Call> Executor::calls(const Loaded& code, int batch, const void* con
   std::vector<Call> calls;
   calls.reserve(code.target.launches.size());
   for (const Launch& launch : code.target.launches) {
-    if (batch < launch.min_batch || batch > launch.max_batch) continue;
-    Arguments arguments{batch, {}};
+    if (!launch.takes(run)) continue;
+    Arguments arguments{run.batch, {}};
     std::transform(launch.pointers.begin(), launch.pointers.end(), arguments.pointers, resolve);
-    const int64_t blocks = std::min<int64_t>(ceil_div(batch * launch.items, launch.items_per_block),
+    std::vector<Divisor> sizes;
+    for (Field size : launch.sizes) sizes.emplace_back(run.within(size, 0, INT_MAX));
+    const int64_t items = run.batch * run.within(launch.items, 1, INT_MAX);
+    const int64_t blocks = std::min<int64_t>(ceil_div(items, run.within(launch.items_per_block, 1, INT_MAX)),
                                              code.widest_grids[&launch - code.target.launches.data()]);
     const cuda::LaunchConfig config{{unsigned(blocks), unsigned(launch.grid_y), 1},
                                     {unsigned(launch.threads), 1, 1},
@@ -207,14 +209,20 @@ std::vector<Call> Executor::calls(const Loaded& code, int batch, const void* con
                                     stream,
                                     &overlap,
                                     !calls.empty() && code.target.sm >= 90};
-    calls.push_back({code.functions[launch.kernel], config, arguments, code.cluster_heights[launch.kernel] > 1});
+    calls.push_back(
+        {code.functions[launch.kernel], config, arguments, std::move(sizes), code.cluster_heights[launch.kernel] > 1});
   }
   return calls;
 }
 
+// Rounding the multiplier up adds under 1 / value to the quotient of a number below 2^31.
+Divisor::Divisor(uint32_t value) : value(value) {
+  while (uint64_t(1) << shift < value) ++shift;
+  multiplier = value ? ceil_div(int64_t(1) << (31 + shift), value) : 0;
+}
+
 void Call::launch() const {
-  void* parameters[] = {const_cast<Arguments*>(&arguments)};
-  check(driver().launch(&config, function, parameters, nullptr), "launching a kernel");
+  check(driver().launch(&config, function, parameters().data(), nullptr), "launching a kernel");
 }
 
 }  // namespace bnnrt

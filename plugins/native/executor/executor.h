@@ -1,6 +1,7 @@
 // Runs a program on a host's stream, in the host's memory. Every host goes through this one class.
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -16,13 +17,24 @@ struct Arguments {
   const void* pointers[Launch::kMaxPointers];
 };
 
+// A general kernel's second parameter is a list of these: see plugins/cuda/size.cuh.
+struct Divisor {
+  explicit Divisor(uint32_t value);
+
+  uint32_t value, multiplier, shift = 0;
+};
+
 // A launch with its batch and its addresses.
 struct Call {
   cuda::Function function;
   cuda::LaunchConfig config;
   Arguments arguments;
+  std::vector<Divisor> sizes;
   bool in_clusters;
 
+  std::array<void*, 2> parameters() const {
+    return {const_cast<Arguments*>(&arguments), const_cast<Divisor*>(sizes.data())};
+  }
   bool overlaps_previous() const { return config.attribute_count > 0; }
   void launch() const;
 };
@@ -41,19 +53,20 @@ class Executor {
 
   // `inputs` ends with the constants. After load(), this only launches: it may be captured into a CUDA graph.
   // A tensor that is not aligned to 16 bytes goes through a copy, which is allocated in the order of the stream.
-  void enqueue(int batch, const void* const* inputs, void* const* outputs, void* workspace, cuda::Stream stream) const;
+  void enqueue(const Sizes& run, const void* const* inputs, void* const* outputs, void* workspace,
+               cuda::Stream stream) const;
 
   bool are_aligned(const void* const* inputs, void* const* outputs) const;
   // What enqueue() launches for aligned tensors.
-  std::vector<Call> calls(int batch, const void* const* inputs, void* const* outputs, void* workspace,
+  std::vector<Call> calls(const Sizes& run, const void* const* inputs, void* const* outputs, void* workspace,
                           cuda::Stream stream) const {
-    return calls(loaded(stream), batch, inputs, outputs, workspace, stream);
+    return calls(loaded(stream), run, inputs, outputs, workspace, stream);
   }
 
  private:
   struct Loaded;
   const Loaded& loaded(cuda::Stream stream) const;
-  std::vector<Call> calls(const Loaded& code, int batch, const void* const* inputs, void* const* outputs,
+  std::vector<Call> calls(const Loaded& code, const Sizes& run, const void* const* inputs, void* const* outputs,
                           void* workspace, cuda::Stream stream) const;
 
   Program program_;

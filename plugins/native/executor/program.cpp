@@ -8,6 +8,7 @@ namespace {
 
 constexpr int32_t kMagic = 0x54524E42;  // "BNRT"
 constexpr size_t kHeaderWords = 3;      // magic, version, checksum
+constexpr int64_t kMostBytes = int64_t(1) << 40;
 
 // zlib's CRC-32.
 uint32_t checksum(const int32_t* words, size_t count) {
@@ -39,6 +40,18 @@ class Reader {
     return bounded(uint32_t(halves[0]) | uint64_t(uint32_t(halves[1])) << 32, least, most);
   }
 
+  // A number within those bounds, or one of the expressions read so far. Its value is checked for each run.
+  Field field(int least) { return checked(*take(1), least, INT_MAX); }
+  Field wide_field(int64_t least, int64_t most) { return checked(wide(INT_MIN, INT64_MAX), least, most); }
+
+  Expression expression() {
+    const auto operation = Expression::Operation(number(0, int(Expression::Operation::kGcd)));
+    const Expression read = operation == Expression::Operation::kAxis
+                                ? Expression{operation, {wide(0, INT_MAX)}, {wide(Expression::kElements, 6)}}
+                                : Expression{operation, wide_field(0, INT64_MAX), wide_field(0, INT64_MAX)};
+    return ++expressions_, read;
+  }
+
   std::string_view bytes() {
     const size_t size = number(1);
     return {reinterpret_cast<const char*>(take(ceil_div(size, 4))), size};
@@ -57,42 +70,52 @@ class Reader {
     return value;
   }
 
+  Field checked(int64_t code, int64_t least, int64_t most) const {
+    return {code < 0 ? bounded(code, -expressions_, -1) : bounded(code, least, most)};
+  }
+
   const int32_t* take(ptrdiff_t count) {
     require(count <= end_ - next_, "the program is truncated");
     return (next_ += count) - count;
   }
 
   const int32_t *next_, *end_;
+  int64_t expressions_ = 0;
 };
 
-TensorType read_type(Reader& in, bool may_be_uint8) {
+Sample read_type(Reader& in, bool may_be_uint8) {
   const auto element = Element(in.number(0));
   require(element == Element::kFloat32 || element == Element::kFloat16 || element == Element::kInt32 ||
               (element == Element::kUint8 && may_be_uint8),
           "the program is damaged: unknown element type");
-  TensorType type{element, in.list(0, 7, [&]() -> int64_t { return in.number(1); })};
-  require(product(type.shape) <= INT_MAX, "the program is damaged: a sample is too large");
+  const Sample type{element, in.list(0, 7, [&] { return in.field(1); })};
+  int64_t elements = 1;
+  for (Field size : type.shape)
+    require((elements *= size.varies() ? 1 : size.code) <= INT_MAX, "the program is damaged: a sample is too large");
   return type;
 }
 
 Pointer read_pointer(Reader& in, const Program& program) {
+  const Field workspace = program.workspace_per_sample;
   const int64_t ends[] = {1, int64_t(program.inputs.size()), int64_t(program.outputs.size()),
-                          4 * program.constant_words, program.workspace_per_sample};
-  const int space = in.number(0, std::size(ends) - 1);
-  return {Pointer::Space(space), in.wide(0, ends[space] - 1)};
+                          4 * program.constant_words, workspace.varies() ? kMostBytes : workspace.code};
+  const auto space = Pointer::Space(in.number(0, std::size(ends) - 1));
+  const int64_t last = ends[int(space)] - 1;
+  return {space, space == Pointer::Space::kWorkspace ? in.wide_field(0, last) : Field{in.wide(0, last)}};
 }
 
 Launch read_launch(Reader& in, const Program& program, int kernels) {
   return {in.number(0, kernels - 1),
-          in.number(1),
-          in.number(1),
+          in.field(1),
+          in.field(1),
           in.number(1, 1024),
           in.number(0, 1 << 20),
-          in.wide(1, INT_MAX),
-          in.number(1),
+          in.wide_field(1, INT_MAX),
+          in.field(1),
           in.number(1, 65535),
           in.number(0, 32),
-          in.list(0, Launch::kMaxPointers, [&] { return read_pointer(in, program); })};
+          in.list(0, Launch::kMaxPointers, [&] { return read_pointer(in, program); }),
+          program.words()[1] >= 2 ? in.list(0, Launch::kMaxSizes, [&] { return in.field(0); }) : std::vector<Field>()};
 }
 
 }  // namespace
@@ -105,12 +128,19 @@ Program::Program(std::vector<int32_t> words) : words_(std::move(words)) {
           "the program is damaged or truncated: its checksum is wrong");
 
   Reader in(&words_[kHeaderWords], words_.data() + words_.size());
+  if (words_[1] >= 2) {
+    expressions = in.list(0, INT_MAX, [&] { return in.expression(); });
+    checks = in.list(0, INT_MAX, [&] { return Check{in.field(1), in.number(0, 1) != 0, in.bytes()}; });
+  }
   inputs = in.list(1, INT_MAX, [&] { return read_type(in, words_[1] >= 2); });
   outputs = in.list(1, INT_MAX, [&] { return read_type(in, false); });
-  constant_words = in.wide(1, int64_t(1) << 40);
-  workspace_per_sample = in.wide(0, int64_t(1) << 40);
-  max_batch = in.number(1);
-  product({round_up(max_batch, 8), workspace_per_sample});
+  for (const auto& [operation, input, _] : expressions)
+    require(operation != Expression::Operation::kAxis || size_t(input.code) < inputs.size(),
+            "the program is damaged: a size is that of no input");
+  constant_words = in.wide(1, kMostBytes);
+  workspace_per_sample = in.wide_field(0, kMostBytes);
+  max_batch = in.field(1);
+  if (expressions.empty()) workspace_bytes(Sizes(max_batch.code));
   targets = in.list(1, 64, [&] {
     Target target{in.number(1), in.list(1, INT_MAX, [&] { return in.bytes(); }), {}};
     target.launches = in.list(1, INT_MAX, [&] { return read_launch(in, *this, target.cubins.size()); });
@@ -119,16 +149,34 @@ Program::Program(std::vector<int32_t> words) : words_(std::move(words)) {
   require(in.done(), "the program is damaged: it has words left over");
 }
 
-int Program::batch_of(const std::vector<TensorType>& given) const {
+TensorType Sample::at(const Sizes& run) const {
+  TensorType type{element, {run.batch}};
+  for (Field size : shape) type.shape.push_back(run.within(size, 1, INT_MAX));
+  return type;
+}
+
+Sizes Program::sizes_of(int batch) const {
+  require(expressions.empty(), "the model's sizes vary, so a run needs its inputs' shapes");
+  require(batch >= 0 && batch <= max_batch.code, "a batch of ", batch, " is past this model's limit of ",
+          max_batch.code);
+  return Sizes(batch);
+}
+
+Sizes Program::sizes_of(const std::vector<TensorType>& given, bool only_limits) const {
   require(given.size() == inputs.size() + 1, "the node has ", given.size(), " inputs, not ", inputs.size() + 1);
   require(given.back().element == Element::kInt32 && product(given.back().shape) == constant_words,
           "the weights are not the ", constant_words, " int32 words that the program was compiled with");
   require(!given[0].shape.empty(), "input 0 has no batch axis");
   const int64_t batch = given[0].shape[0];
-  require(batch >= 0 && batch <= max_batch, "a batch of ", batch, " is past this model's limit of ", max_batch);
+  const Sizes run(batch, expressions, given);
+  for (const Check& check : checks) require(run[check.holds] || (only_limits && !check.is_limit), check.fault);
+  const int64_t most = run.within(max_batch, 0, INT_MAX);
+  require(batch >= 0 && batch <= most, "a batch of ", batch, " is past this model's limit of ", most,
+          expressions.empty() ? "" : " at this size");
   for (size_t i = 0; i < inputs.size(); ++i)
-    require_samples(given[i], i, batch, inputs[i].element, product(inputs[i].shape));
-  return batch;
+    require_samples(given[i], i, batch, inputs[i].element, product(inputs[i].at(run).shape, 1));
+  run.within(workspace_per_sample, 0, kMostBytes);
+  return run;
 }
 
 }  // namespace bnnrt

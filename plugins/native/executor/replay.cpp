@@ -47,8 +47,8 @@ class Replay::Graph {
     check(driver().create_graph(&graph, 0), "making a graph");
     graph_.reset(graph);
     for (size_t i = 0; i < calls_.size(); ++i) {
-      void* arguments = &calls_[i].arguments;
-      const cuda::KernelNode node = node_of(calls_[i], &arguments);
+      auto parameters = calls_[i].parameters();
+      const cuda::KernelNode node = node_of(calls_[i], parameters.data());
       check(driver().add_kernel(&nodes_[i], graph, nullptr, 0, &node), "adding a kernel to a graph");
       const cuda::Edge edge = calls_[i].overlaps_previous() ? cuda::kProgrammaticEdge : cuda::Edge{};
       if (i > 0) check(driver().add_edges(graph, &nodes_[i - 1], &nodes_[i], &edge, 1), "ordering a graph's kernels");
@@ -63,8 +63,8 @@ class Replay::Graph {
     for (size_t i = 0; i < calls.size(); ++i) {
       Arguments &held = calls_[i].arguments, &wanted = calls[i].arguments;
       if (std::memcmp(held.pointers, wanted.pointers, sizeof held.pointers) == 0) continue;
-      void* arguments = &wanted;
-      const cuda::KernelNode node = node_of(calls[i], &arguments);
+      auto parameters = calls[i].parameters();
+      const cuda::KernelNode node = node_of(calls[i], parameters.data());
       check(driver().update_kernel(instance_.get(), nodes_[i], &node), "updating a graph");
       held = wanted;
     }
@@ -79,17 +79,17 @@ class Replay::Graph {
                                                                                       driver().destroy_instance};
 };
 
-Replay::Replay(const Executor& executor, int batch) : executor_(executor), batch_(batch) {}
+Replay::Replay(const Executor& executor, Sizes run) : executor_(executor), run_(std::move(run)) {}
 Replay::~Replay() = default;
 
 void Replay::enqueue(const void* const* inputs, void* const* outputs, void* workspace, cuda::Stream stream) {
   const std::lock_guard lock(mutex_);
-  if (plain_runs_ < kPlainRuns || !executor_.are_aligned(inputs, outputs) || is_capturing(stream)) {
-    executor_.enqueue(batch_, inputs, outputs, workspace, stream);
+  if (plain_runs_ < kPlainRuns || !run_.batch || !executor_.are_aligned(inputs, outputs) || is_capturing(stream)) {
+    executor_.enqueue(run_, inputs, outputs, workspace, stream);
     plain_runs_ = std::min(plain_runs_ + 1, kPlainRuns);
     return;
   }
-  std::vector<Call> calls = executor_.calls(batch_, inputs, outputs, workspace, stream);
+  std::vector<Call> calls = executor_.calls(run_, inputs, outputs, workspace, stream);
   if (!graph_ && suit_a_graph(calls)) graph_ = std::make_unique<Graph>(calls);
   if (graph_) return graph_->launch(calls, stream);
   for (const Call& call : calls) call.launch();

@@ -5,11 +5,11 @@
 
 namespace bnnrt {
 
-// One batch of an executor's program. The stream's context must be current. Threads may share it, but its runs never
-// overlap, so each stream should have its own.
+// One batch and size of an executor's program. The stream's context must be current. Threads may share it, but its runs
+// never overlap, so each stream should have its own.
 class Replay {
  public:
-  Replay(const Executor& executor, int batch);
+  Replay(const Executor& executor, Sizes run);
   ~Replay();
 
   // As Executor::enqueue. The addresses may differ from run to run.
@@ -19,7 +19,7 @@ class Replay {
   class Graph;
 
   const Executor& executor_;
-  const int batch_;
+  const Sizes run_;
   std::mutex mutex_;
   int plain_runs_ = 0;
   std::unique_ptr<Graph> graph_;

@@ -40,11 +40,25 @@ const char* bnnrt_load(const Executor* executor, bnnrt::cuda::Stream stream) {
 
 const char* bnnrt_enqueue(const Executor* executor, int batch, const void* const* inputs, void* const* outputs,
                           void* workspace, bnnrt::cuda::Stream stream) {
-  return guarded([&] { executor->enqueue(batch, inputs, outputs, workspace, stream); });
+  return guarded([&] { executor->enqueue(executor->program().sizes_of(batch), inputs, outputs, workspace, stream); });
 }
 
 const char* bnnrt_open_replay(const Executor* executor, int batch, Replay** replay) {
-  return guarded([&] { *replay = new Replay(*executor, batch); });
+  return guarded([&] { *replay = new Replay(*executor, executor->program().sizes_of(batch)); });
+}
+
+// For a program whose sizes vary. `shapes` has each input's number of axes, and then those, from the batch on.
+const char* bnnrt_open_shaped(const Executor* executor, const int64_t* shapes, Replay** replay) {
+  return guarded([&] {
+    const bnnrt::Program& program = executor->program();
+    std::vector<bnnrt::TensorType> given;
+    for (const bnnrt::Sample& input : program.inputs) {
+      given.push_back({input.element, {shapes + 1, shapes + 1 + *shapes}});
+      shapes += 1 + *shapes;
+    }
+    given.push_back({bnnrt::Element::kInt32, {program.constant_words}});
+    *replay = new Replay(*executor, program.sizes_of(given));
+  });
 }
 
 void bnnrt_close_replay(Replay* replay) { delete replay; }

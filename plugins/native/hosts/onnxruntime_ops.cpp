@@ -257,17 +257,17 @@ class CudaKernel final : public Kernel {
   void compute(OrtKernelContext* context) const override {
     const Program& program = executor_.program();
     const std::vector<Tensor> given = host.inputs(context, input_count_);
-    const int batch = program.batch_of({given.begin(), given.end()});
+    const Sizes run = program.sizes_of({given.begin(), given.end()});
     std::vector<const void*> inputs;
     for (const Tensor& tensor : given) inputs.push_back(tensor.data);
 
-    std::vector<TensorType> types = program.outputs;
-    for (TensorType& type : types) type.shape.insert(type.shape.begin(), batch);
-    types.push_back({Element::kInt32, {ceil_div(program.workspace_bytes(batch), 4)}});
+    std::vector<TensorType> types;
+    for (const Sample& output : program.outputs) types.push_back(output.at(run));
+    types.push_back({Element::kInt32, {ceil_div(program.workspace_bytes(run), 4)}});
     const std::vector<void*> outputs = buffers_of(host.outputs(context, types), types);
     void* stream;
     host.check(host->KernelContext_GetGPUComputeStream(context, &stream));
-    executor_.enqueue(batch, inputs.data(), outputs.data(), outputs.back(), static_cast<cuda::Stream>(stream));
+    executor_.enqueue(run, inputs.data(), outputs.data(), outputs.back(), static_cast<cuda::Stream>(stream));
   }
 
  private:

@@ -18,6 +18,7 @@ enum class DataType : int32_t { kFLOAT = 0, kHALF = 1, kINT32 = 3 };
 enum class TensorFormat : int32_t { kLINEAR = 0 };
 enum class PluginFieldType : int32_t { kINT32 = 5 };
 enum class PluginCapabilityType : int32_t { kCORE, kBUILD, kRUNTIME };
+enum class DimensionOperation : int32_t { kSUM = 0, kPROD = 1, kMAX = 2, kSUB = 4, kFLOOR_DIV = 7 };
 enum class TensorRTPhase : int32_t { kBUILD, kRUNTIME };
 
 struct Dims {
@@ -62,11 +63,15 @@ struct DimsExprs {
 class IExprBuilder {
  public:
   const IDimensionExpr* constant(int64_t value) noexcept { return target_->constant(value); }
+  const IDimensionExpr* operation(DimensionOperation op, const IDimensionExpr& a, const IDimensionExpr& b) noexcept {
+    return target_->operation(op, a, b);
+  }
 
  private:
   struct Target {
     virtual ~Target() = default;
     virtual const IDimensionExpr* constant(int64_t) = 0;
+    virtual const IDimensionExpr* operation(DimensionOperation, const IDimensionExpr&, const IDimensionExpr&) = 0;
   };
   virtual ~IExprBuilder() = default;
   Target* target_;

@@ -41,11 +41,60 @@ TensorType tensor_type(DataType type, const Dims& dims) {
   fail("an input is not float32, float16 or int32");
 }
 
+// A program's expressions as TensorRT's, so that it knows the outputs' shapes before a run.
+class Dimensions {
+ public:
+  Dimensions(const Program& program, const DimsExprs* inputs, IExprBuilder& builder)
+      : program_(program), inputs_(inputs), builder_(builder), known_(program.expressions.size()) {}
+
+  const IDimensionExpr* of(Field field, int depth = 0) {
+    if (!field.varies()) return builder_.constant(field.code);
+    require(depth < kDeepest, "the program is damaged: a size is nested too deeply");
+    const auto& [operation, left, right] = program_.expressions[~field.code];
+    const IDimensionExpr*& own = known_[~field.code];
+    if (!own)
+      own = operation == Operation::kAxis ? axis(left.code, right.code)
+                                          : apply(as_tensorrts(operation), of(left, depth + 1), of(right, depth + 1));
+    return own;
+  }
+
+ private:
+  using Operation = Expression::Operation;
+  static constexpr int kDeepest = 4096;
+
+  static DimensionOperation as_tensorrts(Operation operation) {
+    constexpr DimensionOperation kFromAdd[] = {DimensionOperation::kSUM, DimensionOperation::kSUB,
+                                               DimensionOperation::kPROD, DimensionOperation::kFLOOR_DIV,
+                                               DimensionOperation::kMAX};
+    require(operation <= Operation::kMaximum, "the program is damaged: no shape is made so");
+    return kFromAdd[int(operation) - int(Operation::kAdd)];
+  }
+
+  const IDimensionExpr* apply(DimensionOperation operation, const IDimensionExpr* a, const IDimensionExpr* b) const {
+    require(a && b, "TensorRT refused an expression for a shape");
+    return builder_.operation(operation, *a, *b);
+  }
+
+  const IDimensionExpr* axis(int64_t index, int64_t axis) const {
+    const DimsExprs& shape = inputs_[index];
+    require(axis + 1 < shape.nbDims, "input ", index, " has too few axes");
+    if (axis != Expression::kElements) return shape.d[axis + 1];
+    const IDimensionExpr* elements = builder_.constant(1);
+    for (int i = 1; i < shape.nbDims; ++i) elements = apply(DimensionOperation::kPROD, elements, shape.d[i]);
+    return elements;
+  }
+
+  const Program& program_;
+  const DimsExprs* inputs_;
+  IExprBuilder& builder_;
+  std::vector<const IDimensionExpr*> known_;
+};
+
 class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3OneBuild, public IPluginV3OneRuntime {
  public:
   Plugin(const char* op, std::string layer, std::shared_ptr<const Executor> executor)
       : op_(op), layer_(std::move(layer)), executor_(std::move(executor)), program_(executor_->program()) {
-    for (const TensorType& input : program_.inputs)
+    for (const Sample& input : program_.inputs)
       require(input.element != Element::kUint8,
               "TensorRT hands no uint8 to a plugin: make the engine with `bnnrt build`");
   }
@@ -80,9 +129,10 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     return status([&] {
       require_counts(inputs, outputs);
       require(in[0].nbDims > 0, "input 0 has no batch axis");
-      for (const TensorType& type : program_.outputs) {
+      Dimensions dimensions(program_, in, builder);
+      for (const Sample& type : program_.outputs) {
         *out = {1, {in[0].d[0]}};
-        for (int64_t size : type.shape) out->d[out->nbDims++] = builder.constant(size);
+        for (Field size : type.shape) out->d[out->nbDims++] = dimensions.of(size);
         ++out;
       }
       *out = {1, {builder.constant(1)}};
@@ -100,15 +150,15 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                           int32_t outputs) noexcept override {
     return status([&] {
       require_counts(inputs, outputs);
-      std::vector<TensorType> largest;
-      for (int i = 0; i < inputs; ++i) largest.push_back(tensor_type(in[i].desc.type, in[i].max));
-      program_.batch_of(largest);
+      bounds_of(in);
     });
   }
 
   size_t getWorkspaceSize(const DynamicPluginTensorDesc* in, int32_t, const DynamicPluginTensorDesc*,
                           int32_t) const noexcept override {
-    return program_.workspace_bytes(in[0].max.d[0]);
+    size_t bytes = 0;  // if this fails, so has configurePlugin
+    status([&] { bytes = program_.workspace_bytes(bounds_of(in)); });
+    return bytes;
   }
 
   IPluginV3* attachToContext(IPluginResourceContext*) noexcept override {
@@ -124,18 +174,15 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                         int32_t outputs) noexcept override {
     return status([&] {
       require_counts(inputs, outputs);
-      std::vector<TensorType> given;
-      for (int i = 0; i < inputs; ++i) given.push_back(tensor_type(in[i].type, in[i].dims));
-      program_.batch_of(given);
+      sizes_of(in);
       executor_->load(nullptr);
     });
   }
 
   int32_t enqueue(const PluginTensorDesc* in, const PluginTensorDesc*, const void* const* inputs, void* const* outputs,
                   void* workspace, cudaStream_t stream) noexcept override {
-    return status([&] {
-      executor_->enqueue(in[0].dims.d[0], inputs, outputs, workspace, reinterpret_cast<cuda::Stream>(stream));
-    });
+    return status(
+        [&] { executor_->enqueue(sizes_of(in), inputs, outputs, workspace, reinterpret_cast<cuda::Stream>(stream)); });
   }
 
   const PluginFieldCollection* getFieldsToSerialize() noexcept override { return &fields_; }
@@ -147,8 +194,21 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
   }
 
   // Past the program's own tensors come the constants and the workspace, both int32.
-  static DataType type_at(const std::vector<TensorType>& types, size_t index) {
+  static DataType type_at(const std::vector<Sample>& types, size_t index) {
     return index < types.size() ? data_type(types[index].element) : DataType::kINT32;
+  }
+
+  Sizes sizes_of(const PluginTensorDesc* in) const {
+    std::vector<TensorType> given;
+    for (size_t i = 0; i <= program_.inputs.size(); ++i) given.push_back(tensor_type(in[i].type, in[i].dims));
+    return program_.sizes_of(given);
+  }
+
+  // No size falls as an input grows, so the workspace of the largest serves all.
+  Sizes bounds_of(const DynamicPluginTensorDesc* in) const {
+    std::vector<TensorType> largest;
+    for (size_t i = 0; i <= program_.inputs.size(); ++i) largest.push_back(tensor_type(in[i].desc.type, in[i].max));
+    return program_.bounds_of(largest);
   }
 
   void require_counts(int inputs, int outputs) const {

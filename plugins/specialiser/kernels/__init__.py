@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnnrt.core.expressions import maximum
 from bnnrt.core.layers import UNIT_WINDOW, Border, Layer, Port, Reduce, Window, ceil_div
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.planes import Gains, Term
-from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
+from bnnrt.plugins.specialiser.problems.product import Interior, Losses, Math, Problem, Raster, padded_columns
 from bnnrt.plugins.specialiser.program import NULL, Launch, Pointer
-from bnnrt.plugins.specialiser.source import instantiate
+from bnnrt.plugins.specialiser.source import instantiate, sizes_in
 from bnnrt.plugins.specialiser.target import Target, Unit
 
 MAX_INDEX = 2**31 - 1
@@ -80,9 +81,10 @@ class Kernel:
     blocks_per_sm: int = 0
     min_batch: int = 1
     max_batch: int = MAX_INDEX
+    sizes: tuple[int, ...] = ()  # of a general kernel
 
     def launch(self, number: int, pointers: tuple[Pointer, ...]) -> Launch:
-        return Launch._make([number, *(getattr(self, name) for name in Launch._fields[1:-1]), pointers])
+        return Launch._make([number, *(getattr(self, name) for name in Launch._fields[1:-2]), pointers, self.sizes])
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,13 @@ def specialised(
     header = re.sub(r"\B(?=[A-Z])", "_", template).lower() + ".cuh"
     constants = {name: vars(struct) for name, struct in ({"Block": block} | structs).items()}
     source = instantiate(header, template, constants, (block.threads, block.blocks_per_sm), arguments, block.cluster)
-    return Kernel(source, block.threads, *grid[:3], block.shared_bytes, block.blocks_per_sm if grid.persistent else 0)
+    most_blocks = block.blocks_per_sm if grid.persistent else 0
+    return Kernel(source, block.threads, *grid[:3], block.shared_bytes, most_blocks, sizes=sizes_in(constants))
+
+
+def from_batch(start: int, condition: int) -> int:
+    """The first batch of a kernel that takes only the sizes that meet a condition."""
+    return maximum(start, (1 - condition) * MAX_INDEX)
 
 
 @dataclass(frozen=True)
@@ -148,12 +156,13 @@ class ProductLayer(GatheredLayer, EpilogueLayer):
     pooled_by: Reduce
     narrow: bool
     integer_sign: bool
-    interior_y: Interior
-    interior_x: Interior
+    interior_y: Interior | Losses
+    interior_x: Interior | Losses
     slot_bytes: int  # of a tile's input, where that is staged in shared memory
     gains: Gains
     pools_sums: bool
     sums_strips: bool
+    raster: Raster
 
 
 def epilogue_layer(layer: Layer, problem: Problem | None = None) -> EpilogueLayer:
@@ -199,6 +208,7 @@ def product_layer(problem: Problem, target: Target, slot_bytes: int = 0) -> Prod
         interior_x=problem.interiors[1],
         slot_bytes=slot_bytes,
         sums_strips=problem.sums_strips,
+        raster=problem.raster,
         pools_sums=problem.pools_sums,
         gains=problem.gains(problem.math_on(target)),
     )

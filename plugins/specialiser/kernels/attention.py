@@ -22,7 +22,7 @@ from bnnrt.plugins.specialiser.target import Target
 
 _BLOCK = BlockShape(128)
 _DEEPEST_HEAD = 128  # its trits fill a slice
-_QUERIES = 64  # of a block
+_QUERIES, _KEYS = 64, 128  # of a block, at a time
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class AttentionShape:
     mask: Port | None
     softmax: bool
     reduce: Reduce
+    tiles: int  # of the queries
+    chunks: int  # of the keys
 
 
 def alone(layer: Layer) -> Kernel:
@@ -89,13 +91,13 @@ def fused(layers: Sequence[Layer], stored: Port, target: Target) -> Kernel:
     operands = [Source(port) for port in (*scores.inputs, mix.inputs[1])]
     if stored.channels > mix.channels == scores.inputs[0].channels:
         operands = [Source(stored, place * mix.channels) for place in range(3)]
-    queries, keys, values = operands
+    (queries, keys, values), counts = operands, tuple(map(ceil_div, scores.extent, (_QUERIES, _KEYS)))
     return specialised(
         "Attention",
         BlockShape(_BLOCK.threads, target.unit, blocks_per_sm=3),
-        Grid(scores.channels * ceil_div(scores.extent[0], _QUERIES), 1),
+        Grid(scores.channels * counts[0], 1),
         f"AttentionArguments<{len(layers)}>",
-        Shape=AttentionShape(queries, keys, values, _mask(scores), compared is not scores, compared.reduce),
+        Shape=AttentionShape(queries, keys, values, _mask(scores), compared is not scores, compared.reduce, *counts),
         Scores=_product(scores),
         Compared=epilogue_layer(compared),
         Mix=_product(mix),
@@ -114,10 +116,10 @@ def _product(layer: Layer) -> BitProductLayer:
 
 
 def _mask(scores: Layer) -> Port | None:
-    """The shortcut with its keys as channels, if they lie side by side."""
+    """The shortcut, if its keys lie side by side."""
     if not scores.shortcut:
         return None
     (encoding, heads, queries, keys, channels_last), first, span, window, _ = scores.shortcut
     plain = window == UNIT_WINDOW or (window == Window(BROADCAST, Slide()) and queries == 1)
     whole = (first, span) == (0, scores.channels) and (heads == 1 or (heads == span and not channels_last))
-    return Port(encoding, keys, heads, queries) if plain and whole else None
+    return Port(encoding, heads, queries, keys, False) if plain and whole else None

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnnrt.core.expressions import varies
 from bnnrt.core.layers import Array, Port, Window, ceil_div, round_up
 from bnnrt.core.packing import filters
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, product_layer, specialised
 from bnnrt.plugins.specialiser.problems.operands import in_blocks
-from bnnrt.plugins.specialiser.problems.product import Math, Problem, padded_columns
+from bnnrt.plugins.specialiser.problems.product import Math, Problem, Raster, padded_columns
 from bnnrt.plugins.specialiser.target import Target
 
 # What a slice takes all the teams of a block, by its columns and teams. The tensor cores need columns × teams / 2.
@@ -37,6 +38,7 @@ class HaloShape:
     behind: int  # pixels held before the first row's window
     line: int  # pixels held for each line of the filter
     pixels: int
+    per_image: int
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Pipeline(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return _corners(self).size
+        return Raster.of(*self.window.outputs(*self.image.extent), self.window_rows).rows
 
     def shared_bytes(self, tile: HaloTile) -> int:
         stage = 32 * tile.columns * self.slices * tile.stage_taps
@@ -107,7 +109,8 @@ def applies(problem: Problem, target: Target) -> bool:
     window = problem.window
     halves = problem.math is Math.HALF and not problem.layer.reads_uint8 and problem.input.channels >= SHALLOWEST
     overlapping = 1 < window.taps <= _MOST_TAPS and window.y.stride == window.x.stride == 1
-    return target.wgmma and halves and overlapping and bool(_usual(problem, target))
+    bounded = not problem.layer.is_general or (problem.layer.extent == problem.input.extent and not problem.window_rows)
+    return target.wgmma and halves and overlapping and bounded and bool(_usual(problem, target))
 
 
 def options(problem: Problem, target: Target) -> list[HaloTile]:
@@ -117,10 +120,12 @@ def options(problem: Problem, target: Target) -> list[HaloTile]:
 def defaults(problem: Problem, target: Target) -> list[tuple[int, HaloTile]]:
     """The cheapest at each batch, by whole waves of blocks. After a few waves, the one that is cheapest at large."""
     tiles, across = _usual(problem, target), ceil_div(problem.layer.channels, 128)
-    last = ceil_div(_WAVES * 256 * target.multiprocessors, problem.rows * across)
-    batches = np.append(np.arange(1, last), 1000 * last)
-    best = np.argmin([_cycles(problem, target, tile, batches) for tile in tiles], axis=0)
-    return [(int(index) + 1, tiles[best[index]]) for index in np.flatnonzero(np.diff(best, prepend=-1))]
+    step = 64 if varies(problem.rows) else problem.rows
+    last = ceil_div(_WAVES * 256 * target.multiprocessors, step * across)
+    rows = step * np.append(np.arange(1, last), 1000 * last)
+    best = np.argmin([_cycles(problem, target, tile, rows) for tile in tiles], axis=0)
+    changes = np.flatnonzero(np.diff(best, prepend=-1)).tolist()
+    return [((index and index * step // problem.rows) + 1, tiles[best[index]]) for index in changes]
 
 
 def _usual(problem: Problem, target: Target) -> list[HaloTile]:
@@ -131,9 +136,9 @@ def _fitting(problem: Problem, target: Target, sizes: Iterable[tuple[int, int]])
     return [tile for size in sizes if (tile := _pipeline(problem).fitted(target, *size))]
 
 
-def _cycles(problem: Problem, target: Target, tile: HaloTile, batches: Array) -> Array:
+def _cycles(problem: Problem, target: Target, tile: HaloTile, rows: Array) -> Array:
     own, across = _pipeline(problem), ceil_div(problem.layer.channels, tile.columns)
-    waves = np.ceil(batches * problem.rows / (64 * tile.teams * max(1, target.multiprocessors // across)))
+    waves = np.ceil(rows / (64 * tile.teams * max(1, target.multiprocessors // across)))
     products = own.parts * own.slices * own.window.taps * _CYCLES[tile.columns, tile.teams]
     return waves * (products + _TILE_CYCLES + _STORE_CYCLES * tile.teams * tile.columns)
 
@@ -164,8 +169,12 @@ def _corners(pipeline: Pipeline) -> Array:
 
 @functools.cache
 def _shape(pipeline: Pipeline, teams: int) -> HaloShape:
-    """Wide enough for a tile wherever it may begin."""
-    image, (y, x), rows, corners = pipeline.image, pipeline.window, 64 * teams, _corners(pipeline)
+    """Wide enough for a tile wherever it may begin. A general kernel's rows are its input's pixels, in order."""
+    image, (y, x), rows = pipeline.image, pipeline.window, 64 * teams
+    if varies(image.pixels):
+        span = rows + (x.size - 1) * x.dilation
+        return HaloShape(pipeline.slices, 0, span, y.size * span, image.pixels)
+    corners = _corners(pipeline)
     firsts = np.arange(0, corners.size, math.gcd(corners.size, rows))
     images = np.arange(ceil_div(firsts[-1] + rows, corners.size))
     corners = (images[:, None] * image.pixels + corners).ravel()
@@ -173,4 +182,4 @@ def _shape(pipeline: Pipeline, teams: int) -> HaloShape:
     behind, ahead = int((corners - lowest)[firsts].max()), int((highest[firsts + rows - 1] - corners[firsts]).max())
     span = behind + ahead + (x.size - 1) * x.dilation + 1
     line = min(span, y.dilation * image.width)
-    return HaloShape(pipeline.slices, behind, line, (y.size - 1) * line + span)
+    return HaloShape(pipeline.slices, behind, line, (y.size - 1) * line + span, image.pixels)

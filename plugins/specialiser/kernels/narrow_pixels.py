@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
+from bnnrt.core.expressions import minimum
 from bnnrt.core.layers import ceil_div, round_up
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX, BlockShape, Buffers, Grid, specialised
@@ -36,6 +37,6 @@ def taking_halves(program: Program, index: int) -> Program:
         program,
         inputs=tuple(inputs),
         workspace_per_sample=program.workspace_per_sample + round_up(image.nbytes, 16),
-        max_batch=min(program.max_batch, MAX_INDEX // 2 // grid.items),
+        max_batch=minimum(program.max_batch, MAX_INDEX // 2 // grid.items),
         targets=tuple(map(with_narrowing, program.targets)),
     )

@@ -4,9 +4,10 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from bnnrt.core.expressions import equal, less, varies
 from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Op, Port, Reduce, Spread, Window, ceil_div
 from bnnrt.plugins.specialiser import kernels
-from bnnrt.plugins.specialiser.kernels import BlockShape, EpilogueLayer, Grid, Kernel, Source, specialised
+from bnnrt.plugins.specialiser.kernels import BlockShape, EpilogueLayer, Grid, Kernel, Source, from_batch, specialised
 from bnnrt.plugins.specialiser.problems.product import padded_columns
 
 _BLOCK = BlockShape(256)
@@ -26,6 +27,7 @@ class PoolImageLayer(PointwiseLayer):
     reduce: Reduce
     eights: int  # of a block
     strip: int  # pixels
+    strips: int
     divisor: int
 
 
@@ -64,17 +66,28 @@ def pointwise_layer(layer: Layer, sole_reader: bool = False) -> PointwiseLayer:
 
 def weightless(layer: Layer, sole_reader: bool = False) -> Kernel:
     """`sole_reader` says that the inputs are the host's, and that no other layer reads them."""
-    pixels = math.prod(layer.extent)
     if layer.op.is_softmax:
         logarithm = layer.op is Op.ROW_LOG_SOFTMAX
         softmax = SoftmaxLayer(**vars(kernels.epilogue_layer(layer)), input=layer.inputs[0], logarithm=logarithm)
-        return specialised("Softmax", _BLOCK, Grid(pixels, _BLOCK.threads // 32), Layer=softmax)
-    if _pools_image(layer):
+        return specialised("Softmax", _BLOCK, Grid(math.prod(layer.extent), _BLOCK.threads // 32), Layer=softmax)
+    if pools_image(layer) == 1:
         return pool_image(layer)
-    grid, arguments = Grid(pixels * kernels.eights(layer), _BLOCK.threads), f"Arguments<{len(layer.inputs)}>"
+    grid = Grid(math.prod(layer.extent) * kernels.eights(layer), _BLOCK.threads)
+    arguments = f"Arguments<{len(layer.inputs)}>"
     if layer.shuffle:
         return specialised("PixelShuffle", _BLOCK, grid, arguments, Layer=_shuffle_layer(layer, *layer.shuffle))
     return specialised("Pointwise", _BLOCK, grid, arguments, Layer=pointwise_layer(layer, sole_reader))
+
+
+def at_each_size(layer: Layer, sole_reader: bool) -> list[Kernel]:
+    """The order of a mean's sum depends on the image's size. So where that varies, there is a kernel for each order."""
+    if not varies(large := pools_image(layer)):
+        return [weightless(layer, sole_reader)]
+    ways = [(1 - large, weightless(layer, sole_reader))]
+    for in_strips, crowded in itertools.product((0, 1), repeat=2):
+        if condition := large * equal(_comes_in_strips(layer), in_strips) * equal(_is_crowded(layer), crowded):
+            ways.append((condition, _pool_image(layer, layer, _STRIP**in_strips, crowded)))
+    return [replace(kernel, min_batch=from_batch(1, condition)) for condition, kernel in ways]
 
 
 def _shuffle_layer(layer: Layer, down: Spread, along: Spread) -> ShuffleLayer:
@@ -85,25 +98,46 @@ def _shuffle_layer(layer: Layer, down: Spread, along: Spread) -> ShuffleLayer:
 
 def strips_of(layer: Layer) -> Port | None:
     """The sums that it makes on the way, if it is the mean of one large image that comes in whole strips."""
-    (image, *others), mean = layer.inputs, layer.reduce is not Reduce.MAX and _pools_image(layer)
-    whole = mean and not others and not layer.picks and image.channels_last and image.pixels % _STRIP == 0
+    image, whole = layer.inputs[0], pools_image(layer) * _comes_in_strips(layer) == 1
     return Port(Encoding.FLOAT32, image.channels, image.pixels // _STRIP) if whole else None
 
 
 def pool_image(layer: Layer, from_strips: bool = False) -> Kernel:
     """With `from_strips`, it reads those in place of the image, and adds them in the same order."""
-    strips, pixels, eights = strips_of(layer), layer.window.taps, kernels.eights(layer)
-    whole = pointwise_layer(replace(layer, inputs=(strips,)) if strips and from_strips else layer)
+    if (strips := strips_of(layer)) and from_strips:
+        return _pool_image(layer, replace(layer, inputs=(strips,)), 1, _is_crowded(layer))
+    return _pool_image(layer, layer, _STRIP if strips else 1, _is_crowded(layer))
+
+
+def pools_image(layer: Layer) -> int:
+    """A condition, as are the two below."""
+    whole = layer.window.taps == layer.inputs[0].pixels and not layer.window.padded
+    return less(_MOST_PIXELS_A_THREAD, layer.window.taps) if whole else 0
+
+
+def _comes_in_strips(layer: Layer) -> int:
+    image, *others = layer.inputs
+    plain = layer.reduce is not Reduce.MAX and not others and not layer.picks and image.channels_last
+    return equal(image.pixels % _STRIP, 0) if plain else 0
+
+
+def _is_crowded(layer: Layer) -> int:
+    return less(2047, layer.window.taps * _eights_of_a_block(layer))
+
+
+def _eights_of_a_block(layer: Layer) -> int:
+    return min(8, 1 << (kernels.eights(layer) - 1).bit_length())
+
+
+def _pool_image(layer: Layer, reading: Layer, strip: int, crowded: int) -> Kernel:
+    whole, together = pointwise_layer(reading), _eights_of_a_block(layer)
     sources = [own._replace(window=UNIT_WINDOW, reduce=Reduce.MAX) for own in whole.sources]
-    together, strip = min(8, 1 << (eights - 1).bit_length()), _STRIP if strips and not from_strips else 1
-    fields = vars(replace(whole, sources=sources))
-    pool = PoolImageLayer(**fields, reduce=layer.reduce, eights=together, strip=strip, divisor=pixels)
-    block, grid = BlockShape(256 if pixels * together >= 2048 else 128), Grid(ceil_div(eights, together), 1)
+    fields, strips = vars(replace(whole, sources=sources)), reading.inputs[0].pixels // strip
+    pool = PoolImageLayer(
+        **fields, reduce=layer.reduce, eights=together, strip=strip, strips=strips, divisor=layer.window.taps
+    )
+    block, grid = BlockShape(256 if crowded else 128), Grid(ceil_div(kernels.eights(layer), together), 1)
     return specialised("PoolImage", block, grid, f"Arguments<{len(layer.inputs)}>", Layer=pool)
-
-
-def _pools_image(layer: Layer) -> bool:
-    return layer.window.taps == layer.inputs[0].pixels > _MOST_PIXELS_A_THREAD and not layer.window.padded
 
 
 def pool_bits(layer: Layer, unpooled: Port) -> Kernel:

@@ -1,12 +1,14 @@
 """plugins/cuda/kernels/resident_conv.cuh, whose filters stay in shared memory, and its default tile at each width."""
 
 from dataclasses import dataclass, replace
-from math import gcd
 
+from bnnrt.core.expressions import varies
 from bnnrt.core.layers import ceil_div, round_up
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, product_layer, specialised
 from bnnrt.plugins.specialiser.problems.product import Math, Problem, even_stage, whole_loads
 from bnnrt.plugins.specialiser.target import Target
+
+_GENERAL_WAVES = 4
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,8 @@ def _lookahead(problem: Problem) -> int:
     layer = problem.layer
     if layer.shortcut:  # a layer that streams whole images in and out already keeps the memory system full
         streams = layer.values and not problem.pooled and layer.shortcut.span == layer.channels
-        return int(not streams or problem.rows % 64 != 0 or layer.gate is not None)
-    return int(not problem.input.channels_last and not layer.values and problem.input.nbytes > 1 << 16)
+        return int(not streams or int(problem.rows) % 64 != 0 or layer.gate is not None)
+    return int(not problem.input.channels_last and not layer.values and int(problem.input.nbytes) > 1 << 16)
 
 
 def _stage_slices(problem: Problem, columns: int) -> int:
@@ -94,7 +96,8 @@ def _stage_slices(problem: Problem, columns: int) -> int:
 
 def waves(problem: Problem, target: Target, columns: int, teams: int) -> int:
     """The fewest runs for each team (see tile_scheduler.cuh) that leave under a sixteenth of the teams idle."""
-    period = problem.rows // gcd(problem.rows, 64)
+    if varies(period := problem.raster.period):
+        return _GENERAL_WAVES
     workers = teams * max(1, target.multiprocessors // ceil_div(problem.layer.channels, columns))
 
     def busy(count: int) -> float:
@@ -105,4 +108,10 @@ def waves(problem: Problem, target: Target, columns: int, teams: int) -> int:
 
 
 def can_stage(problem: Problem, target: Target) -> bool:
-    return target.sm >= 90 and problem.input.channels_last and problem.input.nbytes % 16 == 0
+    """A slot holds whole lines, so it needs to know their length."""
+    return (
+        target.sm >= 90
+        and not problem.layer.is_general
+        and problem.input.channels_last
+        and problem.input.nbytes % 16 == 0
+    )

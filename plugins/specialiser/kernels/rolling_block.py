@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnnrt.core.expressions import maximum, varies
 from bnnrt.core.layers import Array, ceil_div, round_up
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, ProductLayer, product_layer, specialised
 from bnnrt.plugins.specialiser.problems import operands
@@ -96,6 +97,8 @@ class RollingTile:
     lag: int  # of the last layer
     lead: int
     crew_bytes: int
+    pixels: int
+    images_before: int  # that the first turn reaches
 
 
 class _Places(NamedTuple):
@@ -172,12 +175,12 @@ class RollingLayout:
 
     def kernel(self) -> Kernel:
         block, rolling = self.block, self.rolling
-        sizes = self.lags[-1], block.lead, self._places[-1].end
+        sizes = self.lags[-1], block.lead, self._places[-1].end, block.pixels, ceil_div(self.lags[-1], block.pixels)
         tile = RollingTile(*rolling[:4], self.unit, rolling.band, *block.edges, *sizes)
         layers = {f"Layer{index}": self._layer(index) for index in self._indices}
         shape = BlockShape(rolling.threads, self.target.unit, self.shared_bytes, cluster=rolling.cluster)
         # The items limit the batch, and the kernel counts its inputs' rows as well as its own.
-        each = ceil_div(max(block.layer(index).inputs[0].pixels for index in self._indices), block.pixels)
+        each = ceil_div(maximum(*(block.layer(index).inputs[0].pixels for index in self._indices)), block.pixels)
         grid = Grid(each * block.pixels, each * _LEAST_ROWS, rolling.cluster, persistent=True)
         return specialised("RollingBlock", shape, grid, f"FusedArguments<{len(layers)}>", Tile=tile, **layers)
 
@@ -233,12 +236,15 @@ class RollingLayout:
             stores_bits=stores_bits,
         )
 
-    @property
+    @cached_property
     def _pool_windows(self) -> int:
         """The most whose upper lines lie within a band and the line before it."""
-        width = self.block.extent[1]
-        pairs, rest = divmod(self.rolling.band + width, 2 * width)
-        return (pairs * width + min(rest, width)) // 2
+
+        def at(width: int) -> int:
+            pairs, rest = divmod(self.rolling.band + width, 2 * width)
+            return (pairs * width + min(rest, width)) // 2
+
+        return max(map(at, range(self.block.line, 0, -2))) if varies(self.block.extent[1]) else at(self.block.line)
 
     @cached_property
     def _places(self) -> list[_Places]:
@@ -249,7 +255,7 @@ class RollingLayout:
             if source is not None:
                 strips = (self.lags[index] - self.lags[source]) // (16 * rolling.tiles) * rolling.across
                 pool += strips * 128 * self.stream_registers(source)
-            end = pool + bool(problem.pooled) * self._pool_windows * 128 * self.groups[index] * rolling.across
+            end = pool + (self._pool_windows * 128 * self.groups[index] * rolling.across if problem.pooled else 0)
             places.append(_Places(ring, parked, pool, end))
         return places
 

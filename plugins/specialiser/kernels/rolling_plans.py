@@ -37,7 +37,7 @@ def cycles(layout: RollingLayout) -> float:
     block, rolling, per_sample = layout.block, layout.rolling, layout.target.multiprocessors / _LARGE_BATCH
     spare_rows = (1.5 * layout.lags[-1] + rolling.band / 2) * rolling.crews / rolling.cluster * per_sample
     each_row = sum(_row_cycles(layout, index) for index in range(len(block.members))) * _crowding(layout)
-    return (block.pixels + spare_rows) * each_row / _BUSY[rolling.cluster] + layout.shared_bytes / 33 * per_sample
+    return (int(block.pixels) + spare_rows) * each_row / _BUSY[rolling.cluster] + layout.shared_bytes / 33 * per_sample
 
 
 def cycles_apart(problem: Problem, target: Target) -> float:
@@ -46,7 +46,7 @@ def cycles_apart(problem: Problem, target: Target) -> float:
     each = 0.55 if layer.op.is_binary and not problem.integer_sign else 0.38
     computing = ((1 if problem.integer_sign else 8) + each * products) * layer.channels / 32
     streaming = _bytes(*layer.operands, _stored(problem)) / 10.5
-    return max(computing * problem.rows, streaming) + _LAUNCH_CYCLES * target.multiprocessors / _LARGE_BATCH
+    return max(computing * int(problem.rows), streaming) + _LAUNCH_CYCLES * target.multiprocessors / _LARGE_BATCH
 
 
 def first_batch(layout: RollingLayout) -> int:
@@ -65,7 +65,7 @@ def _row_cycles(layout: RollingLayout, index: int) -> float:
     operands = tasks * _products(product) * (1 + (product.parts == 3)) * (64 + max(columns, 48)) / 256
     table = words * layout.layers[index].table_loads / (2 * rolling.tiles)
     fetched = layer.shortcut.port if layer.shortcut and source is None else None
-    streamed = _bytes(fetched, _stored(problem) if stores_values else None) / layout.block.pixels / 128
+    streamed = _bytes(fetched, _stored(problem) if stores_values else None) / int(layout.block.pixels) / 128
     total = 0.78 * operands + 0.44 * table + 6.5 * streamed + words * (1.14 + 2 / (rolling.crews * rolling.teams))
     if not layer.op.is_binary:
         total += 2.5 * tasks * product.slices
@@ -97,4 +97,4 @@ def _stored(problem: Problem) -> Port | None:
 
 
 def _bytes(*ports: Port | None) -> int:
-    return sum(port.nbytes for port in ports if port)
+    return sum(int(port.nbytes) for port in ports if port)

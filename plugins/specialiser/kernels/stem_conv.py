@@ -4,17 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bnnrt.core.expressions import varies
 from bnnrt.core.layers import Encoding, Layer, Op, Port, Slide, Step, Window, ceil_div, round_up
 from bnnrt.core.packing import filters
 from bnnrt.plugins.specialiser import kernels
 from bnnrt.plugins.specialiser.kernels import BlockShape, Grid, Kernel, specialised
 from bnnrt.plugins.specialiser.kernels.pointwise import pointwise_layer
-from bnnrt.plugins.specialiser.problems.product import Math, Problem, even_stage
+from bnnrt.plugins.specialiser.problems.product import Math, Problem, Raster, even_stage
 from bnnrt.plugins.specialiser.target import Target
 
 RANGES = Port(Encoding.FLOAT32, 32)  # the largest magnitude in each part of a sample
 _DEEP_SLICES = 24  # past these, the products take longer than the staging
 _MOST_HELD_SLICES = 11
+_WIDEST_STRIP = 112  # two teams' pixels under a pool, whose windows reach two more on either side
 _SMALLEST_SHARED = 64 << 10  # the filters' order depends on this kernel, so it must serve every GPU or none
 
 
@@ -49,7 +51,11 @@ class StagedLayer(kernels.GatheredLayer):
     margin: int
     origin: int
     stage_slices: int
-    bands: int  # of an image
+    bands: int  # of an image, in all its strips
+    strips: int
+    strip: int  # output pixels
+    lead: int  # those before its own that a strip computes
+    raster: Raster  # of a band
     rising: bool  # the layer's steps never reverse the order of two values
 
 
@@ -62,12 +68,11 @@ class StemTile:
     holds_filters: bool = False  # in registers, for `mma.sync`
 
     def shared_bytes(self, problem: Problem) -> int:
-        band, table_rows = paired(problem, self.lines), max(1, len(problem.layer.table))
-        return self.columns * (band.column_bytes + 4 * table_rows) + round_up(band.parts * band.input.nbytes + 8, 16)
+        return _shared_bytes(problem, paired(problem, self.lines), self.columns)
 
     def kernel(self, problem: Problem, target: Target, pool: Layer | None = None) -> Kernel:
         tile, last = (replace(self, lines=self.lines // 2), pool) if pool else (self, problem.layer)
-        staged = staged_layer(problem, target, self.lines, ceil_div(last.extent[0], tile.lines))
+        staged = staged_layer(problem, target, self.lines, ceil_div(last.extent[0], tile.lines), pool)
         block = BlockShape(128 * self.teams, target.unit, self.shared_bytes(problem), self.blocks_per_sm)
         grid = Grid(staged.bands, 1, ceil_div(last.channels, self.columns), persistent=True)
         layer = kernels.product_layer(problem, target)
@@ -77,12 +82,17 @@ class StemTile:
         return specialised("PooledStem", block, grid, "FusedArguments<2>", **structs)
 
 
-def staged_layer(problem: Problem, target: Target, lines: int, bands: int) -> StagedLayer:
-    band = paired(problem, lines)
+def staged_layer(problem: Problem, target: Target, lines: int, bands: int, pool: Layer | None = None) -> StagedLayer:
+    band, strips, strip, lead = paired(problem, lines), 1, problem.layer.extent[1], 0
+    if _goes_in_strips(problem):
+        width = 2 * pool.extent[1] if pool else strip
+        strips, lead = ceil_div(width, _WIDEST_STRIP), 2 * bool(pool)
+        strip = round_up(ceil_div(width, strips), 2)
     stage_slices = even_stage(band, 11 if band.filter_parts == 1 else 4)
     gathered = vars(kernels.gathered_layer(band, target))
-    gathered |= {"margin": margin(problem), "origin": origin(problem)}
-    return StagedLayer(**gathered, stage_slices=stage_slices, bands=bands, rising=rises(problem.layer))
+    gathered |= {"margin": margin(problem), "origin": origin(problem), "strips": strips, "strip": strip, "lead": lead}
+    gathered |= {"raster": Raster.of(lines, strip, problem.window_rows)}
+    return StagedLayer(**gathered, stage_slices=stage_slices, bands=bands * strips, rising=rises(problem.layer))
 
 
 def applies(problem: Problem) -> bool:
@@ -90,10 +100,22 @@ def applies(problem: Problem) -> bool:
     if problem.layer.values and problem.layer.bits and problem.window.taps <= 9:
         return False
     image, (y, x) = problem.input, problem.window
-    planes = (problem.layer.reads_uint8 or not image.channels_last) and image.channels <= 4 and image.width % 4 == 0
+    planes = (problem.layer.reads_uint8 or not image.channels_last) and image.channels <= 4 and not varies(*x)
     strided = x.stride % 2 == 0 and x.size > x.stride and y.dilation == x.dilation == 1
     half = problem.math is Math.HALF or splits(problem)
     return half and planes and strided and StemTile(32, 2, 3, 1).shared_bytes(problem) <= _SMALLEST_SHARED
+
+
+def _goes_in_strips(problem: Problem) -> bool:
+    width = problem.layer.extent[1]
+    return varies(width) or (
+        width > _WIDEST_STRIP and _shared_bytes(problem, _paired(problem, 3, width), 32) > _SMALLEST_SHARED
+    )
+
+
+def _shared_bytes(problem: Problem, band: Paired, columns: int) -> int:
+    constants = columns * (band.column_bytes + 4 * max(1, len(problem.layer.table)))
+    return constants + round_up(band.parts * band.input.nbytes + 8, 16)
 
 
 def splits(problem: Problem) -> bool:
@@ -121,11 +143,15 @@ def origin(problem: Problem) -> int:
 
 
 def paired(problem: Problem, lines: int = 1) -> Paired:
+    return _paired(problem, lines, _WIDEST_STRIP + 4 if _goes_in_strips(problem) else problem.layer.extent[1])
+
+
+def _paired(problem: Problem, lines: int, outputs: int) -> Paired:
     layer, image, (y, x) = problem.layer, problem.input, problem.window
     early = x.before % 2
     size, weights = round_up(early + x.size, 2), filters(layer).astype(np.float32)
     weights = np.pad(weights.swapaxes(2, 3), [(0, 0)] * 3 + [(early, size - early - x.size)])
-    width = round_up(origin(problem) + (layer.extent[1] - 1) * x.stride + size, 4)
+    width = round_up(origin(problem) + (outputs - 1) * x.stride + size, 4)
     band = Port(Encoding.FLOAT16, 2, ((lines - 1) * y.stride + y.size) * image.channels, width // 2)
     window = Window(Slide(y.size * image.channels, y.stride * image.channels), Slide(size // 2, x.stride // 2))
     weights = weights.reshape(layer.channels, window.y.size, window.x.size, 2)
@@ -147,7 +173,8 @@ def options(problem: Problem, shared_bytes: int, pooled: bool = False) -> list[S
     """Best first: tall bands whose tiles the teams share evenly. A multiprocessor has two blocks, so that one stages
     while the other multiplies, unless the filters are deep enough to be worth sharing among four teams. Under a pool,
     a band of pooled lines has twice as many and one more."""
-    height, width = problem.layer.extent
+    height, width = map(int, problem.layer.extent)
+    width = ceil_div(width, ceil_div(width, _WIDEST_STRIP)) if _goes_in_strips(problem) else width
 
     def busy(tile: StemTile) -> float:
         if pooled:

@@ -4,6 +4,7 @@ from itertools import groupby
 
 from bnnrt.core.layers import Op
 from bnnrt.plugins.specialiser.kernels import MAX_LAYERS
+from bnnrt.plugins.specialiser.kernels.pointwise import pools_image
 from bnnrt.plugins.specialiser.kernels.split_conv import SPLIT_BATCHES
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.problems.product import Problem
@@ -24,6 +25,6 @@ def chain_small_layers(schedule: Schedule) -> Schedule:
 
 def _is_small(problem: Problem) -> bool:
     layer = problem.layer
-    if layer.extent != (1, 1) or layer.channels > 2048 or len(layer.inputs) > 1 or pools(layer):
+    if layer.extent != (1, 1) or layer.channels > 2048 or len(layer.inputs) > 1 or pools(layer) or pools_image(layer):
         return False
     return layer.op is Op.PACK_BITS or (layer.op.is_binary and problem.column_bytes <= 256)

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from bnnrt.core.expressions import less, maximum, minimum
 from bnnrt.core.layers import Array
 from bnnrt.plugins.specialiser.kernels import (
     MAX_INDEX,
     Buffers,
     Kernel,
     attention,
+    from_batch,
     halo_conv,
     pointwise,
     rolling_plans,
@@ -30,9 +32,11 @@ from bnnrt.plugins.specialiser.target import Target
 Planned = tuple[Kernel, tuple[Pointer, ...]]
 
 
-def emit(schedule: Schedule, only: Group | None = None) -> tuple[Array, dict[Target, list[Planned]]]:
-    """`only` leaves out the other groups, for timing."""
-    constants, groups = Constants(), [only] if only else schedule.groups
+def emit(
+    schedule: Schedule, only: Group | None = None, constants: Constants | None = None
+) -> tuple[Array, dict[Target, list[Planned]]]:
+    """`only` leaves out the other groups, for timing. `constants` may hold another schedule's already."""
+    constants, groups = constants or Constants(), [only] if only else schedule.groups
     calls = only.calls if only else schedule.calls
     buffers = {call.results[0]: _buffers(schedule, call, constants) for call in calls}
 
@@ -40,8 +44,7 @@ def emit(schedule: Schedule, only: Group | None = None) -> tuple[Array, dict[Tar
         kernels = _kernels(schedule, group, target)
         layers = [buffers[call.results[0]][target] for call in group.calls]
         if group.family == "block":
-            words = RollingLayout(schedule.block(group.calls), group.rolling[target], target).constants()
-            layers[0] = layers[0]._replace(filters=constants.add(words))
+            layers[0] = layers[0]._replace(filters=constants.add(_layout(schedule, group, target).constants()))
         pointers = _pointers(schedule, group, layers)
         planned = [(kernel, pointers) for kernel in kernels]
         for kernel, own in (launch for link in group.fallback for launch in launches(link, target)):
@@ -129,8 +132,9 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             ]
             return _in_turn([(start, tile.kernel(schedule.problem(call), target, layers[1])) for start, tile in stems])
         case "block":
-            layout = RollingLayout(schedule.block(group.calls), group.rolling[target], target)
-            return [replace(layout.kernel(), min_batch=rolling_plans.first_batch(layout) if group.fallback else 1)]
+            layout = _layout(schedule, group, target)
+            start = rolling_plans.first_batch(layout) if group.fallback else 1
+            return [replace(layout.kernel(), min_batch=from_batch(start, layout.block.takes_size))]
         case "range":
             return [stem_conv.sample_range(call.layer.inputs[0])]
         case "chain":
@@ -143,7 +147,7 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             sole = all(
                 tensors[key].home.space is Space.INPUT and len(schedule.readers(key)) == 1 for key in call.operands
             )
-            return [pointwise.weightless(call.layer, sole)]
+            return pointwise.at_each_size(call.layer, sole)
         case "pool_strips":
             return [pointwise.pool_image(call.layer, from_strips=True)]
         case "pool_bits":
@@ -160,6 +164,10 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
     raise AssertionError(f"no kernel for a group of the family {group.family}")
 
 
+def _layout(schedule: Schedule, group: Group, target: Target) -> RollingLayout:
+    return RollingLayout(schedule.block(group.calls, group.widest), group.rolling[target], target)
+
+
 def products(problem: Problem, target: Target, choices: Choices) -> list[Kernel]:
     return _in_turn([(start, tile.kernel(problem, target)) for start, tile in choices])
 
@@ -173,6 +181,7 @@ def outside(kernel: Kernel, fused: Kernel | None) -> list[Kernel]:
     """The kernel, at those of its batches that the fused one does not take."""
     if fused is None:
         return [kernel]
-    below = replace(kernel, max_batch=min(kernel.max_batch, fused.min_batch - 1))
-    above = replace(kernel, min_batch=max(kernel.min_batch, fused.max_batch + 1))
-    return [piece for piece in (below, above) if piece.min_batch <= piece.max_batch]
+    below = replace(kernel, max_batch=minimum(kernel.max_batch, fused.min_batch - 1))
+    above = replace(kernel, min_batch=maximum(kernel.min_batch, fused.max_batch + 1))
+    pieces = (below, above) if fused.max_batch < MAX_INDEX else (below,)
+    return [piece for piece in pieces if less(piece.min_batch, piece.max_batch + 1)]

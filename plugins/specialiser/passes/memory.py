@@ -11,7 +11,7 @@ from itertools import groupby
 
 from bnnrt.core.layers import UNIT_WINDOW
 from bnnrt.plugins.specialiser.kernels.winograd import multiplies_in_place, transforms_in_place
-from bnnrt.plugins.specialiser.memory import Workspace
+from bnnrt.plugins.specialiser.memory import Bins, Workspace
 from bnnrt.plugins.specialiser.problems.winograd import Winograd
 from bnnrt.plugins.specialiser.program import NULL, Space
 from bnnrt.plugins.specialiser.schedule import Call, Group, Schedule, scratch
@@ -21,12 +21,14 @@ def place_memory(schedule: Schedule) -> Schedule:
     placer = _Placer(schedule)
     for _, launches in groupby(schedule.groups, lambda group: group.calls[0].results[0]):
         placer.place(list(launches))
-    return replace(schedule, tensors=placer.tensors, workspace_per_sample=placer.workspace.peak)
+    tensors = {key: own._replace(home=placer.workspace.address(own.home)) for key, own in placer.tensors.items()}
+    return replace(schedule, tensors=tensors, workspace_per_sample=placer.workspace.peak)
 
 
 class _Placer:
     def __init__(self, schedule: Schedule) -> None:
-        self.workspace, self.tensors, self._schedule = Workspace(), dict(schedule.tensors), schedule
+        self.workspace = Bins() if any(call.layer.is_general for call in schedule.calls) else Workspace()
+        self.tensors, self._schedule = dict(schedule.tensors), schedule
         self._last_use = {key: call.results[0] for call in schedule.calls for key in (*call.results, *call.operands)}
         self._live: set[Hashable] = set()
 

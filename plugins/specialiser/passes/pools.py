@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import pairwise
 
+from bnnrt.core.expressions import varies
 from bnnrt.core.layers import Layer, Op, Reduce
 from bnnrt.plugins.specialiser.kernels import stem_conv
 from bnnrt.plugins.specialiser.problems.operands import pools
@@ -30,4 +31,9 @@ def _suits(stem: Problem, pool: Layer) -> bool:
     if layer.gate or pool.gate or pool.picks:
         return False
     largest = pool.op is Op.POINTWISE and pool.reduce is Reduce.MAX and pool.inputs == (layer.values,)
-    return largest and all(slide[:3] == (3, 2, 1) for slide in pool.window) and stem_conv.applies(stem)
+    return (
+        largest
+        and not varies(*pool.window.y, *pool.window.x)
+        and all(slide[:3] == (3, 2, 1) for slide in pool.window)
+        and stem_conv.applies(stem)
+    )

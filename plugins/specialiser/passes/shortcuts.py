@@ -15,7 +15,9 @@ from bnnrt.plugins.specialiser.schedule import Call, Group, Schedule, Tensor
 
 def store_shortcuts_pooled(schedule: Schedule) -> Schedule:
     """It takes a group for each layer, so it comes before the other passes."""
-    for key in [call.results[0] for call in schedule.calls if _can_pool(call.layer) and _keeps_order(schedule, call)]:
+    for key in [
+        call.results[0] for call in schedule.calls if _can_pool(schedule, call.layer) and _keeps_order(schedule, call)
+    ]:
         if schedule.is_private(key):
             writer, reader = (own for own in schedule.groups if key in (*own.calls[0].operands, *own.calls[0].results))
             (layer, operands, _), values = reader.calls[0], schedule.tensors[key].layout
@@ -33,7 +35,8 @@ def _take_shortcuts_pool(schedule: Schedule, writer: Group, reader: Group) -> Sc
     rounds = shortcut.reduce is Reduce.MAX or Step.ROUND in call.layer.steps[: call.layer.steps.index(Step.SHORTCUT)]
     encoding = values.encoding if rounds else Encoding.FLOAT32
     pooled = values._replace(encoding=encoding, height=values.height // 2, width=values.width // 2)
-    layer = replace(call.layer, shortcut=shortcut._replace(port=pooled, window=UNIT_WINDOW, reduce=Reduce.MAX))
+    as_read = pooled._replace(height=call.layer.extent[0], width=call.layer.extent[1])
+    layer = replace(call.layer, shortcut=shortcut._replace(port=as_read, window=UNIT_WINDOW, reduce=Reduce.MAX))
     schedule = schedule.replacing([reader], Group((call._replace(layer=layer),)))
     schedule = schedule.replacing([writer], replace(writer, why="only a shortcut reads its values, through a 2x2 pool"))
     return schedule.storing(call.operands[-1], Tensor(pooled, pooled_by=shortcut.reduce))
@@ -46,8 +49,9 @@ def _take_pool_layer(schedule: Schedule, writer: Group, reader: Group) -> Schedu
     return schedule.storing(pooled, schedule.tensors[pooled]._replace(pooled_by=pool.reduce))
 
 
-def _can_pool(layer: Layer) -> bool:
-    even = all(size % 2 == 0 for size in layer.extent)
+def _can_pool(schedule: Schedule, layer: Layer) -> bool:
+    """A size that varies is even, if the model adds its halves rounded down and up."""
+    even = schedule.are_equal((size // 2 for size in layer.extent), ((size + 1) // 2 for size in layer.extent))
     return layer.op.has_weights and not layer.form and layer.values is not None and even and not pools(layer)
 
 

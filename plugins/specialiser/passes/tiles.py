@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from bnnrt.core.expressions import maximum
 from bnnrt.core.layers import Layer, ceil_div
 from bnnrt.plugins.specialiser.kernels import halo_conv, stem_conv, swept_stem
 from bnnrt.plugins.specialiser.kernels.resident_conv import resident, waves, widths
@@ -81,7 +82,7 @@ def _under_pool(pool: Layer, problem: Problem, target: Target) -> Choices:
     registers."""
     tall = stem_conv.options(problem, target.shared_bytes, pooled=True)[0]
     bands = ceil_div(problem.layer.extent[0], tall.lines - 1) * ceil_div(problem.layer.channels, tall.columns)
-    swept = [(own.first_batch(problem, target), own) for own in swept_stem.options(problem, pool, target)[:1]]
+    swept = [(own.first_batch(problem, pool, target), own) for own in swept_stem.options(problem, pool, target)[:1]]
     held = [(ceil_div(8 * target.multiprocessors, bands), own)] if (own := stem_conv.holding(problem, target)) else []
     return _rising([(1, replace(tall, lines=3)), (ceil_div(target.multiprocessors // 2, bands), tall), *swept, *held])
 
@@ -95,7 +96,7 @@ def _rising(choices: Choices) -> Choices:
     rising: dict[int, Tile] = {}
     for start, tile in choices:
         if tile not in rising.values():
-            rising[max([start, *rising])] = tile
+            rising[maximum(start, *list(rising)[-1:])] = tile
     return list(rising.items())
 
 

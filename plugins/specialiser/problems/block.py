@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnnrt.core.expressions import less, varies
 from bnnrt.core.layers import UNIT_WINDOW, Layer, Slide, ceil_div, round_up
 from bnnrt.plugins.specialiser.problems.product import Problem
 
 _EDGE_FLAGS, _WINDOW_FLAGS = 15, 31  # of `Strip::edges`, and of `Gather::Origin`
-_LARGEST_IMAGE = 1 << 22  # pixels
+LARGEST_IMAGE = 1 << 22  # pixels
 
 
 class Edges(NamedTuple):
@@ -43,6 +44,7 @@ class Member(NamedTuple):
 @dataclass(frozen=True)
 class Block:
     members: tuple[Member, ...]
+    widest: int = 0  # image that it has room for, if its width varies
 
     def layer(self, index: int) -> Layer:
         return self.members[index].problem.layer
@@ -60,6 +62,26 @@ class Block:
         return self.extent[0] * self.extent[1]
 
     @property
+    def is_general(self) -> bool:
+        return varies(*self.extent)
+
+    @property
+    def line(self) -> int:
+        """The longest."""
+        return self.widest if varies(self.extent[1]) else self.extent[1]
+
+    @property
+    def keeps_lines(self) -> bool:
+        """If not, as along a sequence, it takes any width."""
+        windows = (own.problem.window for own in self.members if own.problem.layer.op.is_binary)
+        return any(own.problem.pooled for own in self.members) or any(own.y != Slide() for own in windows)
+
+    @property
+    def takes_size(self) -> int:
+        """A condition."""
+        return less(self.extent[1], self.line + 1) * less(self.pixels, LARGEST_IMAGE + 1)
+
+    @property
     def is_possible(self) -> bool:
         """Whether all that its members read of one another can stay on chip, and some of that is a stream."""
         writers = [own.input_from for own in self.members if own.input_from is not None]
@@ -68,14 +90,18 @@ class Block:
         adding = [own for own in self.members if own.shortcut_from is not None]
         unpooled = not any(self.members[own.shortcut_from or 0].problem.pooled for own in adding)
         streams = bool(adding) and unpooled and all(_adds_in_place(own.problem.layer) for own in adding)
-        flagged = sum(self.edges[1][1:]) <= _EDGE_FLAGS and self.pixels <= _LARGEST_IMAGE
-        windows = (own.problem.window for own in self.members if not own.problem.layer.op.is_binary)
-        flagged &= all(not own.padded or own.y.size + own.x.size <= _WINDOW_FLAGS for own in windows)
-        return len(set(writers)) == len(writers) and inputs and staged and streams and flagged
+        flagged = sum(self.edges[1][1:]) <= _EDGE_FLAGS and all(self._has_flags(own.problem) for own in self.members)
+        return len(set(writers)) == len(writers) and inputs and staged and streams and flagged and bool(self.takes_size)
+
+    def _has_flags(self, problem: Problem) -> bool:
+        """For each line and column of its window, if it needs those."""
+        window, binary = problem.window, problem.layer.op.is_binary
+        needed = window.padded and (self.is_general or not binary)
+        return not needed or window.y.size + window.x.size <= (_EDGE_FLAGS if binary else _WINDOW_FLAGS)
 
     @cached_property
     def edges(self) -> tuple[Edges, Edges]:
-        layers = [own.problem.layer for own in self.members if own.problem.layer.op.is_binary]
+        layers = [own.problem.layer for own in self.members if own.problem.layer.op.is_binary and not self.is_general]
 
         def along(axis: int) -> Edges:
             each = (Edges.of(layer.window[axis], layer.inputs[0][2 + axis]) for layer in layers)
@@ -93,11 +119,11 @@ class Block:
     @property
     def lead(self) -> int:
         """The rows before its own that a pool reads."""
-        return self.extent[1] if any(own.problem.pooled for own in self.members) else 0
+        return self.line if any(own.problem.pooled for own in self.members) else 0
 
     def reach(self, index: int) -> tuple[int, int]:
         """How many input rows before the one under it, and after that, a member's window reads."""
-        (y, x), width = self.layer(index).window, self.layer(index).inputs[0].width
+        (y, x), width = self.layer(index).window, _most_inputs(self.layer(index), 1, self.line)
         before = y.before * width + x.before
         return before, (y.size - 1) * y.dilation * width + (x.size - 1) * x.dilation - before
 
@@ -112,10 +138,31 @@ class Block:
     def rows_under(self, index: int, band: int) -> int:
         """The most input rows that lie under a band of a member's own."""
         layer, (height, width) = self.layer(index), self.extent
+        if self.is_general:
+            narrower = range(1, min(self.line, 2 * band)) if varies(width) else ()
+            return max(_rows_under(layer, band, own) for own in (*narrower, self.line))
         image, line, x = np.unravel_index(np.arange(self.pixels + band), (band + 2, height, width))
         (down, along), source = layer.window, layer.inputs[0]
         under = (image * source.height + line * down.stride) * source.width + x * along.stride
         return int((under[band - 1 :] - under[: 1 - band]).max()) + 1
+
+
+def _most_inputs(layer: Layer, axis: int, outputs: int) -> int:
+    """The longest input that gives so many outputs along an axis."""
+    (size, stride, dilation, before, after), length = layer.window[axis], layer.inputs[0].extent[axis]
+    return outputs * stride + (size - 1) * dilation - before - after if varies(length) else length
+
+
+def _rows_under(layer: Layer, band: int, width: int) -> int:
+    """At any height: each line that the band ends may end an image too."""
+    (down, along), line = layer.window, _most_inputs(layer, 1, width)
+    lines = max(down.stride, _most_inputs(layer, 0, 1) if varies(layer.extent[0]) else _last_step(layer))
+    return (band - 1) * along.stride + ceil_div(band - 1, width) * max(0, lines * line - width * along.stride) + 1
+
+
+def _last_step(layer: Layer) -> int:
+    """Input lines from under an image's last output line to the next image."""
+    return layer.inputs[0].height - (layer.extent[0] - 1) * layer.window.y.stride
 
 
 def _reads_in_place(layer: Layer) -> bool:
@@ -125,6 +172,8 @@ def _reads_in_place(layer: Layer) -> bool:
 def _reads_in_order(layer: Layer) -> bool:
     """Whether later windows lie over later input rows, which very wide padding would upset."""
     (height, width), (y, x), image = layer.extent, layer.window, layer.inputs[0]
+    if layer.is_general:
+        return not varies(*y, *x) and all(own.before + own.after <= (own.size - 1) * own.dilation for own in (y, x))
     return (height - 1) * y.stride < image.height and (width - 1) * x.stride < image.width
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from bnnrt.core.layers import Array, Encoding, Layer, Slide, Step
 from bnnrt.core.packing import filters, pack, unpack
-from bnnrt.plugins.specialiser.problems.product import Interior, Math, Problem, padded_columns
+from bnnrt.plugins.specialiser.problems.product import Interior, Losses, Math, Problem, padded_columns
 
 
 def arranged_filters(problem: Problem) -> Array:
@@ -117,7 +117,10 @@ def _whole_thresholds(problem: Problem) -> Array:
     return np.ceil(thresholds).clip(low, high + 1).astype(np.int64)
 
 
-def _taps_inside(slide: Slide, length: int, interior: Interior) -> Array:
+def _taps_inside(slide: Slide, length: int, interior: Interior | Losses) -> Array:
+    if isinstance(interior, Losses):
+        before, after = np.divmod(np.arange(interior.classes)[:, None], interior.after + 1)
+        return ((np.arange(slide.size) >= before) & (np.arange(slide.size) < slide.size - after)).astype(np.int64)
     starts = np.array(interior.positions()) * slide.stride - slide.before
     seen = starts[:, None] + np.arange(slide.size) * slide.dilation
     return ((seen >= 0) & (seen < length)).astype(np.int64)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnnrt.core.expressions import gcd, varies
 from bnnrt.core.layers import UNIT_WINDOW, Encoding, Layer, Port, Reduce, Slide, Step, Window, ceil_div, round_up
 from bnnrt.plugins.specialiser.problems.planes import Gains, Planes, Term
 from bnnrt.plugins.specialiser.target import Precision, Target, Unit
@@ -41,6 +42,36 @@ class Interior(NamedTuple):
     def positions(self) -> list[int]:
         """One output position of each class."""
         return [index if index <= self.first else index - self.first + self.last for index in range(self.classes)]
+
+
+class Losses(NamedTuple):
+    """The same along an axis that varies: the most taps that a window loses at either end."""
+
+    before: int
+    after: int
+    classes: int
+
+    @classmethod
+    def of(cls, slide: Slide) -> "Losses":
+        pads = [ceil_div((slide.size - 1) * slide.dilation, 2) if varies(own) else own for own in slide[3:]]  # SAME
+        before, after = (min(slide.size, ceil_div(own, slide.dilation)) for own in pads)
+        return cls(before, after, (before + 1) * (after + 1))
+
+
+class Raster(NamedTuple):
+    """`Raster` in plugins/cuda/mainloop/rows.cuh."""
+
+    line: int
+    places: int
+    rows: int
+    period: int
+    image_stride: int
+
+    @classmethod
+    def of(cls, height: int, width: int, window_rows: bool) -> "Raster":
+        lines, line = (height // 2, width // 2) if window_rows else (height, width)
+        rows = lines * line * (4 if window_rows else 1)
+        return cls(line, lines * line, rows, rows // gcd(rows, 64), 64 // gcd(rows, 64))
 
 
 class Pooled(NamedTuple):
@@ -205,11 +236,14 @@ class Problem:
         """Whether rows run over the windows of a 2×2 pool: see plugins/cuda/mainloop/rows.cuh."""
         return self.fused_pool or self.pooled is not None
 
+    @cached_property
+    def raster(self) -> Raster:
+        return Raster.of(*self.layer.extent, self.window_rows)
+
     @property
     def rows(self) -> int:
         """Rows of the product for each sample."""
-        height, width = self.layer.extent
-        return height // 2 * (width // 2) * 4 if self.window_rows else height * width
+        return self.raster.rows
 
     @cached_property
     def tile_bytes(self) -> int:
@@ -245,11 +279,19 @@ class Problem:
         return self.integer_sign and self.fused_pool and len(self.layer.table) > 3 and not self.layer.table[-2].any()
 
     @cached_property
-    def interiors(self) -> tuple[Interior, Interior]:
-        if self.math is not Math.BITS or self.layer.pad_value == self.input.encoding.low - self.planes.zero_points[0]:
-            height, width = self.layer.extent  # padding reads as what it stands for, so every pixel is alike
-            return Interior(0, height - 1, 1), Interior(0, width - 1, 1)
-        return Interior.of(self.window.y, self.input.height), Interior.of(self.window.x, self.input.width)
+    def interiors(self) -> tuple[Interior | Losses, Interior | Losses]:
+        """Where padding reads as what it stands for, every pixel is alike."""
+        alike = (
+            self.math is not Math.BITS or self.layer.pad_value == self.input.encoding.low - self.planes.zero_points[0]
+        )
+
+        def along(slide: Slide, length: int, outputs: int) -> Interior | Losses:
+            if varies(length):
+                return Losses.of(Slide() if alike else slide)
+            return Interior(0, outputs - 1, 1) if alike else Interior.of(slide, length)
+
+        down, across = map(along, self.window, self.input.extent, self.layer.extent)
+        return down, across
 
 
 def even_stage(problem: Problem, longest: int) -> int:

@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kMaxWork = 1 << 22;
 
 std::vector<int64_t> numbers(std::istream& in) {
-  size_t count;
+  size_t count = 0;
   in >> count;
   std::vector<int64_t> all(count);
   for (int64_t& number : all) in >> number;
@@ -26,12 +26,21 @@ std::vector<int64_t> numbers(std::istream& in) {
 void try_program(std::istream& in) {
   const std::vector<int64_t> words = numbers(in);
   const Program program({words.begin(), words.end()});
-  std::vector<TensorType> given = program.inputs;
-  for (TensorType& type : given) type.shape.insert(type.shape.begin(), program.max_batch);
+  std::vector<TensorType> given;
+  for (const Sample& input : program.inputs)
+    given.push_back(program.expressions.empty() ? input.at(Sizes(program.max_batch.code))
+                                                : TensorType{input.element, numbers(in)});
   given.push_back({Element::kInt32, {program.constant_words}});
-  if (program.workspace_bytes(program.batch_of(given)) < 0) std::abort();
+  const Sizes run = program.sizes_of(given);
+  if (program.workspace_bytes(run) < 0) std::abort();
+  for (const Sample& output : program.outputs) product(output.at(run).shape);
   for (const Target& target : program.targets)
-    for (const Launch& launch : target.launches) std::string(target.cubins.at(launch.kernel));
+    for (const Launch& launch : target.launches) {
+      std::string(target.cubins.at(launch.kernel));
+      if (!launch.takes(run)) continue;
+      for (Field size : launch.sizes) run.within(size, 0, INT32_MAX);
+      for (const Pointer& pointer : launch.pointers) run.within(pointer.position, 0, INT64_MAX);
+    }
 }
 
 void try_layer(const std::string& op, std::istream& in) {

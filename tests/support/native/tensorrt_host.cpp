@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -17,42 +18,75 @@ using namespace nvinfer1;
 
 namespace {
 
-constexpr int64_t kBatch = -1;
+using Shapes = const PluginTensorDesc*;
 
+// An expression over the inputs' axes.
 struct Size final : IDimensionExpr {
-  explicit Size(int64_t value) : value(value) {}
-  int64_t value;
+  explicit Size(std::function<int64_t(Shapes)> at) : at(std::move(at)) {}
+  std::function<int64_t(Shapes)> at;
 };
 
 class Sizes final : public IExprBuilder {
  public:
   Sizes() { mImpl = &pool_; }
 
+  const IDimensionExpr* axis(int input, int axis) {
+    return &pool_.sizes.emplace_back([=](Shapes inputs) { return inputs[input].dims.d[axis]; });
+  }
+
  private:
   struct Pool final : apiv::VExprBuilder {
-    const IDimensionExpr* constant(int64_t value) override { return &sizes.emplace_back(value); }
-    const IDimensionExpr* operation(DimensionOperation, const IDimensionExpr&, const IDimensionExpr&) override {
-      std::abort();
+    const IDimensionExpr* constant(int64_t value) override {
+      return &sizes.emplace_back([=](Shapes) { return value; });
+    }
+    const IDimensionExpr* operation(DimensionOperation op, const IDimensionExpr& a, const IDimensionExpr& b) override {
+      return &sizes.emplace_back([op, &a, &b](Shapes inputs) {
+        return result_of(op, static_cast<const Size&>(a).at(inputs), static_cast<const Size&>(b).at(inputs));
+      });
     }
     const IDimensionExpr* declareSizeTensor(int32_t, const IDimensionExpr&, const IDimensionExpr&) override {
       std::abort();
     }
     std::deque<Size> sizes;
   } pool_;
+
+  static int64_t result_of(DimensionOperation op, int64_t a, int64_t b) {
+    switch (op) {
+      case DimensionOperation::kSUM:
+        return a + b;
+      case DimensionOperation::kSUB:
+        return a - b;
+      case DimensionOperation::kPROD:
+        return a * b;
+      case DimensionOperation::kMAX:
+        return std::max(a, b);
+      case DimensionOperation::kFLOOR_DIV:
+        return a / b - (a % b < 0);
+      default:
+        std::abort();
+    }
+  }
 };
 
 struct Engine {
-  std::vector<PluginTensorDesc> tensors;  // the inputs, then the outputs
-  std::vector<PluginTensorDesc> current;  // at the last batch
   int inputs;
-  size_t workspace_bytes;
-  std::unique_ptr<IPluginV3> attached;
-};
+  std::shared_ptr<Sizes> sizes = std::make_shared<Sizes>();
+  std::vector<DataType> types;  // of the inputs, then the outputs
+  std::vector<DimsExprs> shapes;
+  size_t workspace_bytes = 0;
+  std::vector<PluginTensorDesc> current;  // of the last run
+  std::shared_ptr<IPluginV3> attached;
 
-PluginTensorDesc at_batch(PluginTensorDesc tensor, int64_t batch) {
-  if (tensor.dims.d[0] == kBatch) tensor.dims.d[0] = batch;
-  return tensor;
-}
+  std::vector<PluginTensorDesc> tensors_for(Shapes given) const {
+    std::vector<PluginTensorDesc> tensors;
+    for (const DimsExprs& shape : shapes) {
+      Dims dims{shape.nbDims, {}};
+      for (int axis = 0; axis < dims.nbDims; ++axis) dims.d[axis] = static_cast<const Size*>(shape.d[axis])->at(given);
+      tensors.push_back({dims, types[tensors.size()], TensorFormat::kLINEAR, 1});
+    }
+    return tensors;
+  }
+};
 
 template <class Interface>
 Interface& capability(IPluginV3& plugin, PluginCapabilityType type, const std::string& kind) {
@@ -79,31 +113,30 @@ IPluginCreatorV3One& creator_of(const char* library, const std::string& op) {
   throw std::runtime_error("no creator for " + op);
 }
 
-void add_outputs(IPluginV3OneBuild& build, Engine& engine) {
+void add_outputs(IPluginV3OneBuild& build, Engine& engine, Shapes given) {
   const int inputs = engine.inputs, outputs = build.getNbOutputs();
-  Sizes sizes;
-  std::vector<DataType> types(inputs + outputs);
-  std::vector<DimsExprs> shapes(inputs + outputs);
+  auto& types = engine.types;
+  auto& shapes = engine.shapes;
+  types.resize(inputs + outputs), shapes.resize(inputs + outputs);
   for (int i = 0; i < inputs; ++i) {
-    types[i] = engine.tensors[i].type;
-    shapes[i].nbDims = engine.tensors[i].dims.nbDims;
-    for (int axis = 0; axis < shapes[i].nbDims; ++axis)
-      shapes[i].d[axis] = sizes.constant(engine.tensors[i].dims.d[axis]);
+    types[i] = given[i].type;
+    shapes[i].nbDims = given[i].dims.nbDims;
+    for (int axis = 0; axis < shapes[i].nbDims; ++axis) shapes[i].d[axis] = engine.sizes->axis(i, axis);
   }
   EXPECT(build.getOutputDataTypes(&types[inputs], outputs, types.data(), inputs) == 0);
-  EXPECT(build.getOutputShapes(shapes.data(), inputs, nullptr, 0, &shapes[inputs], outputs, sizes) == 0);
-  for (int i = inputs; i < inputs + outputs; ++i) {
-    Dims dims{shapes[i].nbDims, {}};
-    for (int axis = 0; axis < dims.nbDims; ++axis) dims.d[axis] = static_cast<const Size*>(shapes[i].d[axis])->value;
-    engine.tensors.push_back({dims, types[i], TensorFormat::kLINEAR, 1});
-  }
+  EXPECT(build.getOutputShapes(shapes.data(), inputs, nullptr, 0, &shapes[inputs], outputs, *engine.sizes) == 0);
 }
 
-void configure(IPluginV3OneBuild& build, Engine& engine, int64_t max_batch) {
+void configure(IPluginV3OneBuild& build, Engine& engine, Shapes least, Shapes largest) {
   const int inputs = engine.inputs, outputs = build.getNbOutputs();
+  const auto lows = engine.tensors_for(least), highs = engine.tensors_for(largest);
   std::vector<DynamicPluginTensorDesc> ranges;
-  for (const PluginTensorDesc& t : engine.tensors)
-    ranges.push_back({t, at_batch(t, 1).dims, at_batch(t, max_batch).dims, at_batch(t, 2).dims});
+  for (int i = 0; i < inputs + outputs; ++i) {
+    Dims& dims =
+        ranges.emplace_back(DynamicPluginTensorDesc{lows[i], lows[i].dims, highs[i].dims, highs[i].dims}).desc.dims;
+    for (int axis = 0; axis < dims.nbDims; ++axis)
+      if (dims.d[axis] != highs[i].dims.d[axis]) dims.d[axis] = -1;
+  }
   for (int i = 0; i < inputs + outputs; ++i) {
     auto other = ranges;
     other[i].desc.format = TensorFormat::kHWC8;
@@ -120,9 +153,9 @@ void configure(IPluginV3OneBuild& build, Engine& engine, int64_t max_batch) {
 extern "C" {
 
 // Returns null, or the expectation that failed.
-const char* host_build(const char* library, const char* op, const int32_t* program, int32_t words,
-                       const PluginTensorDesc* inputs, int input_count, int64_t max_batch, Engine** result) try {
-  auto engine = std::make_unique<Engine>(Engine{{inputs, inputs + input_count}, {}, input_count, 0, nullptr});
+const char* host_build(const char* library, const char* op, const int32_t* program, int32_t words, Shapes least,
+                       Shapes largest, int inputs, Engine** result) try {
+  auto engine = std::make_unique<Engine>(Engine{inputs});
   IPluginCreatorV3One& creator = creator_of(library, op);
   EXPECT(creator.getFieldNames()->nbFields == 1);
   PluginField field(creator.getFieldNames()->fields[0].name, program, PluginFieldType::kINT32, words);
@@ -135,8 +168,8 @@ const char* host_build(const char* library, const char* op, const int32_t* progr
   EXPECT(!std::strcmp(core.getPluginName(), op) && !std::strcmp(core.getPluginVersion(), creator.getPluginVersion()));
   EXPECT(!std::strcmp(core.getPluginNamespace(), creator.getPluginNamespace()));
   auto& build = capability<IPluginV3OneBuild>(*plugin, PluginCapabilityType::kBUILD, "PLUGIN_V3ONE_BUILD");
-  add_outputs(build, *engine);
-  configure(build, *engine, max_batch);
+  add_outputs(build, *engine, least);
+  configure(build, *engine, least, largest);
 
   // In an engine the fields outlive the plugin that gave them, need not be aligned, and are gone after loading.
   const PluginFieldCollection* saved = runtime_of(*plugin).getFieldsToSerialize();
@@ -149,7 +182,7 @@ const char* host_build(const char* library, const char* op, const int32_t* progr
   bytes.assign(bytes.size(), '\xFF');
   EXPECT(plugin && runtime_of(*plugin).setTactic(0) == 0);
   engine->attached.reset(runtime_of(*plugin).attachToContext(nullptr));
-  EXPECT(engine->attached && engine->attached != plugin);
+  EXPECT(engine->attached && engine->attached.get() != plugin.get());
   *result = engine.release();
   return nullptr;
 } catch (const std::exception& error) {
@@ -158,17 +191,17 @@ const char* host_build(const char* library, const char* op, const int32_t* progr
 }
 
 Engine* host_another_context(const Engine* engine) {
-  std::unique_ptr<IPluginV3> attached(runtime_of(*engine->attached).attachToContext(nullptr));
-  return new Engine{engine->tensors, {}, engine->inputs, engine->workspace_bytes, std::move(attached)};
+  Engine* other = new Engine(*engine);
+  other->attached.reset(runtime_of(*engine->attached).attachToContext(nullptr));
+  return other;
 }
 
 size_t host_workspace_bytes(const Engine* engine) { return engine->workspace_bytes; }
 
 const PluginTensorDesc* host_tensor(const Engine* engine, int index) { return &engine->current.at(index); }
 
-int host_set_batch(Engine* engine, int64_t batch) {
-  engine->current.clear();
-  for (const PluginTensorDesc& tensor : engine->tensors) engine->current.push_back(at_batch(tensor, batch));
+int host_set_shapes(Engine* engine, Shapes inputs) {
+  engine->current = engine->tensors_for(inputs);
   const PluginTensorDesc* all = engine->current.data();
   return runtime_of(*engine->attached)
       .onShapeChange(all, engine->inputs, all + engine->inputs, engine->current.size() - engine->inputs);
