@@ -66,7 +66,7 @@ class Workspace:
 
 
 class Bins(Workspace):
-    """For sizes that vary, where no gap is sure to fit. Each tensor has a bin, as large as the largest that it holds."""
+    """For sizes that vary, where no gap is sure to fit. Each tensor has a bin, as large as its largest."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -40,7 +40,8 @@ def compile_source(source: str, target: Target, *options: str) -> tuple[bytes, s
         nvrtc.nvrtcGetProgramLog(program, log)
         text = log.decode().rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            error = RuntimeError(f"a kernel did not compile: {text.splitlines()[0]}")
+            first = min(text.splitlines(), key=lambda line: "error" not in line)  # warnings may come before it
+            error = RuntimeError(f"a kernel did not compile: {first}")
             error.add_note(f"{text}\n{source}")
             raise error
         cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])

@@ -25,7 +25,7 @@ from support.layer_cases import (
     square,
 )
 from support.random_layers import resized, upsampling
-from support.runs import attention_run, pooled_pixels, pooled_stem, residual_block
+from support.runs import attention_run, pooled_pixels, pooled_stem, residual_block, shortcut_tower
 from support.schedules import take_any_plan
 
 EXACT, FP16 = Precision
@@ -105,12 +105,23 @@ def _block(seed, stored, height, width):
     return residual_block(seed, stored, few_bits=seed % 4 == 3, extent=(height, width))
 
 
+def bi_real_stages(height, width):
+    """The model adds the halves of its size rounded down and up, so that is even, and the pool need not be stored."""
+    calls = [call._replace(layer=resized(call.layer, 2 * height, 2 * width)) for call in shortcut_tower(2)]
+    pool = make(Op.POINTWISE, calls[-1].layer.values, window=square(2, 2), reduce=Reduce.MEAN, steps=(), values=F16)
+    wider = direct(pool.values, 128, square(1), steps=AFFINE, values=F16)
+    strided = conv(calls[-1].layer.bits, 128, square(3, 2, 1), steps=EVERY_STEP, values=F16)
+    calls += [Call(pool, ["values2"], ["pooled"]), Call(wider, ["pooled"], ["wider"])]
+    return [*calls, Call(strided, ["bits2", "wider"], ["y", "z"])]
+
+
 def _attention(seed, softmax, *lengths):
     return attention_run(seed, softmax, lengths)
 
 
 BLOCKS = {
     **{f"block-{n}": (partial(_block, n, (F16, F32)[n % 3 == 2]), (FP16, EXACT)[n % 3 == 2]) for n in range(20)},
+    "block-bi-real": (bi_real_stages, FP16),
     "block-sequence": (sequence, FP16),
 }
 ATTENTION = {

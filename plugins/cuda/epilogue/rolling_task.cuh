@@ -73,8 +73,8 @@ class RollingTask {
   }
 
   // With an earlier layer's values for a shortcut. Its channels are dealt to the teams as this layer's are.
-  template <int Groups>
-  __forceinline__ void run(Values& values, auto meanwhile, Stream<kShortcut.port, Groups, kPixels> earlier) const {
+  template <Port kEarlier, int Groups>
+  __forceinline__ void run(Values& values, auto meanwhile, Stream<kEarlier, Groups, kPixels> earlier) const {
     constexpr int kFirst = kShortcut.first / 32 / kOwners,
                   kSpan = kShortcut.span == kShortcut.port.channels ? Groups : kShortcut.span / 32 / kOwners;
     const auto exchange = [&]() BNNRT_INLINE {

@@ -32,9 +32,9 @@ struct Ring {
 template <Ring kRing>
 __forceinline__ void fill_with_padding(char* crew, int thread, int threads) {
   constexpr Ring kCopy = kRing;
-  constexpr u32 kWord = kCopy.doubled ? 0x55555555 : 0;
+  const u32 word = kCopy.doubled ? 0x55555555 : 0;
   for (int i = thread; i < kCopy.planes * kCopy.chunks() * kCopy.column_bytes() / 16; i += threads)
-    reinterpret_cast<uint4*>(crew + kCopy.offset)[i] = {kWord, kWord, kWord, kWord};
+    reinterpret_cast<uint4*>(crew + kCopy.offset)[i] = {word, word, word, word};
 }
 
 // Writes a strip's rows to a ring, in every block of the cluster. The others' barriers count their bytes.
@@ -185,7 +185,7 @@ class RingGather {
     constexpr int kPlane = Plane * kRing.chunks() * kRing.column_bytes();
     constexpr Chunk kFirst = Chunk::at(2 * Slice), kSecond = Chunk::at(2 * Slice + 1);
     constexpr u32 kLosing = kFirst.losing | kSecond.losing << 16;
-    u32 own = corner_ + second() * (kSecond.start + kSecond.distance - kFirst.start - kFirst.distance);
+    u32 own = corner_ + second() * u32(kSecond.start + kSecond.distance - kFirst.start - kFirst.distance);
     if constexpr (kGeneral)
       own += (kFirst.line + second() * (kSecond.line - kFirst.line)) * (16 * kWindow.y.dilation * Layer::input.width);
     const u32 padding = padding_ + own % 128 - kFirst.distance / 128 * 128;
