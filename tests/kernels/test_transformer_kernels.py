@@ -6,9 +6,10 @@ import pytest
 from bnnrt.core.layers import Norm, Op, Port, Reduce, Step
 from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser.passes.bands import banded
+from bnnrt.plugins.specialiser.problems.product import Problem
 from bnnrt.plugins.specialiser.schedule import Call
 from bnnrt.plugins.specialiser.target import Precision, Target, Unit
-from support.gpu_harness import assembled, here, inputs_of, launcher, run_launcher
+from support.gpu_harness import assembled, every_kind_of_tile, here, inputs_of, launcher, run_launcher
 from support.layer_cases import AFFINE, F16, F32, FLAGS, SIGNS, TERNARY, assert_same, make, operands_of, tensors_for
 from support.random_layers import attention, upsampling
 from support.runs import attention_run
@@ -63,6 +64,19 @@ def test_the_sign_of_a_curve_is_a_band_of_sums(curve):
     assert_same(reference.run(banded(layer), operands), reference.run(layer, operands))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("unit", Unit)
+@pytest.mark.parametrize(("inputs", "channels"), [(20, 96), (768, 256)])
+def test_a_band_is_two_thresholds_on_whole_sums(inputs, channels, unit):
+    layer = make(Op.BINARY_FC, Port(SIGNS, inputs, 1, 50), channels, steps=(*AFFINE, Step.GELU, Step.SIGN))
+    layer.table[0] *= 4 / inputs**0.5
+    layer.table[2] = np.resize([0, -0.1, 0.5, -2, np.nan], channels)
+    problem, operands = Problem(banded(layer), Precision.EXACT), operands_of(layer, 40)
+    assert problem.integer_sign
+    for tile in every_kind_of_tile(problem, here(unit)):
+        assert_same(launcher(layer, here(unit), tile=tile)(operands), reference.run(layer, operands))
+
+
 @pytest.mark.parametrize("arch", ["sm_75", "sm_89", "sm_120"])
 def test_they_compile_for_other_generations(arch):
     for merge in (True, False):
@@ -110,7 +124,9 @@ def test_a_fused_softmax_gives_the_bits_of_a_stored_one(seed):
 def test_what_is_normalised_is_within_rounding(core, image):
     layer = make(inputs=image, steps=(*AFFINE, Step.SIGN), values=F32, bits=TERNARY, **core)
     operands = [8 * x for x in operands_of(layer, 3)]
-    (found, bits), (expected, _) = launcher(layer, here())(operands), reference.run(layer, operands)
+    launch, rows = launcher(layer, here()), np.arange(40_001 // image.pixels | 1) % 3
+    (found, bits), (expected, _) = launch(operands), reference.run(layer, operands)
+    assert_same(launch([x[rows] for x in operands]), [found[rows], bits[rows]])
     np.testing.assert_allclose(found, expected, rtol=3e-6, atol=3e-6)
 
     compared = make(Op.PACK_BITS, layer.values, bits=TERNARY)

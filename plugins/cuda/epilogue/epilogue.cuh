@@ -42,6 +42,8 @@ class Epilogue {
       !kBinary && kStepCount<Layer> == 1 && Layer::bits.present() && kPlanes == 1 && !Layer::values.present();
   static constexpr Source kShortcut = Layer::shortcut;
   static constexpr bool kEarlyShortcut = kPlainShortcut<Layer>;
+  // Its bits are set outside a band of sums, which is two thresholds: see plugins/specialiser/passes/bands.py.
+  static constexpr bool kBand = Layer::integer_sign && kStepCount<Layer> > 1;
   static constexpr bool kRowsShare = Layer::narrow && !Layer::pools_sums;
   // A gate of channels, where a warp's rows are of one sample, and the sums leave registers for it.
   static constexpr bool kEarlyGate =
@@ -184,10 +186,17 @@ class Epilogue {
         }
         return differences;
       };
-      count_thresholds<Layer::bits>(reached, [&](int plane, const Words<8>& own) BNNRT_INLINE {
+      const auto take = [&](int plane, const Words<8>& own) BNNRT_INLINE {
         for (int i = 0; i < 4; ++i)
           signs[plane] |= top_bits_as_bytes(own.at[2 * i], own.at[2 * i + 1]) & 0x01010101 << (four + i);
-      });
+      };
+      if constexpr (kBand) {
+        Words<8> outside = reached(0), past = reached(1);
+        for (int i = 0; i < 8; ++i) outside.at[i] = ~outside.at[i] | past.at[i];
+        take(0, outside);
+      } else {
+        count_thresholds<Layer::bits>(reached, take);
+      }
     }
   }
 

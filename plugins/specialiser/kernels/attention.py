@@ -20,7 +20,8 @@ from bnnrt.plugins.specialiser.kernels import (
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.target import Target
 
-_BLOCK = BlockShape(128)
+_BLOCK = _NORM_BLOCK = BlockShape(128)
+_NORM_PIXELS, _MOST_SHARED_CHANNELS = 2, 1024
 _DEEPEST_HEAD = 128  # its trits fill a slice
 _QUERIES, _KEYS = 64, 128  # of a block, at a time
 
@@ -44,6 +45,7 @@ class RowNormLayer(EpilogueLayer):
     input: Source
     epsilon_bits: int
     centres: bool
+    pixels: int  # of a warp
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,28 @@ class AttentionShape:
     chunks: int  # of the keys
 
 
+def norms(layer: Layer, target: Target) -> list[tuple[int, Kernel]]:
+    """Each with its first batch. Pixels share a warp once there are enough of them to fill the GPU."""
+    assert layer.norm
+    image, epsilon = layer.inputs[0], int(np.float32(layer.norm.epsilon).view(np.uint32))
+    whole, kernels = Source(image, 0, image.channels), []
+    for each in (1, _NORM_PIXELS) if layer.channels <= _MOST_SHARED_CHANNELS else (1,):
+        norm = RowNormLayer(
+            **vars(epilogue_layer(layer)), input=whole, epsilon_bits=epsilon, centres=layer.norm.centres, pixels=each
+        )
+        start = ceil_div(16 * each * target.multiprocessors, image.pixels) if each > 1 else 1
+        kernels.append(
+            (
+                start,
+                specialised("RowNorm", _NORM_BLOCK, Grid(image.pixels, each * _NORM_BLOCK.threads // 32), Layer=norm),
+            )
+        )
+    return kernels
+
+
 def alone(layer: Layer) -> Kernel:
     image, pixels, finish = layer.inputs[0], math.prod(layer.extent), vars(epilogue_layer(layer))
     whole = Source(image, 0, image.channels)
-    if layer.norm:
-        epsilon = int(np.float32(layer.norm.epsilon).view(np.uint32))
-        norm = RowNormLayer(**finish, input=whole, epsilon_bits=epsilon, centres=layer.norm.centres)
-        return specialised("RowNorm", _BLOCK, Grid(pixels, _BLOCK.threads // 32), Layer=norm)
     if layer.op is Op.LINE_SOFTMAX:
         grid = Grid(image.height * eights(layer), _BLOCK.threads // 4)
         return specialised(
@@ -94,7 +111,7 @@ def fused(layers: Sequence[Layer], stored: Port, target: Target) -> Kernel:
     (queries, keys, values), counts = operands, tuple(map(ceil_div, scores.extent, (_QUERIES, _KEYS)))
     return specialised(
         "Attention",
-        BlockShape(_BLOCK.threads, target.unit, blocks_per_sm=3),
+        BlockShape(_BLOCK.threads, target.unit, blocks_per_sm=3 if compared is not scores or _depth(mix) > 64 else 4),
         Grid(scores.channels * counts[0], 1),
         f"AttentionArguments<{len(layers)}>",
         Shape=AttentionShape(queries, keys, values, _mask(scores), compared is not scores, compared.reduce, *counts),

@@ -1,7 +1,8 @@
 """Where a binary layer only takes the sign of a curve of its sums, the curve need not be computed.
 
 It is evaluated here at every sum that the layer can reach. After a GELU, say, the sums that give one of the bits are a
-single band, since the tail rounds to zero. A band is a threshold on the distance from its middle.
+single band, since the tail rounds to zero. A band is a threshold on the distance from its middle,
+which most kernels then take as two thresholds on the whole sum.
 """
 
 from dataclasses import replace

@@ -141,6 +141,8 @@ def _kernels(schedule: Schedule, group: Group, target: Target) -> list[Kernel]:
             return [kernel] if (kernel := split_conv.chain(layers, target, schedule.precision)) else []
         case "attention":
             return [attention.fused(layers, tensors[call.operands[0]].layout, target)]
+        case "weightless" if call.layer.norm:
+            return _in_turn(attention.norms(call.layer, target))
         case "weightless" if call.layer.op.is_of_transformers:
             return [attention.alone(call.layer)]
         case "weightless":

@@ -29,7 +29,7 @@ class InRing(Problem):
 
     @property
     def integer_sign(self) -> bool:
-        return super().integer_sign and self.layer.rows(Step.SIGN) == 3  # of one threshold
+        return super().integer_sign and len(self.layer.table) == 3  # of one threshold
 
     @cached_property
     def doubled(self) -> "InRing | None":

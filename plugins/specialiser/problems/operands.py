@@ -114,6 +114,10 @@ def gaps(problem: Problem) -> Array:
 def _whole_thresholds(problem: Problem) -> Array:
     (low, high), thresholds = problem.planes.reach, problem.layer.table[:-2].astype(np.float64)
     thresholds = np.where(np.isnan(thresholds), np.inf, thresholds * problem.planes.denominator)
+    if problem.is_band:  # the first sum inside it, and the first past it. The third row is not read
+        middle, radius = -thresholds[0], thresholds[2]
+        first = np.floor(middle - radius) + 1
+        thresholds = np.array([first, np.maximum(first, middle + radius), first])
     return np.ceil(thresholds).clip(low, high + 1).astype(np.int64)
 
 

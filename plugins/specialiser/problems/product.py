@@ -269,9 +269,21 @@ class Problem:
     def integer_sign(self) -> bool:
         """Whether it only thresholds whole sums. Only the plainest layers' spare columns are sure to set no bit."""
         layer = self.layer
-        if layer.steps != (Step.SIGN,) or layer.values or not layer.bits or not self.narrow:
+        if layer.values or not layer.bits or not self.narrow:
             return False
+        if layer.steps != (Step.SIGN,):
+            return self.is_band
         return layer.channels % 32 == 0 or (layer.bits.encoding.planes == 1 and not layer.is_few_bit)
+
+    @property
+    def is_band(self) -> bool:
+        """Whether it compares a whole sum's distance from a middle, with no rounding, as passes/bands.py writes it."""
+        layer = self.layer
+        if layer.steps != (Step.SHIFT, Step.PRELU, Step.SIGN) or len(layer.table) != 5 or layer.is_few_bit:
+            return False
+        shifts, slopes = layer.table[:2]
+        exact = (np.abs(shifts) < 1 << 20).all() and not (2 * shifts % 1).any()
+        return bool(exact and (slopes == -1).all()) and layer.channels % 32 == 0 and not self.fused_pool
 
     @property
     def pools_sums(self) -> bool:
