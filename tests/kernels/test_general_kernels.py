@@ -13,7 +13,7 @@ from bnnrt.plugins.specialiser.passes.halves import in_halves
 from bnnrt.plugins.specialiser.target import Unit
 from support.general_runs import ATTENTION, BLOCKS, EXACT, FP16, LAYERS, RUNS, STEMS, any_size, general_assembly
 from support.gpu_harness import assembled, assembly_launcher, general, here, inputs_of
-from support.layer_cases import assert_same, tensors_for
+from support.layer_cases import AFFINE, assert_same, tensors_for
 
 pytestmark = pytest.mark.gpu
 
@@ -38,8 +38,12 @@ def sizes_for(name):
 
 
 def rounds(calls):
-    """Whether the order of a sum, or the GPU's exp, shows even in the tests' small whole numbers."""
-    return any(call.layer.op in (Op.ROW_NORM, Op.LINE_SOFTMAX) for call in calls)
+    """Otherwise than the reference, even on the tests' small numbers. A uint8 image's shift joins its layer's own."""
+    layers = [call.layer for call in calls]
+    return any(
+        own.op in (Op.ROW_NORM, Op.LINE_SOFTMAX) or (own.reads_uint8 and own.op.has_weights and own.steps[:2] == AFFINE)
+        for own in layers
+    )
 
 
 def by_reference(calls, operands, precision):

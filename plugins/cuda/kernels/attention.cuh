@@ -155,25 +155,30 @@ class Attention {
     return d;
   }
 
-  // One chunk's scores, through their layer's steps.
+  // One chunk's scores, through their layer's steps. Those take eight keys at a time, which spares registers.
   __forceinline__ void score(Run (&v)[2], u32 (&signs)[2][kPlanes], int chunk, bool with_values) {
     if constexpr (!kStagesOnce) stage(chunk, with_values);
+    u32 own[2][Scores::bits.planes()] = {};
 #pragma unroll
-    for (int block = 0; block < 16; ++block) {
-      const float4 d = multiply(queries_, shared_.keys[block][threadIdx.x % 32]);
-      for (int i = 0; i < 4; ++i) v[i / 2][block / 4][block % 4 * 2 + i % 2] = (&d.x)[i];
-    }
+    for (int eight = 3; eight >= 0; --eight) {
+      EightChannels scores[2][1];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto mask = [&](int eight, EightChannels& added) BNNRT_INLINE {
-        if constexpr (Shape::mask.present()) read_mask(added, query(half), first_key(chunk) + 8 * eight);
-        return uint4{};
-      };
-      uint4 halves[4];
-      u32 own[Scores::bits.planes()] = {};
-      apply_steps<Scores, 8>(v[half], halves, own, shared_.scores_table[0], mask);
-      for (int plane = 0; plane < kPlanes && !Shape::softmax; ++plane) signs[half][plane] = own[plane];
+      for (int block = 0; block < 4; ++block) {
+        const float4 d = multiply(queries_, shared_.keys[4 * eight + block][threadIdx.x % 32]);
+        for (int i = 0; i < 4; ++i) scores[i / 2][0][2 * block + i % 2] = (&d.x)[i];
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto mask = [&](int, EightChannels& added) BNNRT_INLINE {
+          if constexpr (Shape::mask.present()) read_mask(added, query(half), first_key(chunk) + 8 * eight);
+          return uint4{};
+        };
+        uint4 halves[1];
+        apply_steps<Scores, 8>(scores[half], halves, own[half], shared_.scores_table[0], mask);
+        for (int i = 0; i < 8; ++i) v[half][eight][i] = scores[half][0][i];
+      }
     }
+    for (int i = 0; i < 2 * kPlanes && !Shape::softmax; ++i) signs[i % 2][i / 2] = own[i % 2][i / 2];
   }
 
   // For eight keys. Past the last, it reads others.

@@ -2,7 +2,7 @@
 //
 // Mapping: a warp takes Layer::pixels, which share its loads from the table, and keeps them in registers: a lane has
 // every 32nd eight of their channels.
-// Bound: the load pipe, since the table is six times as large as a pixel of halves.
+// Bound: its loads, of which the table's are six times those of a pixel of halves.
 #pragma once
 
 #include "epilogue/steps.cuh"

@@ -20,8 +20,8 @@ from bnnrt.plugins.specialiser.kernels import (
 from bnnrt.plugins.specialiser.problems.operands import pools
 from bnnrt.plugins.specialiser.target import Target
 
-_BLOCK = _NORM_BLOCK = BlockShape(128)
-_NORM_PIXELS, _MOST_SHARED_CHANNELS = 2, 1024
+_BLOCK = BlockShape(128)
+_MOST_SHARED_CHANNELS = 1024  # of two pixels that one warp normalises
 _DEEPEST_HEAD = 128  # its trits fill a slice
 _QUERIES, _KEYS = 64, 128  # of a block, at a time
 
@@ -65,17 +65,13 @@ def norms(layer: Layer, target: Target) -> list[tuple[int, Kernel]]:
     assert layer.norm
     image, epsilon = layer.inputs[0], int(np.float32(layer.norm.epsilon).view(np.uint32))
     whole, kernels = Source(image, 0, image.channels), []
-    for each in (1, _NORM_PIXELS) if layer.channels <= _MOST_SHARED_CHANNELS else (1,):
+    for each in (1, 2) if layer.channels <= _MOST_SHARED_CHANNELS else (1,):
         norm = RowNormLayer(
             **vars(epilogue_layer(layer)), input=whole, epsilon_bits=epsilon, centres=layer.norm.centres, pixels=each
         )
         start = ceil_div(16 * each * target.multiprocessors, image.pixels) if each > 1 else 1
-        kernels.append(
-            (
-                start,
-                specialised("RowNorm", _NORM_BLOCK, Grid(image.pixels, each * _NORM_BLOCK.threads // 32), Layer=norm),
-            )
-        )
+        grid = Grid(image.pixels, each * _BLOCK.threads // 32)
+        kernels.append((start, specialised("RowNorm", _BLOCK, grid, Layer=norm)))
     return kernels
 
 
@@ -109,9 +105,11 @@ def fused(layers: Sequence[Layer], stored: Port, target: Target) -> Kernel:
     if stored.channels > mix.channels == scores.inputs[0].channels:
         operands = [Source(stored, place * mix.channels) for place in range(3)]
     (queries, keys, values), counts = operands, tuple(map(ceil_div, scores.extent, (_QUERIES, _KEYS)))
+    # As many blocks as leave a thread the registers that it needs. One chunk of keys needs no sums kept for the next.
+    resident = 3 if compared is not scores or _depth(mix) > 64 else 6 if counts[1] == 1 else 4
     return specialised(
         "Attention",
-        BlockShape(_BLOCK.threads, target.unit, blocks_per_sm=3 if compared is not scores or _depth(mix) > 64 else 4),
+        BlockShape(_BLOCK.threads, target.unit, blocks_per_sm=resident),
         Grid(scores.channels * counts[0], 1),
         f"AttentionArguments<{len(layers)}>",
         Shape=AttentionShape(queries, keys, values, _mask(scores), compared is not scores, compared.reduce, *counts),

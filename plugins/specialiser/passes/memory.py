@@ -2,7 +2,7 @@
 
 A layer's results live from its first launch, and its operands to its last. A fused kernel's blocks pass through its
 layers each at its own pace, so nothing that it touches is freed on the way. A layer that is the last to read its
-shortcut writes over it, which halves the memory that a residual stream goes round.
+shortcut, or a norm its input, writes over it, which halves the memory that a residual stream goes round.
 """
 
 from collections.abc import Hashable, Iterable
@@ -43,7 +43,7 @@ class _Placer:
             for call in calls:
                 self._take_results(call, inner)
                 self._release(self._dying([call]))  # operands too, since only inner tensors are left to place
-        elif groups[0].family == "product":
+        elif groups[0].family == "product" or calls[0].layer.norm:
             self._take_results(calls[0], dying)
         self._take((*(key for key in results if groups[0].family != "block"), *unpooled))
         for group in groups:
@@ -66,10 +66,11 @@ class _Placer:
             self._live.remove(key)
 
     def _take_results(self, call: Call, spare: Iterable[Hashable]) -> None:
-        """The values take the shortcut's place, if that is `spare`, and each thread writes just what it has read."""
+        """The values take the last operand's place, if it is `spare`: each thread writes just what it has read."""
         layer, (*inputs, old), (new, *_) = call
         tensor = self.tensors[new]
         alike = layer.shortcut and layer.shortcut[:4] == (tensor.layout, 0, layer.channels, UNIT_WINDOW)
+        alike = alike or (layer.norm and layer.operands == (tensor.layout,))
         dead = old in self._live and old in spare and old not in inputs and self._last_use[old] == new
         if alike and dead and new not in self._live and tensor.home.space is Space.WORKSPACE:
             self.tensors[new] = tensor._replace(home=self.tensors[old].home)
