@@ -76,6 +76,8 @@ def publish(results: Row) -> None:
         _chart(large, results["device"])
     if has("caller"):
         blocks["caller"] = _table(_call, results["caller"].values())
+    if has("sizes"):
+        blocks["sizes"] = _table(_sized, results["sizes"].values())
     if has("networks", "mma-sync"):
         blocks["others"] = _table(_others, large)
     if has("layers"):
@@ -163,6 +165,17 @@ def _call(row: Row) -> Cells:
     yield "From NumPy", row["numpy"]
     yield "From pinned memory", row["pinned"]
     yield "A pinned copy alone", row["copy"]
+
+
+def _sized(row: Row) -> Cells:
+    usual = row.get("usual", math.nan)
+    yield "Network", f"`{row['network']}`"
+    yield "Size", "×".join(map(str, row["size"]))
+    yield "Batch", row["batch"]
+    yield "Fixed", row["fixed"]
+    yield "General", f"{_cell(row['varying'])} ({row['varying'] / row['fixed']:.2f}×)"
+    yield "Usual", f"{_cell(usual)} ({usual / row['fixed']:.2f}×)" if "usual" in row else usual
+    yield "fp16 floor", row.get("fp16 floor", math.nan)
 
 
 def _accuracy(row: Row) -> Cells:
