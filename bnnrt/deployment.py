@@ -4,14 +4,13 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from bnnrt import compiler, stages
+from bnnrt import compiler, late_options, stages
 from bnnrt.converters.convert import Options
 from bnnrt.converters.graph.write import encode, serialise
 from bnnrt.converters.prepare.read import ModelLike, read
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.interface import TensorInfo
-from bnnrt.late_options import require_built_with
 from bnnrt.plugins.specialiser.target import Precision, Target
 from bnnrt.runtimes.engine_builder import DEFAULT_BATCHES, BuildOptions, EngineBuilder, default_batches
 from bnnrt.runtimes.manifest import Manifest, PluginLibrary, is_engine, read_engine
@@ -37,7 +36,7 @@ def served(
         if backend is not TritonBackend.TENSORRT:
             raise BnnrtError(f"{file} is a TensorRT engine, which the {backend} backend cannot serve")
         engine, manifest = read_engine(Path(str(file)))
-        require_built_with(manifest, options, codegen.precision)
+        late_options.require_built_with(manifest, options, codegen.precision)
         if others := {target.arch for target in map(Target.parse, codegen.archs)} - set(manifest.architectures):
             raise BnnrtError(f"the engine is for {', '.join(manifest.architectures)}, not {min(others)}")
         return _engine(engine, manifest, max_batch)
@@ -55,10 +54,13 @@ def served(
     if cpu:
         model = stages.portable(model, options)
     else:
+        if stages.is_compiled(model):  # a late range sets only the largest batch
+            late_options.take(model, options)
         model = stages.compiled(model, options, replace(codegen, archs=codegen.archs or compiler.architectures(model)))
     programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
     if (sizes := sizes_of(model)).ranges:  # with no range, the limit is known only to each run
-        programs = list(Sized(model, sizes.largest).programs.values()) if sizes.has_ranges else []
+        points = (sizes.least, sizes.usual, sizes.largest) if sizes.has_ranges else ()
+        programs = [own for rows in points for own in Sized(model, rows).require_fit().programs.values()]
     limit = min((program.max_batch for program in programs), default=1 << 31)
     signature, tf32 = Signature.of(model), compiler.precision_of(model) is Precision.FP16
     batch = _joinable(signature, max_batch, min(default_batches(model, sizes)[2], limit), limit)

@@ -1,10 +1,11 @@
 """Assembles a run of layers into one program: a schedule, the passes over it, and the launches for each target."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from bnnrt.core.errors import BnnrtError
 from bnnrt.core.expressions import equal, less, maximum, varies
 from bnnrt.core.layers import Array, Layer
 from bnnrt.plugins.specialiser import nvrtc, sizing
@@ -30,7 +31,7 @@ from bnnrt.plugins.specialiser.passes import (
     towers,
 )
 from bnnrt.plugins.specialiser.problems.product import Pooled
-from bnnrt.plugins.specialiser.program import Check, Code, Pointer, Program, Space, TensorType
+from bnnrt.plugins.specialiser.program import NULL, Check, Code, Pointer, Program, Space, TensorType
 from bnnrt.plugins.specialiser.schedule import Call, Group, Schedule, Tensor, Tile
 from bnnrt.plugins.specialiser.target import Precision, Target
 
@@ -125,8 +126,7 @@ def assemble_any_size(
     schedule = replace(Schedule.of(general.calls, inputs, results, targets, precision), equalities=general.equalities)
     assembly = _assembled(schedule, inputs, results, passes(merge=merge), constants := Constants())
     assert assembly.schedule
-    largest = maximum(*(own.layout.nbytes for own in assembly.schedule.tensors.values()))
-    limit = Check(less(largest, forms.LARGEST_SAMPLE + 1), _TOO_LARGE, is_limit=True)
+    limit = Check(_fit(assembly.schedule.tensors.values()), _TOO_LARGE, is_limit=True)
     assembly = replace(assembly, checks=(*general.checks, limit))
     if not specialise or any(varies(*own.shape) and key not in usual for key, own in inputs.items()):
         return assembly
@@ -134,6 +134,12 @@ def assemble_any_size(
     inputs, results = _types(calls, outputs)
     schedule = Schedule.of(calls, inputs, results, targets, precision)
     return _joined(assembly, _assembled(schedule, inputs, results, passes(choose, merge), constants), general.axes)
+
+
+def _fit(tensors: Iterable[Tensor]) -> int:
+    """A tensor that is never stored, such as fused attention's scores, needs only an index for its pixels."""
+    sizes = (own.layout.pixels if own.home == NULL else own.layout.nbytes for own in tensors)
+    return less(maximum(*sizes), forms.LARGEST_SAMPLE + 1)
 
 
 def _types(calls: Sequence[Call], outputs: Collection[Hashable]) -> tuple[Types, Types]:
@@ -185,6 +191,9 @@ def _assembled(
 ) -> Assembly:
     for rewrite in rewrites:
         schedule = rewrite(schedule)
+    touched = {key for call in schedule.calls for key in (*call.operands, *call.results)}
+    if not _fit(own for key, own in schedule.tensors.items() if key in touched):
+        raise BnnrtError(_TOO_LARGE)
     constants, launches = emit.emit(schedule, constants=held)
     workspace = schedule.workspace_per_sample
     return Assembly(tuple(inputs.values()), tuple(outputs.values()), constants, workspace, launches, schedule)

@@ -221,6 +221,17 @@ def test_triton_takes_any_size_and_fewer_large_images(cli, files, tmp_path, opti
     assert ("dynamic_batching" in config, "max_batch_size:256" in config) == (True, full)
 
 
+def test_triton_takes_a_late_range_and_none_that_the_model_cannot_run(cli, files, tmp_path):
+    pytest.importorskip("tritonclient")
+    cli("compile", "any.onnx", "-o", "general.onnx", "--arch", "sm_89")
+    deploy = ["deploy", "general.onnx", "--triton", "models", "--shape"]
+    cli.refuses("does not take the size x 3×99999×99999.*1 GiB", *deploy, "x=3x6:9:99999x6:9:99999")
+    cli.refuses("does not take the size x 3×2×6", *deploy, "x=3x2:9:20x6:9:20")
+    cli.refuses("does not take the size x 3×2×6", "deploy", "any.onnx", "--cpu", *deploy[2:], "x=3x2:9:20x6:9:20")
+    cli(*deploy, "x=3x6:9:2000x6:9:2000")
+    assert "max_batch_size:256" not in "".join((tmp_path / "models/general/config.pbtxt").read_text().split())
+
+
 @rtx
 @pytest.mark.parametrize("model", ["source.onnx", "any.onnx", "general.onnx"])
 def test_an_engine_has_the_ranges_in_every_profile(cli, files, tmp_path, model):

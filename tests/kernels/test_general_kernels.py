@@ -11,7 +11,18 @@ from bnnrt.plugins import reference
 from bnnrt.plugins.specialiser import sizing
 from bnnrt.plugins.specialiser.passes.halves import in_halves
 from bnnrt.plugins.specialiser.target import Unit
-from support.general_runs import ATTENTION, BLOCKS, EXACT, FP16, LAYERS, RUNS, STEMS, any_size, general_assembly
+from support.general_runs import (
+    ATTENTION,
+    BLOCKS,
+    EXACT,
+    FP16,
+    LAYERS,
+    LONG_ATTENTION,
+    RUNS,
+    STEMS,
+    any_size,
+    general_assembly,
+)
 from support.gpu_harness import assembled, assembly_launcher, general, here, inputs_of
 from support.layer_cases import AFFINE, assert_same, tensors_for
 
@@ -104,6 +115,25 @@ def test_the_usual_size_beside_the_others(name):
         calls = sizing.fixed(any_size(name), {key: port.shape for key, port in ports.items()})
         operands = tensors_for(ports.values(), SAMPLES)
         assert_same(launch(operands), by_reference(calls, operands, precision))
+
+
+def test_attention_whose_scores_would_be_too_large_to_store():
+    few, many = (RUNS[LONG_ATTENTION][0](queries, 30_000) for queries in (50, 30_000))
+    queries, *others = tensors_for(inputs_of(few).values(), SAMPLES)
+    launch = assembly_launcher(general_assembly(LONG_ATTENTION, here()))
+    expected = [
+        np.concatenate([own] * 600, axis=-2) for own in by_specialised_kernels(few, [queries, *others], here(), EXACT)
+    ]
+    operands = [np.concatenate([queries] * 600, axis=-2), *others]
+    assert_same(launch(operands), expected)
+    assert_same(assembly_launcher(assembled(many, here(), EXACT))(operands), expected)
+
+
+def test_a_norm_of_many_pixels():
+    calls = RUNS["norm"][0](70, 90)
+    operands = tensors_for(inputs_of(calls).values(), 1)
+    got = assembly_launcher(assembled(calls, here(), EXACT))(operands)
+    np.testing.assert_allclose(got[0], by_reference(calls, operands, EXACT)[0], rtol=1e-4, atol=1e-4)
 
 
 def test_an_empty_batch():

@@ -17,7 +17,7 @@ from bnnrt.core.library import check, library
 from bnnrt.plugins.specialiser import nvrtc, sizing
 from bnnrt.plugins.specialiser.program import Program, Space
 from bnnrt.plugins.specialiser.target import Target
-from support.general_runs import BLOCKS, EXACT, FP16, RUNS, STEMS, any_size, general_assembly
+from support.general_runs import BLOCKS, EXACT, FP16, LONG_ATTENTION, RUNS, STEMS, any_size, general_assembly
 from support.gpu_harness import assembled, general, inputs_of, opened
 from support.layer_cases import F16
 from support.runs import shortcut_tower
@@ -89,6 +89,34 @@ def test_at_every_size_and_batch_each_result_is_written_once(name):
     assert workspaces == sorted(workspaces)
 
 
+@pytest.mark.parametrize("name", ["norm", "softmax", "whole-mean", "halo", "conv-pooled", "attention-2", "stem"])
+@pytest.mark.parametrize("size", [(9, 9), (70, 90), (600, 800)])
+def test_the_library_opens_a_program_with_kernels_for_one_size(name, size):
+    at_size, precision = RUNS[name]
+    usual = general(any_size(name), HOPPER, precision, at_size(*size), specialise=True)
+    calls = sizing.fixed(any_size(name), {key: port.shape for key, port in inputs_of(at_size(*size)).items()})
+    fixed, usual = linked(assembled(calls, HOPPER, precision)), linked(usual)
+    for program in (fixed, usual):
+        words, executor = program.encode(), ctypes.c_void_p()
+        check(library().bnnrt_open(words.ctypes.data, words.size, ctypes.byref(executor)))
+        library().bnnrt_close(executor)
+    sized = usual.at(shapes_of(calls))
+    assert [source for source, _ in running(sized, 1)] == [source for source, _ in running(fixed, 1)] != []
+
+
+def test_scores_count_towards_the_limit_only_where_they_are_stored():
+    long = RUNS[LONG_ATTENTION][0](30_000, 30_000)
+    fused = linked(general(any_size(LONG_ATTENTION), HOPPER, EXACT))
+    assert fused.at(shapes_of(long)).workspace_per_sample == assembled(long, HOPPER, EXACT).workspace_per_sample == 0
+    for refused in (
+        lambda: assembled(long, HOPPER, EXACT, merge=False),
+        lambda: linked(general(any_size(LONG_ATTENTION), HOPPER, EXACT, merge=False)).at(shapes_of(long)),
+        lambda: fused.at(shapes_of(RUNS[LONG_ATTENTION][0](32_769, 32_768))),
+    ):
+        with pytest.raises(BnnrtError, match="over 1 GiB a sample"):
+            refused()
+
+
 def test_the_usual_size_runs_the_fixed_models_kernels():
     fixed = shortcut_tower(3, side=28)
     program = linked(general(opened(fixed), HOPPER, FP16, fixed, specialise=True))
@@ -157,11 +185,17 @@ def test_tensors_that_one_launch_touches_never_overlap(name):
             return evaluate(table.expressions, lambda i, n: math.prod(given[i]) if n < 0 else given[i][n])(field)
 
         for call in schedule.calls:
-            tensors = (schedule.tensors[key] for key in (*call.operands, *call.results))
+            keys = dict.fromkeys((*call.operands, *call.results))
+            if (
+                call.layer.shortcut
+                and len({schedule.tensors[key].home for key in (call.operands[-1], call.results[0])}) == 1
+            ):
+                del keys[call.operands[-1]]  # written in place
+            tensors = (schedule.tensors[key] for key in keys)
             inside = [
                 (at(own.home.position), at(own.layout.nbytes)) for own in tensors if own.home.space is Space.WORKSPACE
             ]
-            ends = [(0, 0), *sorted(set(inside)), (at(schedule.workspace_per_sample), 0)]  # in place, two are one
+            ends = [(0, 0), *sorted(inside), (at(schedule.workspace_per_sample), 0)]
             assert all(start + size <= later for (start, size), (later, _) in itertools.pairwise(ends))
 
 

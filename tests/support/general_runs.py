@@ -127,6 +127,7 @@ BLOCKS = {
 ATTENTION = {
     f"attention-{n}": (partial(_attention, n, (None, None, Reduce.MEAN, Reduce.MAX)[n % 4]), EXACT) for n in range(12)
 }
+LONG_ATTENTION = "attention-7"  # none of its operands has a value for each score
 RUNS = LAYERS | STEMS | BLOCKS | ATTENTION
 
 

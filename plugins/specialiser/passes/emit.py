@@ -176,7 +176,8 @@ def products(problem: Problem, target: Target, choices: Choices) -> list[Kernel]
 
 def _in_turn(kernels: list[tuple[int, Kernel]]) -> list[Kernel]:
     ends = [start - 1 for start, _ in kernels[1:]] + [MAX_INDEX]
-    return [replace(own, min_batch=start, max_batch=end) for (start, own), end in zip(kernels, ends, strict=True)]
+    spans = zip(kernels, ends, strict=True)
+    return [replace(own, min_batch=start, max_batch=end) for (start, own), end in spans if less(start, end + 1)]
 
 
 def outside(kernel: Kernel, fused: Kernel | None) -> list[Kernel]:

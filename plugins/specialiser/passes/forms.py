@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.expressions import varies
-from bnnrt.core.layers import MAX_INPUTS, MAX_NORM_CHANNELS, Form
+from bnnrt.core.layers import MAX_INPUTS, MAX_NORM_CHANNELS, Form, Op
 from bnnrt.plugins.specialiser.kernels import stem_conv, unpooled_bits
 from bnnrt.plugins.specialiser.problems.planes import Planes
 from bnnrt.plugins.specialiser.problems.product import Problem
@@ -51,5 +51,7 @@ def _check_limits(problem: Problem) -> None:
         raise BnnrtError(f"a {layer.op} has {layer.channels} channels, and a GPU takes at most {MAX_NORM_CHANNELS}")
     if layer.op.is_binary and math.prod(own.classes for own in problem.interiors) * problem.columns > _MOST_OFFSETS:
         raise BnnrtError(f"a {layer.op} has too much padding for the GPU kernels' table of borders")
-    if any(not varies(port.nbytes) and port.nbytes > LARGEST_SAMPLE for port in layer.operands + layer.results):
+    may_fuse = layer.op in (Op.BINARY_MAT_MUL, Op.LINE_SOFTMAX)
+    sizes = (port.pixels if may_fuse else port.nbytes for port in layer.operands + layer.results)
+    if any(not varies(size) and size > LARGEST_SAMPLE for size in sizes):
         raise BnnrtError(f"a {layer.op} has a tensor of over 1 GiB a sample, which is past the GPU kernels' limit")
