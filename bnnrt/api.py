@@ -1,4 +1,7 @@
-"""The Python API, which mirrors the commands. A model is a path or an `onnx.ModelProto`, at any earlier stage."""
+"""The Python API, which mirrors the commands. A model may be at any earlier stage.
+
+It is a path, ONNX in memory, or a `torch.nn.Module` with `example` inputs.
+"""
 
 import enum
 import logging
@@ -14,10 +17,11 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from bnnrt import stages
+from bnnrt.arguments import checked
 from bnnrt.converters.convert import Options, Zero
 from bnnrt.converters.graph.write import serialise, write
 from bnnrt.converters.prepare import Shapes
-from bnnrt.converters.prepare.read import ModelLike, files_of, read
+from bnnrt.converters.prepare.read import files_of
 from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, Report
@@ -36,6 +40,7 @@ from bnnrt.runtimes.manifest import Batches, Manifest, PluginLibrary, Trial, is_
 from bnnrt.runtimes.model import Model
 from bnnrt.runtimes.trial import tried
 from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
+from bnnrt.sources import AnyModel, model_from, path_of, require_no_example
 from bnnrt.stages import Codegen
 from bnnrt.tools.benchmark import Benchmark
 
@@ -57,9 +62,11 @@ class Conversion:
         write(self.model, Path(path))
 
 
+@checked
 def convert(
-    model: ModelLike,
+    model: AnyModel,
     *,
+    example: Any = None,
     shapes: Shapes | None = None,
     zero: str = "keep",
     keep_float: Names = (),
@@ -75,7 +82,7 @@ def convert(
     if a binary layer stays float, and warns if there is none. `winograd` is "auto", which leaves float 3×3 layers for
     `compile` to decide, "always", "never" or a form's name.
     """
-    source = read(model)
+    source = model_from(model, example, shapes)
     source_files = [path.resolve() for path in files_of(source)]
     result, verification = stages.converted(source, _options(shapes, zero, keep_float, winograd), verify)
     proto, record = serialise(result), Record.of(result)
@@ -92,10 +99,12 @@ def convert(
     return Conversion(proto, report, verification, source_files)
 
 
+@checked
 def verify(
-    source: ModelLike,
-    converted: ModelLike | None = None,
+    source: AnyModel,
+    converted: AnyModel | None = None,
     *,
+    example: Any = None,
     inputs: ArrayLike | Mapping[str, ArrayLike] | None = None,
     labels: ArrayLike | None = None,
     backend: str | None = None,
@@ -108,20 +117,25 @@ def verify(
 ) -> Verification:
     """Compares a model at a later stage with its source, layer by layer and end to end. See `.passed`."""
     chosen, options = _choice(Backend, backend), _options(shapes, zero, keep_float, winograd)
-    codegen, trained = Codegen(precision=_choice(Precision, precision), wgmma=wgmma), read(source)
+    codegen, trained = (
+        Codegen(precision=_choice(Precision, precision), wgmma=wgmma),
+        model_from(source, example, shapes, "source"),
+    )
     subject: ir.Model | EngineModel | None = None
     if is_engine(converted):
         subject = stages.opened_engine(Path(str(converted)), chosen, options, codegen.precision)
     elif converted is not None:
-        subject = read(converted)
+        subject = model_from(converted, name="converted")
     feeds = inputs if inputs is None or isinstance(inputs, Mapping) else {"": inputs}
     classes = None if labels is None else np.asarray(labels)
     return stages.verified(trained, subject, feeds, classes, chosen, options, codegen)
 
 
+@checked
 def compile(
-    model: ModelLike,
+    model: AnyModel,
     *,
+    example: Any = None,
     arch: Names = (),
     precision: str | None = None,
     merge: bool = True,
@@ -138,13 +152,17 @@ def compile(
     `explain`, such as `print`, is handed a text of each launch, what it fused and why, and where each tensor lives.
     """
     codegen = Codegen(_architectures(arch), _choice(Precision, precision), merge, wgmma, tune, explain=explain)
-    return serialise(stages.compiled(read(model), _options(shapes, zero, keep_float, winograd), codegen))
+    return serialise(
+        stages.compiled(model_from(model, example, shapes), _options(shapes, zero, keep_float, winograd), codegen)
+    )
 
 
+@checked
 def build(
-    model: ModelLike,
+    model: AnyModel,
     output: StrPath,
     *,
+    example: Any = None,
     batch: int | AnyProfile | list[AnyProfile] | None = None,
     workspace: int | None = None,
     timing_cache: StrPath | None = None,
@@ -168,7 +186,7 @@ def build(
     `workspace` is a limit in bytes. `verify` first runs the engine on a few rows, where the GPU is present: the
     manifest's `trial` tells what was seen, and a `VerificationError` means that nothing was written.
     """
-    source, cache = read(model), None if timing_cache is None else Path(timing_cache)
+    source, cache = model_from(model, example, shapes), None if timing_cache is None else Path(timing_cache)
     outputs = [Path(output), manifests.manifest_path(Path(output))]
     source_files = files_of(source)
     for path in outputs:
@@ -188,11 +206,13 @@ def build(
     return manifest
 
 
+@checked
 def deploy(
-    model: ModelLike,
+    model: AnyModel,
     triton: StrPath,
     backend: str | None = None,
     *,
+    example: Any = None,
     name: str | None = None,
     version: int = 1,
     max_batch: int | None = None,
@@ -217,25 +237,27 @@ def deploy(
         raise BnnrtError("--cpu and --gpus contradict each other")
     usual = TritonBackend.TENSORRT if is_engine(model) else TritonBackend.ONNXRUNTIME
     chosen = _choice(TritonBackend, backend) or usual
-    path = None if isinstance(model, onnx.ModelProto | ir.Model) else Path(model)
+    path = path_of(model)
     name = name or (path.stem if path else "model")
     repository = Repository(
         Path(triton), name, chosen, version, instances, gpus, queue_delay_us, Path(mount) if mount else None
     )
     if path and path.resolve().is_relative_to(repository.folder.resolve()):
-        raise BnnrtError(f"refusing to overwrite the input {model}: choose another --name or repository")
-    model = model if is_engine(model) else read(model)
+        raise BnnrtError(f"refusing to overwrite the input {path}: choose another --name or repository")
+    source = path if path and is_engine(path) else model_from(model, example, shapes)
     for old in filter(Path.is_file, repository.folder.rglob("*")):  # which may be links to the input
-        check_output(old, *(files_of(model) if isinstance(model, ir.Model) else [Path(str(model))]))
+        check_output(old, *(files_of(source) if isinstance(source, ir.Model) else [source]))
     codegen = Codegen(_architectures(arch), _choice(Precision, precision))
     options = _options(shapes, zero, keep_float, winograd)
-    return repository.write(served(model, chosen, max_batch, cpu, options, codegen))
+    return repository.write(served(source, chosen, max_batch, cpu, options, codegen))
 
 
+@checked
 def load(
-    model: ModelLike,
+    model: AnyModel,
     backend: str | None = None,
     *,
+    example: Any = None,
     precision: str | None = None,
     merge: bool = True,
     wgmma: bool = True,
@@ -249,14 +271,17 @@ def load(
     codegen = Codegen((), _choice(Precision, precision), merge, wgmma, tune)
     chosen, options = _choice(Backend, backend), _options(shapes, zero, keep_float, winograd)
     if is_engine(model):
+        require_no_example(example)
         return stages.opened_engine(Path(str(model)), chosen, options, codegen.precision)
-    return stages.loaded(read(model), chosen, options, codegen)
+    return stages.loaded(model_from(model, example, shapes), chosen, options, codegen)
 
 
+@checked
 def bench(
-    model: ModelLike,
+    model: AnyModel,
     backend: str | None = None,
     *,
+    example: Any = None,
     batch: int | None = None,
     layers: bool = False,
     seconds: float = 1.0,
@@ -276,10 +301,13 @@ def bench(
     codegen = Codegen((), _choice(Precision, precision), merge, wgmma, (batch or 1,) if tune else ())
     options = _options(shapes, zero, keep_float, winograd)
     if is_engine(model):
+        require_no_example(example)
         if layers or tune:
             raise BnnrtError("--layers and --tune need the ONNX model, not an engine")
         return stages.benchmarked_engine(Path(str(model)), _choice(Backend, backend), batch, seconds, options, codegen)
-    return stages.benchmarked(read(model), _choice(Backend, backend), batch, layers, seconds, options, codegen)
+    return stages.benchmarked(
+        model_from(model, example, shapes), _choice(Backend, backend), batch, layers, seconds, options, codegen
+    )
 
 
 def _built(

@@ -14,6 +14,8 @@ from bnnrt.converters import convert as converter
 from bnnrt.converters import prepare
 from bnnrt.converters.convert import Options
 from bnnrt.converters.forms import choose_forms
+from bnnrt.converters.graph.write import encode, serialise
+from bnnrt.converters.prepare.read import parse, read
 from bnnrt.converters.recognise.winograd import Rule
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT
@@ -161,9 +163,20 @@ def loaded(model: ir.Model, backend: Backend | None, options: Options, codegen: 
     else:
         model = portable(model, options)
         if backend is Backend.CPU or (backend is None and not cuda.has_gpu()):
-            return ort.CpuModel(model)
+            return _picklable(model, Backend.CPU, codegen)
         model = settled(model, options, codegen)
-    return opened(model, backend or best_backend(model), codegen)
+    return _picklable(model, backend or best_backend(model), codegen)
+
+
+def _picklable(model: ir.Model, backend: Backend, codegen: Codegen) -> Model:
+    """Opening compiles the model in place, so a worker process gets its kernels too."""
+    subject = opened(model, backend, codegen)
+    subject.recipe = lambda: (_unpickled, (encode(serialise(model)), backend.value))
+    return subject
+
+
+def _unpickled(model: bytes, backend: str) -> Model:
+    return _picklable(read(parse(model)), Backend(backend), Codegen())
 
 
 def opened(model: ir.Model, backend: Backend, codegen: Codegen) -> Model:
@@ -199,7 +212,13 @@ def opened_engine(path: Path, backend: Backend | None, options: Options, precisi
     if backend not in (None, Backend.TENSORRT):
         raise BnnrtError(f"{path} is a TensorRT engine, which the {backend} backend cannot run")
     require_built_with(manifest, options, precision)
-    return EngineModel(engine, manifest)
+    return _picklable_engine(engine, manifest)
+
+
+def _picklable_engine(engine: bytes, manifest: Manifest) -> EngineModel:
+    subject = EngineModel(engine, manifest)
+    subject.recipe = lambda: (_picklable_engine, (engine, manifest))
+    return subject
 
 
 def require_device(backend: Backend | None, model: ir.Model) -> None:

@@ -5,6 +5,10 @@ class BnnrtError(Exception):
     """Bad input or a missing component: exit status 2."""
 
 
+class ArgumentError(BnnrtError, TypeError):
+    """A function was handed the wrong kind of thing."""
+
+
 class VerificationError(BnnrtError):
     """A converted model does not compute what its source computes: exit status 1."""
 

@@ -21,6 +21,8 @@ _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     results = function(*arguments)
     if results[0] != _SUCCESS:
+        if results[0] == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+            raise BnnrtError("CUDA does not survive a fork: start worker processes with `spawn`")
         raise BnnrtError(f"{function.__name__} failed: {driver.cuGetErrorString(results[0])[1].decode()}")
     return results[1] if len(results) > 1 else None
 

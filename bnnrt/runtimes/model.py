@@ -80,11 +80,12 @@ class Model(abc.ABC):
 
     Arrays on the GPU are used where they lie, on `stream`, and the outputs are arrays of the same library.
     `out` takes the results in their place: an array, or a dict of one for each output.
-    Several threads may call one model at once.
+    Several threads may call one model at once. It may be pickled, and is then loaded anew on the same backend.
     """
 
     backend: Backend
     device: str
+    recipe: Callable[[], tuple[Callable[..., "Model"], tuple[Any, ...]]]  # for pickle. `load` sets it
     min_batch, max_batch = 1, 2**31  # of one run
     _slice_rows = 2**31  # whose inner tensors fit the memory of one run, if each size that varies were 1
     _alignment = 256  # of addresses on the GPU, as TensorRT asks and as ONNX Runtime's own tensors have
@@ -94,6 +95,9 @@ class Model(abc.ABC):
         self._any_rows = signature.independent_rows and all(info.shape[:1] == (None,) for info in self.inputs)
         self._varying = [info for info in self.inputs if None in info.shape[1:]]
         self._shapes: Plans[_Shapes] = Plans()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.recipe()
 
     def __call__(self, /, *ordered: Any, stream: Any = None, out: Any = None, **named: Any) -> Any:
         if out is not None and (not (ordered or named) or any(info.name == "out" for info in self.inputs)):

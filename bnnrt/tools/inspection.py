@@ -7,18 +7,20 @@ from typing import Any
 import onnx_ir as ir
 
 from bnnrt import compiler
+from bnnrt.arguments import checked
 from bnnrt.converters.convert import is_converted
-from bnnrt.converters.prepare.read import ModelLike, read
 from bnnrt.converters.record import Record
 from bnnrt.core import nodes
 from bnnrt.runtimes.manifest import PluginLibrary, is_engine, read_engine
 from bnnrt.runtimes.model import Signature
 from bnnrt.sizing import Sized, sizes_of
+from bnnrt.sources import AnyModel, model_from
 
 _DRIVER = "NVIDIA driver 580 or later"
 
 
-def inspect(file: ModelLike) -> dict[str, Any]:
+@checked
+def inspect(file: AnyModel, *, example: Any = None) -> dict[str, Any]:
     """Its `stage` is source, converted, compiled or engine. Nothing in the file is run."""
     if is_engine(file):
         _, manifest = read_engine(Path(str(file)))
@@ -32,7 +34,7 @@ def inspect(file: ModelLike) -> dict[str, Any]:
         ]
         return {"stage": "engine", **manifest.to_dict(), "needs": needs}
 
-    model = read(file)
+    model = model_from(file, example, name="file")
     compiler.require_intact(model)
     signature, record, archs = Signature.of(model), Record.of(model), compiler.architectures(model)
     facts: dict[str, Any] = {

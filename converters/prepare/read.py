@@ -80,6 +80,23 @@ def read(source: ModelLike) -> ir.Model:
     return model
 
 
+def is_read(model: ir.Model) -> bool:
+    return STORED_BYTES in model.meta
+
+
+def copied(model: ir.Model) -> ir.Model:
+    """Somebody else's, as `read` would return it."""
+    model, files = model.clone(), []
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            files.append(Path(tensor.path))
+            array = _external(tensor, Path(tensor.base_dir, "the model") if tensor.base_dir else None)
+            value.const_value = ir.Tensor(array, tensor.dtype, name=tensor.name)
+    model = read(ir.to_proto(model))
+    model.meta[_FILES] = files
+    return model
+
+
 def files_of(source: ModelLike) -> list[Path]:
     """The model's file and those that hold its weights, which no output may replace."""
     return [] if isinstance(source, onnx.ModelProto) else read(source).meta.get(_FILES, [])
@@ -93,19 +110,26 @@ def _files(proto: onnx.ModelProto, path: Path) -> list[Path]:
 
 def _parse(path: Path) -> onnx.ModelProto:
     with reading(path), path.open("rb") as file:
-        head = file.peek(64)
-        for signature, complaint in _NOT_ONNX.items():
-            if head.startswith(signature):
-                raise BnnrtError(f"{path} {complaint}")
-        content = file.read()
+        _refuse_other_formats(file.peek(64), path)
+        return parse(file.read(), path)
+
+
+def _refuse_other_formats(head: bytes, label: StrPath) -> None:
+    for signature, complaint in _NOT_ONNX.items():
+        if head.startswith(signature):
+            raise BnnrtError(f"{label} {complaint}")
+
+
+def parse(content: bytes, path: Path | None = None) -> onnx.ModelProto:
+    _refuse_other_formats(content, label := path or "the model")
     with contextlib.suppress(DecodeError):
         if (proto := onnx.load_model_from_string(content)).ir_version:
             return proto
     for name, (kind, mark) in _TEXTS.items():
         if re.search(mark, content):
-            cure = f"onnx.save(onnx.load({str(path)!r}, {name!r}), 'binary.onnx')"
-            raise BnnrtError(f"{path} is ONNX saved as {kind}, and only the binary form is read: run {cure}")
-    raise BnnrtError(f"{path} is not an ONNX model, or is truncated")
+            cure = f"onnx.save(onnx.load({str(path or 'model.txt')!r}, {name!r}), 'binary.onnx')"
+            raise BnnrtError(f"{label} is ONNX saved as {kind}, and only the binary form is read: run {cure}")
+    raise BnnrtError(f"{label} is not an ONNX model, or is truncated")
 
 
 def _load_graph(graph: ir.Graph, loaded: _Loader) -> None:

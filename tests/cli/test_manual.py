@@ -25,6 +25,13 @@ NEEDS = {
     "engine": ("the full TensorRT and a GPU", lambda: find_spec("tensorrt") and cuda.has_gpu()),
     "setup": ("a clean clone: .ci/run runs it", lambda: False),
 }
+NETWORK = """
+import torch
+class Network(torch.nn.Conv2d):
+    def forward(self, x):
+        return torch.nn.functional.conv2d(x.sign(), self.weight.sign(), stride=4).mean((2, 3))
+network = Network(3, 32, 3)
+"""
 
 
 def examples():
@@ -37,7 +44,8 @@ def examples():
 
 @pytest.mark.parametrize(("language", "needs", "code"), list(examples()))
 def test_an_example_runs(language, needs, code, tmp_path):
-    for need in needs:
+    code = NETWORK + code if "network" in needs else code
+    for need in needs - {"network"}:
         what, present = NEEDS.get(need, (need, lambda need=need: shutil.which(need) or find_spec(need)))
         if not present():
             pytest.skip(f"needs {what}")

@@ -1,0 +1,175 @@
+"""PyTorch's modules and programs, in place of a file."""
+
+import numpy as np
+import pytest
+
+import bnnrt
+
+torch = pytest.importorskip("torch")
+nn, functional = torch.nn, torch.nn.functional
+
+
+def straight_through(x):
+    return x + (x.sign() - x).detach()
+
+
+class SignFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.sign()
+
+
+def assigned(x):
+    x = x.clone()
+    x.data = x.data.sign()
+    return x
+
+
+def through_numpy(x):
+    return x + torch.from_numpy(np.sign(x.detach().numpy()) - x.detach().numpy())
+
+
+class Block(nn.Module):
+    def __init__(self, sign, channels):
+        super().__init__()
+        self.sign, self.norm = sign, nn.BatchNorm2d(channels)
+        self.weight = nn.Parameter(torch.randn(channels, channels, 3, 3))
+        self.norm.running_mean.normal_(), self.norm.running_var.uniform_(100, 400)
+
+    def forward(self, x):
+        y = self.norm(functional.conv2d(self.sign(x), self.weight.sign(), padding=1))
+        y += x
+        return y
+
+
+class Network(nn.Module):
+    def __init__(self, *signs, channels=16, flatten=nn.Flatten()):  # noqa: B008
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.flatten = nn.Conv2d(3, channels, 3), flatten
+        self.blocks = nn.Sequential(*(Block(sign, channels) for sign in signs))
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(channels, 10))
+
+    def forward(self, image):
+        return self.head(self.flatten(self.blocks(self.stem(image)).mean((2, 3), keepdim=True)))
+
+
+EXAMPLE, IMAGES = torch.zeros(1, 3, 10, 10), torch.randn(7, 3, 10, 10, generator=torch.Generator().manual_seed(1))
+
+
+def assert_computes(model, module, x=IMAGES):
+    np.testing.assert_allclose(model(x.numpy()), module.eval()(x).detach().numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize("sign", [straight_through, SignFunction.apply, lambda x: torch.where(x >= 0, 1.0, -1.0)])
+@pytest.mark.parametrize("example", [EXAMPLE, (IMAGES[:2],), {"image": EXAMPLE.numpy()}])
+def test_a_module_converts_for_any_batch(sign, example):
+    module = Network(sign, sign)
+    conversion = bnnrt.convert(module, example=example, strict=True)
+    assert [own.name for own in conversion.report.layers if not own.reason] == [
+        f"/blocks/blocks.{n}/Conv" for n in (0, 1)
+    ]
+    model = bnnrt.load(conversion.model, "cpu")
+    assert [(own.name, own.shape) for own in (*model.inputs, *model.outputs)] == [
+        ("image", (None, 3, 10, 10)),
+        ("output", (None, 10)),
+    ]
+    assert_computes(model, module)
+
+
+def test_every_function_takes_one(tmp_path):
+    module = Network(straight_through)
+    assert_computes(bnnrt.load(module, "cpu", example=EXAMPLE), module)
+    assert bnnrt.verify(module, bnnrt.convert(module, example=EXAMPLE).model, example=EXAMPLE, backend="cpu").passed
+    assert bnnrt.inspect(bnnrt.compile(module, example=EXAMPLE, arch="sm_89"))["stage"] == "compiled"
+    assert bnnrt.inspect(module, example=EXAMPLE)["stage"] == "source"
+    assert bnnrt.bench(module, "cpu", example=EXAMPLE, batch=4, seconds=0).batch == 4
+    pytest.importorskip("tritonclient")
+    assert bnnrt.deploy(module, tmp_path, example=EXAMPLE, cpu=True).folder == tmp_path / "model"
+
+
+def test_the_module_is_left_as_it_was():
+    module = Network(straight_through).train()
+    module.blocks[0].norm.eval()
+    before = [own.training for own in module.modules()], {k: v.tolist() for k, v in module.state_dict().items()}
+    bnnrt.convert(module, example=EXAMPLE)
+    assert before == (
+        [own.training for own in module.modules()],
+        {k: v.tolist() for k, v in module.state_dict().items()},
+    )
+    assert not any(own._forward_hooks for own in module.modules())
+
+
+@pytest.mark.parametrize("lost", [assigned, through_numpy])
+def test_a_lost_sign_is_caught_where_it_is(lost):
+    with pytest.raises(bnnrt.BnnrtError, match=r"differs from it in .*'blocks\.1\.norm'"):
+        bnnrt.convert(Network(straight_through, lost, straight_through), example=EXAMPLE)
+
+
+def test_bits_that_rounding_flips_are_no_fault():
+    module = Network(*[straight_through] * 16, channels=32)
+    assert bnnrt.inspect(module, example=torch.zeros(1, 3, 96, 96))["stage"] == "source"
+
+
+def test_a_batch_that_the_trace_took_for_a_constant():
+    module = Network(straight_through, flatten=lambda x: x.view(len(x), -1))
+    assert_computes(bnnrt.load(module, "cpu", example=EXAMPLE), module)
+
+
+def test_a_range_frees_an_axis():
+    module, shapes = Network(straight_through), {"image": (3, (4, 10, 40), 10)}
+    model = bnnrt.load(module, "cpu", example=EXAMPLE, shapes=shapes)
+    assert_computes(model, module, torch.cat([IMAGES, IMAGES], 2))
+    module = Network(straight_through, flatten=lambda x: x.flatten(1))
+    module.stem.register_forward_hook(lambda _, x, y: y / int(x[0].shape[2]))
+    with pytest.raises(bnnrt.BnnrtError, match=r"differs from it in .*'stem'"):
+        bnnrt.convert(module, example=EXAMPLE, shapes=shapes)
+
+
+def test_several_inputs_and_outputs():
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(9, 4)
+
+        def forward(self, ids, scale=1.0, *, mask):
+            y = self.table(ids) * scale
+            return {"masked": y * mask, "parts": (y.sum(1), None)}
+
+    module, ids, mask = Both(), torch.arange(15).view(5, 3) % 9, torch.rand(5, 3, 1)
+    model = bnnrt.load(module, "cpu", example={"ids": ids[:1], "scale": 2.0, "mask": mask[:1]})
+    got, wanted = model(ids=ids.numpy(), mask=mask.numpy()), module(ids, 2.0, mask=mask)
+    assert list(got) == ["masked", "parts_0"]
+    np.testing.assert_allclose(got["masked"], wanted["masked"].detach().numpy())
+
+
+@pytest.mark.parametrize(
+    ("example", "cause"),
+    [
+        (None, "needs example inputs"),
+        ((1, 3, 10, 10), "example does not fit the module's forward"),
+        ("image", "example must be a tensor"),
+        ({"x": EXAMPLE}, "example does not fit"),
+        (EXAMPLE[:, :2], "the module fails on example: RuntimeError"),
+    ],
+)
+def test_a_wrong_example(example, cause):
+    with pytest.raises(bnnrt.BnnrtError, match=cause):
+        bnnrt.convert(Network(straight_through), example=example)
+
+
+def test_an_onnx_program():
+    pytest.importorskip("onnxscript")
+    module = Network(straight_through).eval()
+    program = torch.onnx.export(module, (IMAGES[:2],), dynamo=True, dynamic_shapes=[{0: "batch"}])
+    before = str(program.model)
+    assert_computes(bnnrt.load(program, "cpu"), module)
+    assert str(program.model) == before
+
+
+@pytest.mark.gpu
+def test_a_module_on_the_gpu():
+    module = Network(straight_through, straight_through).cuda().eval()
+    model = bnnrt.load(module, example=EXAMPLE)
+    assert model.backend == "native"
+    torch.testing.assert_close(model(IMAGES.cuda()).cpu(), module.cpu()(IMAGES).detach(), atol=1e-4, rtol=0)
