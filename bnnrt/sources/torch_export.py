@@ -73,11 +73,14 @@ def _ranges(name: str, rank: int, shapes: Shapes) -> dict[int, Range]:
 def _in_inference(module: torch.nn.Module) -> Iterator[None]:
     """Without cuDNN, whose TF32 would look like a fault. The tracer's warnings are of what the comparison settles."""
     modes = {own: own.training for own in module.modules()}
+    fused_attention = torch.backends.mha.get_fastpath_enabled()
     try:
         module.eval()
+        torch.backends.mha.set_fastpath_enabled(False)  # it has no export
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=False), warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fused_attention)
         for own, mode in modes.items():
             own.training = mode
 
@@ -121,7 +124,7 @@ def _without_taps(traced: bytes, outputs: int, batch: int | None) -> onnx.ModelP
         model.graph.outputs.pop()
     RemoveUnusedNodesPass()(model)
     for node in model.graph:
-        node.name = node.name and node.name.removeprefix("/module")
+        node.name = node.name and node.name.replace("/_tapped/", "/").replace("/_tapped.", "/")
     for value in (*model.graph.inputs, *model.graph.outputs) if batch else ():
         value.shape = value.shape and ir.Shape([batch if own == _BATCH else own for own in value.shape])
     return ir.to_proto(model)

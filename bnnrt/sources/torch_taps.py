@@ -26,7 +26,7 @@ class Tapped(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, example: Any) -> None:
         super().__init__()
-        self.module, self._ordered, self._named = module, *_arguments(example)
+        self._tapped, self._ordered, self._named = module, *_arguments(example)
         try:
             signature = inspect.signature(module.forward)
             signature.bind(*self._ordered, **self._named)
@@ -43,6 +43,8 @@ class Tapped(torch.nn.Module):
         }
         if not self.inputs:
             raise ArgumentError("example must be a tensor, or a tuple or a dict of the module's arguments")
+        if not all(own.numel() for own in self.inputs.values()):
+            raise ArgumentError("example holds an empty tensor")
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         taps: list[torch.Tensor] = []
@@ -58,11 +60,11 @@ class Tapped(torch.nn.Module):
         given = self._given | {name: x.clone() for name, x in zip(self.inputs, tensors, strict=True)}
         ordered = [given.pop(name) for name in list(given)[: len(self._ordered)]]
         with contextlib.ExitStack() as hooks:
-            for name, own in self.module.named_modules():
+            for name, own in self._tapped.named_modules():
                 if name:
                     hooks.enter_context(own.register_forward_hook(hook(name)))
             try:
-                return dict(_flattened(self.module(*ordered, **given), "output"))
+                return dict(_flattened(self._tapped(*ordered, **given), "output"))
             except BnnrtError:
                 raise
             except Exception as error:  # the caller's code

@@ -126,6 +126,17 @@ def test_a_range_frees_an_axis():
         bnnrt.convert(module, example=EXAMPLE, shapes=shapes)
 
 
+def test_attention_and_layers_that_work_in_place():
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 8), nn.ReLU(inplace=True), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    module, tokens = nn.Sequential(nn.ReLU(inplace=True), *layers), torch.randn(5, 6, 8)
+    given = tokens.clone()
+    model = bnnrt.load(module, "cpu", example=given[:1])
+    assert given.equal(tokens)
+    assert bnnrt.convert(module, example=given[:1]).report.layers[0].name == "/1/MatMul"
+    assert_computes(model, module, tokens)
+
+
 def test_several_inputs_and_outputs():
     class Both(nn.Module):
         def __init__(self):
@@ -149,6 +160,7 @@ def test_several_inputs_and_outputs():
         (None, "needs example inputs"),
         ((1, 3, 10, 10), "example does not fit the module's forward"),
         ("image", "example must be a tensor"),
+        (EXAMPLE[:0], "empty tensor"),
         ({"x": EXAMPLE}, "example does not fit"),
         (EXAMPLE[:, :2], "the module fails on example: RuntimeError"),
     ],
