@@ -17,6 +17,7 @@ from bnnrt.core.sessions import open_session, reported
 from bnnrt.sources.torch_taps import Tapped
 
 _OPSET, _BATCH = 17, "batch"
+_BY_HAND = "export it with torch.onnx.export(dynamo=True), or if it is Brevitas's with export_qonnx, and pass that"
 
 Ranges = Mapping[str, Mapping[int, Range]]  # by input and axis
 
@@ -24,7 +25,7 @@ Ranges = Mapping[str, Mapping[int, Range]]  # by input and axis
 def exported(module: torch.nn.Module, example: Any, shapes: Shapes) -> onnx.ModelProto:
     """An axis but the batch varies if `shapes` gives it a range, in its input's shape."""
     if any(isinstance(own, torch.jit.ScriptModule) for own in module.modules()):
-        raise BnnrtError("the module holds TorchScript, whose inner results are hidden: use torch.onnx.export")
+        raise BnnrtError("the module holds TorchScript, which hides its inner results: pass its torch.onnx.export")
     tapped = Tapped(module, example)
     ranges = {name: _ranges(name, x.ndim, shapes) for name, x in tapped.inputs.items()}
     rows = next((len(x) for x in tapped.inputs.values() if x.ndim), 0)
@@ -101,7 +102,7 @@ def _traced(tapped: Tapped, outputs: list[str], axes: Mapping[str, Mapping[int, 
             dynamo=False,
         )
     except Exception as error:  # its exceptions share no other base
-        raise BnnrtError(f"PyTorch cannot export the module: {one_line(error)[:400]}") from error
+        raise BnnrtError(f"PyTorch cannot trace the module ({one_line(error)[:200]}): {_BY_HAND}") from error
     return file.getvalue()
 
 
