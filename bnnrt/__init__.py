@@ -1,7 +1,7 @@
 """Binarized neural networks on 1-bit tensor cores, as ONNX Runtime and TensorRT plugins."""
 
 from bnnrt import released
-from bnnrt.api import Conversion, bench, build, compile, convert, deploy, load, verify
+from bnnrt.api import Conversion, bench, build, compile, convert, deploy, export, load, verify
 from bnnrt.converters.report import Report
 from bnnrt.converters.verify import Verification
 from bnnrt.core.errors import BnnrtError, VerificationError
@@ -29,6 +29,7 @@ __all__ = [
     "convert",
     "deploy",
     "doctor",
+    "export",
     "inspect",
     "library_path",
     "load",

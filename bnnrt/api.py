@@ -42,6 +42,7 @@ from bnnrt.runtimes.trial import tried
 from bnnrt.runtimes.triton import Deployment, Repository, TritonBackend
 from bnnrt.sources import AnyModel, model_from, path_of, require_no_example
 from bnnrt.stages import Codegen
+from bnnrt.standard import standardised
 from bnnrt.tools.benchmark import Benchmark
 
 _LOG = logging.getLogger("bnnrt")
@@ -308,6 +309,15 @@ def bench(
     return stages.benchmarked(
         model_from(model, example, shapes), _choice(Backend, backend), batch, layers, seconds, options, codegen
     )
+
+
+def export(
+    model: ModelLike, *, shapes: Shapes | None = None, zero: str = "keep", keep_float: Names = ()
+) -> onnx.ModelProto:
+    """The converted model in standard ops alone, with the same results, for a host that cannot load our library."""
+    if is_engine(model):
+        raise BnnrtError(f"{model} is a TensorRT engine, which does not hold its layers: export the converted model")
+    return serialise(standardised(stages.portable(read(model), _options(shapes, zero, keep_float, Rule.AUTO))))
 
 
 def _built(

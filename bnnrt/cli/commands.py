@@ -295,6 +295,23 @@ def deploy(
 
 
 @app.command()
+def export(
+    model: o.ModelPath,
+    output: o.Output,
+    _: Annotated[bool, Option("--standard", help="In standard ops alone. It is the only form.")] = True,
+    shape: o.Shapes = None,
+    zero: o.ZeroRule = Zero.KEEP,
+    keep_float: o.KeepFloat = None,
+) -> None:
+    """Write the converted model as plain ONNX, for a host that cannot load bnnrt's library."""
+    source = None if is_engine(model) else read(model)
+    check_model_output(output, *(files_of(source) if source else [model]))
+    options = o.conversion(shape, zero, keep_float, Rule.AUTO)
+    write(api.export(source or model, shapes=options["shapes"], zero=zero, keep_float=keep_float or ()), output)
+    show.wrote(output)
+
+
+@app.command()
 def inspect(
     file: Annotated[Path, Argument(help="A model at any stage, or an engine.")], as_json: o.Json = False
 ) -> None:
