@@ -32,11 +32,12 @@ def standardised(converted: ir.Model) -> ir.Model:
                 images[value, port] = ports.decoded(Wire(writer, value, port.encoding.dtype), port)
         operands = [images[key] for key in given]
         results = epilogue(layer, core(layer, operands[: len(layer.inputs)]), operands)
-        for old, port, shape, image in zip(node.outputs, layer.results, layer.result_shapes, results, strict=True):
+        for old, port, shape, result in zip(node.outputs, layer.results, layer.result_shapes, results, strict=True):
+            image = ports.rounded(result, port)
             new = ports.encoded(image, port, shape).value
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             new.name, new.type, new.shape = old.name, old.type, old.shape
-            images[new, port] = ports.rounded(image, port)
+            images[new, port] = image
     graph.sort()
     prune(graph)
     stamp_versions(model)

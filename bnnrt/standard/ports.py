@@ -15,9 +15,7 @@ _PLACES = 1 << np.arange(32)
 def decoded(tensor: Wire, port: Port) -> Wire:
     if port.encoding.packed:
         return _unpacked(tensor, port).transposed(0, 3, 1, 2)
-    image = tensor.cast(np.float32).fenced()
-    if port.encoding is Encoding.FLOAT16:  # ONNX Runtime drops a Cast of halves that it has computed as floats
-        image = rounded(image, port)
+    image = rounded(tensor.cast(np.float32).fenced(), port)
     if port.extent != (ANY, ANY):
         port = port._replace(channels_last=_is_interleaved(port))
         image = image.reshaped(0, *(size or -1 for size in port.shape))
@@ -25,12 +23,12 @@ def decoded(tensor: Wire, port: Port) -> Wire:
 
 
 def rounded(image: Wire, port: Port) -> Wire:
-    """What is read back, once the port has held it."""
-    return image if port.encoding.packed else image.cast(port.encoding.dtype).cast(np.float32)
+    """As the port holds it. ONNX Runtime computes halves as floats, and drops our one Cast beside such a node."""
+    return image.cast(np.float16).cast(np.float32) if port.encoding is Encoding.FLOAT16 else image
 
 
 def encoded(image: Wire, port: Port, shape: Sequence[int]) -> Wire:
-    """In that shape, less the batch."""
+    """Of a rounded image. The shape lacks the batch."""
     if port.encoding.packed:
         return _packed(image, port)
     height, width = image.extent(port.extent)
