@@ -312,12 +312,17 @@ def bench(
 
 
 def export(
-    model: ModelLike, *, shapes: Shapes | None = None, zero: str = "keep", keep_float: Names = ()
+    model: ModelLike,
+    *,
+    shapes: Shapes | None = None,
+    zero: str = "keep",
+    keep_float: Names = (),
+    winograd: str = "auto",
 ) -> onnx.ModelProto:
     """The converted model in standard ops alone, with the same results, for a host that cannot load our library."""
     if is_engine(model):
         raise BnnrtError(f"{model} is a TensorRT engine, which does not hold its layers: export the converted model")
-    return serialise(standardised(stages.portable(read(model), _options(shapes, zero, keep_float, Rule.AUTO))))
+    return serialise(standardised(stages.portable(read(model), _options(shapes, zero, keep_float, winograd))))
 
 
 def _built(

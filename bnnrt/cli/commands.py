@@ -302,12 +302,12 @@ def export(
     shape: o.Shapes = None,
     zero: o.ZeroRule = Zero.KEEP,
     keep_float: o.KeepFloat = None,
+    winograd: o.Winograd = Rule.AUTO,
 ) -> None:
     """Write the converted model as plain ONNX, for a host that cannot load bnnrt's library."""
     source = None if is_engine(model) else read(model)
     check_model_output(output, *(files_of(source) if source else [model]))
-    options = o.conversion(shape, zero, keep_float, Rule.AUTO)
-    write(api.export(source or model, shapes=options["shapes"], zero=zero, keep_float=keep_float or ()), output)
+    write(api.export(source or model, **o.conversion(shape, zero, keep_float, winograd)), output)
     show.wrote(output)
 
 

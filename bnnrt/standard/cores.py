@@ -6,13 +6,13 @@ import numpy as np
 
 from bnnrt.core.layers import ANY, Layer, Norm, Op, Reduce
 from bnnrt.standard import products, windows
-from bnnrt.standard.wires import Wire
+from bnnrt.standard.wires import Wire, joined
 
 
 def core(layer: Layer, images: Sequence[Wire]) -> Wire:
     if layer.op is Op.BINARY_MAT_MUL:
         return products.paired(layer, *images)
-    image = images[0].op("Concat", *images[1:], axis=1) if images[1:] else images[0]
+    image = joined(images, 1)
     if layer.norm:
         return _normalised(image, layer.norm)
     if layer.op is Op.LINE_SOFTMAX:

@@ -52,7 +52,7 @@ def _sums(layer: Layer, image: Wire, weights: Wire, groups: int = 1) -> Wire:
 
 
 def _whole(sums: Wire, more: Array | None = None) -> Wire:
-    """Rounding keeps a later scale out of the weights, and mends a host that convolves by Winograd's forms or an FFT."""
+    """Rounding keeps a later scale out of the weights, and mends the sums of a host that convolves by an FFT."""
     return (sums + (0.5 if more is None else by_channel(more + 0.5))).op("Floor")
 
 

@@ -70,7 +70,7 @@ def _levels(layer: Layer, v: Wire, rows: Array) -> Wire:
     def flipped(rank: Wire, flips: Array, gain: int, low: int) -> Wire:
         return rank * by_channel(gain * (1 - 2 * flips)) + by_channel(low + gain * encoding.thresholds * flips)
 
-    first, *rest = (_reaches(v, by_channel(threshold)).cast(np.float32) for threshold in rows[:-2])
+    first, *rest = (_reaches(v, thresholds).cast(np.float32) for thresholds in rows[:-2])
     rank = first.op("Sum", *rest) if rest else first
     if layer.pool == UNIT_WINDOW:
         return flipped(rank, below ^ invert, encoding.gain, encoding.low)
@@ -80,9 +80,20 @@ def _levels(layer: Layer, v: Wire, rows: Array) -> Wire:
     return flipped(rank, invert, encoding.gain, encoding.low)
 
 
-def _reaches(v: Wire, threshold: Array) -> Wire:
-    """v ≥ threshold. Before opset 12, that is where neither is NaN and v is not less."""
+def _reaches(v: Wire, thresholds: Array) -> Wire:
+    """v ≥ threshold, also on a host that misreads a NaN, which is never reached, or that flushes subnormal numbers to
+    zero. The least of those stands for v > 0."""
+    never, subnormal = np.isnan(thresholds), (thresholds > 0) & (thresholds < np.finfo(np.float32).tiny)
+    above = v.test("Greater", by_channel(np.where(subnormal, np.nextafter(thresholds, 0), np.inf)))
+    if subnormal.all():
+        return above
+    reached = _at_least(v, by_channel(np.where(never | subnormal, np.inf, thresholds)))
+    reached = reached.op("Or", above) if subnormal.any() else reached
+    return reached.op("And", by_channel(~never)) if never.any() else reached
+
+
+def _at_least(v: Wire, limit: Array) -> Wire:
+    """Before opset 12, that is where v is a number and not less."""
     if v.writer.opset >= 12:
-        return v.test("GreaterOrEqual", threshold)
-    zero = np.where(np.isnan(threshold), np.nan, 0) if np.isnan(threshold).any() else 0
-    return v.test("Greater", zero).op("Or", v.test("Less", zero + 1)).op("Xor", v.test("Less", threshold))
+        return v.test("GreaterOrEqual", limit)
+    return v.test("Greater", 0).op("Or", v.test("Less", 1)).op("Xor", v.test("Less", limit))

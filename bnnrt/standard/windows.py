@@ -6,7 +6,7 @@ import numpy as np
 
 from bnnrt.core.layers import ANY, BROADCAST, Border, Reduce, Shuffle, Slide, Window
 from bnnrt.core.sizes import Extent, along
-from bnnrt.standard.wires import END, Wire, times
+from bnnrt.standard.wires import END, Size, Wire, joined, times
 
 
 def settled(image: Wire, window: Window, extent: Extent, fill: float = 0) -> tuple[Wire, Window]:
@@ -49,9 +49,9 @@ def bordered(image: Wire, window: Window, border: Border) -> Wire:
     if border is not Border.WRAP:
         return image.padded([0, y.before, x.before], [0, y.after, x.after], mode=border.name.lower())
     for axis, slide in enumerate(window, 2):  # Pad wraps only from opset 19
-        ends = [image.sliced(axis, -slide.before)] * bool(slide.before)
-        first, *rest = *ends, image, *[image.sliced(axis, 0, slide.after)] * bool(slide.after)
-        image = first.op("Concat", *rest, axis=axis) if rest else image
+        before = [image.sliced(axis, -slide.before)] if slide.before else []
+        after = [image.sliced(axis, 0, slide.after)] if slide.after else []
+        image = joined([*before, image, *after], axis)
     return image
 
 
@@ -78,8 +78,7 @@ def _padded_same(image: Wire, axis: int, slide: Slide, fill: float) -> Wire:
     length = image.extent((ANY, ANY))[axis - 2]
     assert isinstance(length, Wire)
     choice = image.writer.constant(choices).picked(0, length % slide.stride)
-    first, *rest = (way.op("Unsqueeze", axes=[0]) for way in ways)
-    return first.op("Concat", *rest, axis=0).picked(0, choice).op("Squeeze", axes=[0])
+    return joined([way.op("Unsqueeze", axes=[0]) for way in ways], 0).picked(0, choice).op("Squeeze", axes=[0])
 
 
 def _padded(image: Wire, window: Window, extent: Extent, fill: float) -> tuple[Wire, Window]:
@@ -135,5 +134,5 @@ def _taps(image: Wire, window: Window) -> list[Wire]:
     return taps
 
 
-def _number(size: Wire | int) -> Wire | int:
+def _number(size: Size) -> Wire | int:
     return size.cast(np.float32) if isinstance(size, Wire) else size

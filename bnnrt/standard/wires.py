@@ -37,8 +37,7 @@ class Writer:
     def sizes(self, sizes: Sequence[Size]) -> Wire:
         if not any(isinstance(size, Wire) for size in sizes):
             return self.constant(np.array(sizes, np.int64))
-        first, *rest = (size if isinstance(size, Wire) else self.sizes([size]) for size in sizes)
-        return first.op("Concat", *rest, axis=0)
+        return joined([size if isinstance(size, Wire) else self.sizes([size]) for size in sizes], 0)
 
     def ones(self, *shape: Size) -> Wire:
         return self.constant(np.ones([1] * len(shape), np.float32)).op("Tile", repeats=shape)
@@ -132,6 +131,10 @@ class Wire:
 
 Operand = Wire | Array | float
 Size = Wire | int  # the first holds one int64
+
+
+def joined(parts: Sequence[Wire], axis: int) -> Wire:
+    return parts[0].op("Concat", *parts[1:], axis=axis) if parts[1:] else parts[0]
 
 
 def times(a: Size, b: Size) -> Size:

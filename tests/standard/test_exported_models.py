@@ -89,6 +89,19 @@ def test_the_hosts_layers_round_as_they_did(dtype):
     assert_same(model, {"x": net.inputs(4)})
 
 
+@pytest.mark.parametrize("opset", [11, 17])
+def test_no_threshold_is_nan_and_none_needs_subnormal_numbers(opset):
+    """OpenVINO takes every number to reach a NaN, and flushes subnormal numbers to zero."""
+    net = Net(3, opset=opset)
+    signs = net.Sign(net.x), net.Sign(net.Mul(net.x, np.array([1, -1, 0])))
+    model = converted(net.model(*(net.MatMul(own, net.signs(3, 4)) for own in signs)))
+    flushed, feeds = bnnrt.export(model), {"x": np.float32([[0, 0, 0], [-1, 0, 2]])}
+    for tensor in (own for own in flushed.graph.initializer if own.data_type == onnx.TensorProto.FLOAT):
+        numbers = onnx.numpy_helper.to_array(tensor)
+        tensor.raw_data = np.where(np.abs(numbers) >= np.finfo(np.float32).tiny, numbers, 0).tobytes()
+    np.testing.assert_equal(plain_session(flushed)(feeds), bnnrt.load(model, "cpu").run(feeds))
+
+
 def test_a_branch_of_the_hosts_reads_our_result_and_keeps_its_names():
     net = Net(8)
     y = net.MatMul(net.sign(net.x), net.signs(8, 4))
@@ -149,8 +162,8 @@ def test_what_cannot_be_exported_is_refused(cli, tmp_path):
     stored = ROOT / "tests/fixtures/format-1"
     model = onnx.load(stored / "converted.onnx")
     onnx.save(model, "converted.onnx")
-    (core,) = (own for own in model.graph.node[0].attribute if own.name == "window")
-    core.ints[1] = 0
+    (window,) = (own for own in model.graph.node[0].attribute if own.name == "window")
+    window.ints[1] = 0
     onnx.save(model, "damaged.onnx")
     (tmp_path / "model.plan").write_bytes(b"ftrt")
     for cause, *arguments in (
