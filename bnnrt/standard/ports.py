@@ -18,7 +18,8 @@ def decoded(tensor: Wire, port: Port) -> Wire:
     image = rounded(tensor.cast(np.float32).fenced(), port)
     if port.extent != (ANY, ANY):
         port = port._replace(channels_last=_is_interleaved(port))
-        image = image.reshaped(0, *(size or -1 for size in port.shape))
+        length = image.op("Flatten").length(1) / (port.channels * max(port.extent))
+        image = image.reshaped(0, *(size or length for size in port.shape))
     return image.transposed(0, 3, 1, 2) if port.channels_last else image
 
 

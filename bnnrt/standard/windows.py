@@ -75,9 +75,7 @@ def _padded_same(image: Wire, axis: int, slide: Slide, fill: float) -> Wire:
     ways = [image.padded((own * here).tolist(), ((total - own) * here).tolist(), fill) for own in options]
     if len(ways) == 1:
         return ways[0]
-    length = image.extent((ANY, ANY))[axis - 2]
-    assert isinstance(length, Wire)
-    choice = image.writer.constant(choices).picked(0, length % slide.stride)
+    choice = image.writer.constant(choices).picked(0, image.length(axis) % slide.stride)
     return joined([way.op("Unsqueeze", axes=[0]) for way in ways], 0).picked(0, choice).op("Squeeze", axes=[0])
 
 

@@ -98,7 +98,9 @@ class Wire:
         return self.op("Max", self)
 
     def reshaped(self, *shape: Size) -> Wire:
-        return self.op("Reshape", shape=shape)
+        """ONNX Runtime makes −1 of a lone computed size, and that fails on an empty batch. So the batch joins one."""
+        computed = any(isinstance(size, Wire) for size in shape)
+        return self.op("Reshape", shape=(self.length(0), *shape[1:]) if computed else shape)
 
     def transposed(self, *order: int) -> Wire:
         return self.op("Transpose", perm=order)
@@ -117,10 +119,12 @@ class Wire:
             return self.op("Pad", pads=pads, value=float(fill), mode=mode)
         return self.op("Pad", self.writer.sizes(pads), fill, mode=mode)
 
+    def length(self, axis: int) -> Wire:
+        return Wire(self.writer, self.op("Shape").value, np.dtype(np.int64)).picked(0, [axis])
+
     def extent(self, known: Sequence[int]) -> list[Size]:
         """An image's height and width, from its shape where they are ANY."""
-        shape = Wire(self.writer, self.op("Shape").value, np.dtype(np.int64))
-        return [size or shape.picked(0, [axis]) for axis, size in enumerate(known, 2)]
+        return [size or self.length(axis) for axis, size in enumerate(known, 2)]
 
     def _unless(self, neutral: int, op_type: str, other: Operand) -> Wire:
         return self if not isinstance(other, Wire) and np.all(other == neutral) else self.op(op_type, other)

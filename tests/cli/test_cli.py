@@ -74,6 +74,7 @@ def test_every_command_works_on_an_ascii_terminal(tmp_path, environment):
         "run ü.onnx --input entrée.npy -o ß.npz --backend cpu",
         "bench modèle.onnx --seconds 0 --backend cpu",
         "deploy ü.onnx --triton dépôt --mount /models --name model --cpu",
+        "export --standard ü.onnx -o é.onnx",
         "inspect ö.onnx",
         "doctor",
         "zoo mlp-mnist -o ä.onnx",

@@ -86,7 +86,7 @@ def test_at_sizes_from_one_up(seed):
 @pytest.mark.parametrize("seed", range(22))
 def test_upsampling_and_attention_give_the_same_bits(draw, seed):
     layer = draw(seed)
-    assert_exact(varying(layer) if seed >= len(OPSETS) else layer, seed, operands_of(layer, 2))
+    assert_exact(varying(layer) if seed >= len(OPSETS) else layer, seed, operands_of(layer, 2), operands_of(layer, 0))
 
 
 @pytest.mark.parametrize("opset", [7, 10, 18])
