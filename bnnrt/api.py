@@ -311,9 +311,11 @@ def bench(
     )
 
 
+@checked
 def export(
-    model: ModelLike,
+    model: AnyModel,
     *,
+    example: Any = None,
     shapes: Shapes | None = None,
     zero: str = "keep",
     keep_float: Names = (),
@@ -321,8 +323,11 @@ def export(
 ) -> onnx.ModelProto:
     """The converted model in standard ops alone, with the same results, for a host that cannot load our library."""
     if is_engine(model):
-        raise BnnrtError(f"{model} is a TensorRT engine, which does not hold its layers: export the converted model")
-    return serialise(standardised(stages.portable(read(model), _options(shapes, zero, keep_float, winograd))))
+        raise BnnrtError(
+            f"{path_of(model)} is a TensorRT engine, which does not hold its layers: export the converted model"
+        )
+    source = model_from(model, example, shapes)
+    return serialise(standardised(stages.portable(source, _options(shapes, zero, keep_float, winograd))))
 
 
 def _built(

@@ -17,7 +17,7 @@ from bnnrt.models import EXAMPLE
 from support.networks import Net
 
 IMAGES = np.random.default_rng(0).random((5, 1, 28, 28), np.float32)
-FUNCTIONS = [bnnrt.convert, bnnrt.verify, bnnrt.compile, bnnrt.build, bnnrt.deploy, bnnrt.load, bnnrt.bench]
+FUNCTIONS = ["bench", "build", "compile", "convert", "deploy", "export", "inspect", "load", "verify"]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_what_is_no_model(given, cause):
         bnnrt.load(given)
 
 
-@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda own: own.__name__)
+@pytest.mark.parametrize("function", [getattr(bnnrt, name) for name in FUNCTIONS], ids=lambda own: own.__name__)
 def test_every_argument_is_named_when_it_is_wrong(function, tmp_path):
     parameters = inspect.signature(function).parameters
     model, *others = (name for name, own in parameters.items() if own.default is own.empty)
