@@ -18,6 +18,7 @@ ELEMENTWISE = frozenset(
     Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor""".split()  # noqa: SIM905
 )
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+ROUNDINGS = frozenset({"Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round"})
 # The elements stay in order, and only the shape changes.
 RESHAPES = frozenset({"Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 # Each output element is one of the first input's.
@@ -38,6 +39,13 @@ def is_elementwise(node: ir.Node) -> bool:
     if op_of(node) in ("QuantizeLinear", "DequantizeLinear"):
         return (scale := constant(node.inputs[1])) is not None and scale.size == 1
     return op_of(node) in ELEMENTWISE
+
+
+def is_jump(node: ir.Node) -> bool:
+    """Whether its result is not continuous in a float input."""
+    dtype = node.outputs[0].dtype
+    truncates = op_of(node) == "Cast" and dtype is not None and not dtype.is_floating_point()
+    return truncates or op_of(node) in COMPARISONS | ROUNDINGS | {"Shrink", "Sign"}
 
 
 def constant(value: ir.Value | None) -> Array | None:

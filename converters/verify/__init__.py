@@ -202,6 +202,8 @@ class Verifier:
         else:
             sizes += [result.port.pixels * result.port.channels for result in self._pieces.results]
             sizes += [2 * jump.elements for jump in self._jumps]
+            if not self._pieces.results:  # no layer of ours needs many rows, and the host's tensors are all the work
+                sizes += self._pieces.elements
         most = _MAX_FIXED_ROWS if self._source.fixed_batch or self._varies else _MAX_CHUNK_ROWS
         rows = max(2, min(_CHUNK_ELEMENTS // sum(sizes), _TENSOR_ELEMENTS // max(sizes), most))
         return round_up(rows, self._source_batch)

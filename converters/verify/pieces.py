@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from bnnrt.converters.graph import COMPARISONS, RESHAPES, activations, constant, downstream, is_elementwise, op_of
+from bnnrt.converters.graph import RESHAPES, activations, constant, downstream, is_elementwise, is_jump, op_of
 from bnnrt.converters.graph.evaluate import evaluate
 from bnnrt.converters.record import Origin, Record
 from bnnrt.converters.trace.tensors import Extent
@@ -19,8 +19,6 @@ from bnnrt.core.interface import Backend, TensorInfo
 from bnnrt.core.layers import Array, Encoding, Layer, Port
 from bnnrt.core.packing import decode, encode
 from bnnrt.core.sizes import extent_in
-
-_JUMPS = COMPARISONS | {"Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round", "Shrink", "Sign"}
 
 
 class Model(Protocol):
@@ -90,6 +88,7 @@ class Pieces:
         self.results = list(_results(graph, record))
         self.hosted = _hosted(graph)
         self.unsummed = _unsummed(graph)
+        self.elements = [_elements(value) for node in graph for value in node.outputs]
         jumps = (_jump(node, model.opset_imports[""]) for node in graph)
         self.jumps = [jump for jump in jumps if jump and jump.name not in self.unsummed]
         for value in (value for node in graph if nodes.is_portable(node) for value in node.outputs):
@@ -178,13 +177,17 @@ def _unsummed(graph: ir.Graph) -> set[str | None]:
 
 def _jump(node: ir.Node, opset: int) -> Jump | None:
     x, y = next(iter(activations(node)), None), node.outputs[0]
-    truncates = op_of(node) == "Cast" and y.dtype is not None and not y.dtype.is_floating_point()
-    if not (truncates or op_of(node) in _JUMPS) or not (x and x.shape and x.dtype and x.dtype.is_floating_point()):
+    if not is_jump(node) or not (x and x.shape and x.dtype and x.dtype.is_floating_point()):
         return None
     if y.dtype in (ir.DataType.INT4, ir.DataType.UINT4):  # which a session cannot show
         return None
     inputs = [str(value.name) if value and constant(value) is None else constant(value) for value in node.inputs]
-    return Jump(node, opset, inputs, str(x.name), math.prod(size for size in x.shape if isinstance(size, int)))
+    return Jump(node, opset, inputs, str(x.name), _elements(x))
+
+
+def _elements(value: ir.Value) -> int:
+    """In a row, as far as its shape is known."""
+    return math.prod(size for size in value.shape or () if isinstance(size, int))
 
 
 def _fed(name: str) -> str:

@@ -232,3 +232,11 @@ def test_a_compiled_model_is_held_to_the_verified_layers(source, precision):
 
     assert bnnrt.verify(source, bnnrt.compile(source, precision=precision)).passed
     assert not bnnrt.verify(source, bnnrt.compile(damaged(source, "head.weights", flip), precision=precision)).passed
+
+
+@pytest.mark.parametrize(("head", "rows"), [(False, 64), (True, 128)])
+def test_the_hosts_large_tensors_take_many_rows_only_for_the_sake_of_our_layers(head, rows):
+    net = Net(4, 4, 4)
+    x = net.ReduceMax(net.Tile(net.x, [1, 1, 16, 32]), axes=[2, 3], keepdims=0)
+    verification = bnnrt.convert(net.model(net.MatMul(net.sign(x), net.signs(4, 3)) if head else x)).verification
+    assert verification.rows == 3 * rows
