@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from bnnrt import stages
 from bnnrt.arguments import checked
 from bnnrt.converters.convert import Options, Zero
+from bnnrt.converters.explain.totals import crossings
 from bnnrt.converters.graph.write import serialise, write
 from bnnrt.converters.prepare import Shapes
 from bnnrt.converters.prepare.read import files_of
@@ -90,7 +91,7 @@ def convert(
     host_ops = nodes.host_ops(result.graph)
     size = proto.ByteSize()
     layers, source_bytes, notes = (record.layers, record.source_bytes, record.notes) if record else ([], size, [])
-    report = Report(layers, source_bytes, size, host_ops, notes)
+    report = Report(layers, source_bytes, size, host_ops, notes, crossings(result.graph))
     if strict and (missed := [layer for layer in report.layers if layer.missed]):
         more = f" (and {len(missed) - 1} more)" if len(missed) > 1 else ""
         hint = f". {LOST_SIGN_HINT}" if LOST_SIGN_HINT in report.notes else ""

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnnrt.converters import prepare
+from bnnrt.converters.explain import Explainer
 from bnnrt.converters.fuse import Plan
 from bnnrt.converters.graph import ANY_BATCH, LINEAR, activations, constant, dims, op_of
 from bnnrt.converters.graph.write import stamp_versions
@@ -83,7 +84,8 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
     ]
     classifier = Classifier(trace, kept, keeps_zero, pick)
     plan = Plan(trace, classifier)
-    layers = [_describe(node, trace, classifier, plan) for node in linears]
+    explainer = Explainer(trace, classifier)
+    layers = [explainer.completed(_describe(node, trace, classifier, plan), node) for node in linears]
     unfolded = list(_pixel_notes(trace, classifier))
     plan.write()
 
@@ -112,7 +114,9 @@ def _named(linears: list[ir.Node], names: Sequence[str]) -> list[ir.Node]:
     }
     for name in names:
         if name not in by_name:
-            raise BnnrtError(f"--keep-float: no Conv, Gemm or MatMul is named {name!r}; `bnnrt convert` lists them")
+            raise BnnrtError(
+                f"--keep-float: no Conv, Gemm or MatMul is named {name!r}; `bnnrt convert --json` lists them"
+            )
     return [by_name[name] for name in names]
 
 

@@ -12,6 +12,9 @@ from bnnrt.core.errors import BnnrtError
 KEY = "bnnrt.record"
 # Left out unless they are set, since 0.1 refuses them.
 _LATER = ("direct", "zero", "pooled", "weights", "probes", "rearranged")
+# These fields of the layers have a key of their own, which 0.1 passes over.
+ADVICE_KEY = "bnnrt.advice"
+_ADVICE = ("multiply_adds", "weight_levels", "input_levels", "stopped_at", "cure")
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ class Record:
 
     def store(self, model: ir.Model) -> None:
         fields = asdict(self, dict_factory=lambda items: {key: own for key, own in items if own or key not in _LATER})
+        advice = [{key: own for key in _ADVICE if (own := layer.pop(key)) is not None} for layer in fields["layers"]]
         model.metadata_props[KEY] = json.dumps(fields, separators=(",", ":"))
+        if any(advice):
+            model.metadata_props[ADVICE_KEY] = json.dumps(advice, separators=(",", ":"))
 
     @classmethod
     def of(cls, model: ir.Model) -> "Record | None":
@@ -64,7 +70,12 @@ class Record:
         try:
             fields = json.loads(model.metadata_props[KEY])
             fields["origins"] = {name: Origin(**origin) for name, origin in fields["origins"].items()}
-            fields["layers"] = [LayerReport(**layer) for layer in fields["layers"]]
+            advice = json.loads(model.metadata_props.get(ADVICE_KEY, "null")) or [{}] * len(fields["layers"])
+            fields["layers"] = [
+                LayerReport(**layer, **{key: more.get(key) for key in _ADVICE})
+                for layer, more in zip(fields["layers"], advice, strict=True)
+            ]
             return cls(**fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise BnnrtError(f"the model's metadata {KEY!r} is damaged, or from a newer release") from error
+            keys = " or ".join(repr(key) for key in (KEY, ADVICE_KEY) if key in model.metadata_props)
+            raise BnnrtError(f"the model's metadata {keys} is damaged, or from a newer release") from error

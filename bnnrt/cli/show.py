@@ -12,12 +12,14 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from bnnrt.converters.record import Record
-from bnnrt.converters.report import LayerReport, Report
+from bnnrt.converters.report import LayerReport, Report, share
 from bnnrt.converters.verify import Verification
 from bnnrt.core.ranges import words
 from bnnrt.tools.benchmark import Benchmark, Timing
 from bnnrt.tools.diagnosis import Finding
 from bnnrt.tools.profile import LayerTime
+
+_LISTED = 12  # layers. More are grouped
 
 
 def as_json(fields: dict[str, Any]) -> None:
@@ -41,21 +43,55 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def report(report: Report) -> None:
-    def row(layer: LayerReport) -> tuple[str, ...]:
+    def row(group: list[LayerReport]) -> tuple[str, ...]:
+        layer = group[0]
         now = "unchanged" if layer.op == layer.source_op else layer.op
         inputs = layer.inputs + (f" × {layer.weights} weights" if layer.weights else "")
         inputs += ", Sign(0) as +1" if layer.zero_is_plus else ""
-        remarks = [layer.reason and f"float: {layer.reason}", _winograd(layer), " ".join(layer.fused)]
-        return layer.name, layer.source_op, now, inputs, "; ".join(filter(None, remarks))
+        remarks = "; ".join(filter(None, [_winograd(layer), " ".join(layer.fused)]))
+        work = _percent(share(group, report.layers))
+        return _few([own.name for own in group], 1), layer.source_op, now, inputs, work, remarks
 
-    table(("Layer", "Was", "Now", "Input", "Why float; what it fused"), map(row, report.layers))
+    groups = report.groups if len(report.layers) > _LISTED else [[layer] for layer in report.layers]
+    table(("Layer", "Was", "Now", "Input", "Work", "What it fused"), map(row, groups))
+    for group in report.float_groups:
+        _advice(*group)
     binary = sum(layer.reason is None for layer in report.layers)
-    print(f"\n{binary} of {len(report.layers)} layers are binary.", end=" ")
+    work = "" if report.binary_share is None else f", with {_percent(report.binary_share)} of the multiply-adds"
+    print(f"\n{binary} of {len(report.layers)} layers are binary{work}.", end=" ")
     print(f"Size: {decimal(report.source_bytes)} before, {decimal(report.converted_bytes)} after.")
     if report.host_ops:
         print(f"Left to the host: {', '.join(f'{count} {op}' for op, count in report.host_ops.items())}.")
+    if count := len(report.crossings):
+        times = {1: "once", 2: "twice"}.get(count, f"{count} times")
+        print(f"Data crosses to or from the host {times}, at {_few(list(dict.fromkeys(report.crossings)))}.")
+    elif report.layers and not report.host_ops:
+        print("Nothing crosses to the host.")
     for note in report.notes:
         print(note)
+
+
+def _advice(layer: LayerReport, *alike: LayerReport) -> None:
+    print(f"\n{layer.complaint}")
+    lines = {
+        "Weights": layer.weight_levels,
+        "Input": layer.input_levels,
+        "Stopped at": layer.stopped_at,
+        "Cure" if layer.missed else "To binarise": layer.cure,
+        "Likewise": _few([repr(own.name) for own in alike]),
+    }
+    for label, text in lines.items():
+        if text:
+            print(f"  {label:13}{text}")
+
+
+def _few(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def _percent(part: float | None) -> str:
+    """Only none is 0%, and only all is 100%."""
+    return "" if part is None else f"{part:.0%}" if part in (0, 1) else f"{min(max(part, 0.001), 0.999):.1%}"
 
 
 def float_layers(compiled: onnx.ModelProto) -> None:
@@ -82,7 +118,7 @@ def facts(fields: dict[str, Any]) -> None:
 
     for key, value in fields.items():
         if value not in (None, {}, []) and key != "fused":
-            print(f"{key.replace('_', ' ').capitalize():28}{text(value)}")
+            print(f"{key.replace('_', ' ').capitalize():28}{_percent(value) if key == 'binary_share' else text(value)}")
     if fused := fields.get("fused"):
         print()
         table(("Fused", "Because"), ((", ".join(own["layers"]), own["why"]) for own in fused))

@@ -9,7 +9,9 @@ import onnx_ir as ir
 from bnnrt import compiler
 from bnnrt.arguments import checked
 from bnnrt.converters.convert import is_converted
+from bnnrt.converters.explain.totals import crossings
 from bnnrt.converters.record import Record
+from bnnrt.converters.report import share
 from bnnrt.core import nodes
 from bnnrt.runtimes.manifest import PluginLibrary, is_engine, read_engine
 from bnnrt.runtimes.model import Signature
@@ -50,6 +52,8 @@ def inspect(file: AnyModel, *, example: Any = None) -> dict[str, Any]:
     if record:
         facts |= {"layers": dict(Counter(layer.op for layer in record.layers)), "forms": record.forms}
         facts |= {"direct": record.direct} if record.direct else {}
+        facts["binary_share"] = share((layer for layer in record.layers if layer.reason is None), record.layers)
+        facts["host_crossings"] = len(crossings(model.graph))
     if not archs:
         return facts | {"needs": ["ONNX Runtime", "libbnnrt.so"] if facts["plugins"] else ["ONNX Runtime"]}
     return facts | {

@@ -73,8 +73,11 @@ class Classifier:
         missed = (linear for linear, verdict in self.verdicts.items() if verdict == (FLOAT_INPUT, True))
         ways = [list(upstream(linear.inputs[0])) for linear in missed]
         return bool(ways) and all(
-            isinstance(way[-1], Linear | Sum | Concat) and all(map(_awaits_sign, way)) for way in ways
+            isinstance(way[-1], Linear | Sum | Concat) and all(map(awaits_sign, way)) for way in ways
         )
+
+    def weights_of(self, linear: Linear) -> BinaryWeights | few_bits.FewBitWeights | FloatWeights:
+        return self._few_bits.get(linear, self._weights[linear])
 
     def _decide(self, linears: list[Linear], pick: winograd.Picker) -> dict[Tensor, winograd.Decision]:
         """For the 3×3 convolutions with float weights."""
@@ -126,7 +129,7 @@ class Classifier:
             self._classify_float(linear)
 
     def _on_bits(self, linear: Linear) -> Product | str | None:
-        found = self._few_bits.get(linear, self._weights[linear])
+        found = self.weights_of(linear)
         return None if isinstance(found, FloatWeights) else on_bits(linear, found, self.recogniser)
 
     def _classify_float(self, linear: Linear) -> None:
@@ -151,7 +154,7 @@ class Classifier:
 
     def _widths(self, linear: Linear) -> str | None:
         """If its weights and its input are both quantised."""
-        found = self._few_bits.get(linear, self._weights[linear])
+        found = self.weights_of(linear)
         own = few_bits.width(linear.weights) if isinstance(found, FloatWeights) else coding_of(found).planes
         inputs = own and self.recogniser.width(linear.inputs[0])
         return f"{own}-bit weights times {inputs}-bit inputs, where {MAX_PLANE_PAIRS} is the most" if inputs else None
@@ -164,7 +167,7 @@ class Classifier:
         return dequantised and wide and not self.recogniser.activation(image)
 
 
-def _awaits_sign(tensor: Tensor) -> bool:
+def awaits_sign(tensor: Tensor) -> bool:
     steps = steps_of(tensor) if isinstance(tensor, Map) else []
     limits = {Step.FLOOR: -1, Step.CEILING: 1}
     return steps is not None and all(

@@ -15,7 +15,7 @@ from bnnrt.converters.recognise.weights import tolerance
 from bnnrt.core.layers import MAX_ZERO_POINT, Array, Encoding, ceil_div
 from bnnrt.core.packing import pack_levels
 
-_FEWEST_WEIGHTS = 4  # of a filter. Fewer lie on some ladder by chance, unless they share its zero point
+FEWEST_WEIGHTS = 4  # of a filter. Fewer lie on some ladder by chance, unless they share its zero point
 _BLOCK_ELEMENTS = 1 << 22
 _SAMPLE = 8  # channels that turn float weights away
 
@@ -41,7 +41,7 @@ def recognise(weights: Array) -> FewBitWeights | None:
     spacings = np.where(counts > 0, (high - low) / np.maximum(counts, 1), 2 * np.abs(low))
     zeros = -np.divide(low, spacings, where=spacings > 0, out=np.zeros(len(rows)))
     shared = _shared(spacings, zeros, counts, coding, blur)
-    if rows.shape[1] < _FEWEST_WEIGHTS:
+    if rows.shape[1] < FEWEST_WEIGHTS:
         coding = max(coding, Encoding.TERNARY)
         if (shared := _shared(spacings, zeros, counts, coding, blur)) is None:
             return None
@@ -59,7 +59,7 @@ def width(weights: Array) -> int | None:
     """In bits, up to eight, as far as some channels show."""
     rows = weights.reshape(len(weights), -1)
     some = rows[np.argsort(np.ptp(rows.astype(np.float32, copy=False), axis=1))[-_SAMPLE:], :4096]
-    return ladders.width(some, tolerance(weights.dtype)) if rows.shape[1] >= _FEWEST_WEIGHTS else None
+    return ladders.width(some, tolerance(weights.dtype)) if rows.shape[1] >= FEWEST_WEIGHTS else None
 
 
 def _shared(spacings: Array, zeros: Array, counts: Array, coding: Encoding, blur: float) -> tuple[Array, Array] | None:

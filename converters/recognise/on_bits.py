@@ -43,6 +43,12 @@ def on_bits(linear: Linear, found: BinaryWeights | FewBitWeights, recogniser: Re
     return _in_phases(product, linear, port) if isinstance(linear, Transposed) else product
 
 
+def input_of(linear: Linear, recogniser: Recogniser) -> Activation | None:
+    """What it would read as a binary layer."""
+    image, gate, _ = _ungated(linear)
+    return _activation(linear, image, recogniser, gate is None)
+
+
 def _in_phases(product: Product, linear: Transposed, port: Port) -> Product | str:
     """A phase with fewer taps than another has zeros for the rest, which take a second plane."""
     points, coding = product.zero_points, Encoding.TERNARY if linear.has_gaps else product.coding

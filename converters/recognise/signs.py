@@ -193,7 +193,7 @@ class Recogniser:
                 encoding = Encoding.TERNARY if found.plus_signs else found.staircase.encoding
                 levels |= {found.staircase.scale * (level - found.staircase.zero) for level in encoding.levels}
                 plain &= found.staircase.is_plain
-            elif node is None or (added := _added_levels(node)) is None:
+            elif node is None or (added := added_levels(node)) is None:
                 return None
             else:
                 levels |= added
@@ -209,7 +209,7 @@ def _between_levels(staircase: Staircase, domain: Domain) -> Staircase:
     return staircase._replace(thresholds=(thresholds + below) / 2)
 
 
-def _added_levels(node: ir.Node) -> set[float] | None:
+def added_levels(node: ir.Node) -> set[float] | None:
     """The values that a node puts among its input's, if it does no arithmetic."""
     op, mode = op_of(node), attribute(node, "mode")
     if op == "Pad" and mode in (None, "constant"):
