@@ -21,7 +21,7 @@ from bnnrt.converters.recognise.products import upstream
 from bnnrt.converters.recognise.signs import Activation, Recogniser, added_levels
 from bnnrt.converters.recognise.weights import tolerance
 from bnnrt.converters.trace import Trace
-from bnnrt.converters.trace.tensors import Gate, Linear, Map, Tensor, tensors_between
+from bnnrt.converters.trace.tensors import Concat, Gate, Linear, Map, Sum, Tensor, tensors_between
 from bnnrt.core.layers import Array, Encoding
 
 _MOST_LEVELS = 256
@@ -49,7 +49,7 @@ class Inputs:
         found = self.of_value(activations(linear.node)[0])
         *way, origin = upstream(linear.inputs[0])
         ready = not weights.cure and weights.bits <= Encoding.TERNARY.planes
-        if found.cure == _SIGN and ready and origin.value.producer() and all(map(awaits_sign, way)):
+        if found.cure == _SIGN and ready and isinstance(origin, Linear | Sum | Concat) and all(map(awaits_sign, way)):
             return found._replace(cure=_LOST)
         if not found.cure and found.bits <= Encoding.UINT4.planes:
             return found._replace(cure="Quantise straight before it, as `s * round(clip(x / s, low, high))`.")
@@ -133,18 +133,20 @@ def _faulted(results: Array, jump: Tensor, after: list[Tensor]) -> Operand:
     """Few levels that the recogniser did not take."""
     if scaling := next(filter(_varies_by_channel, after), None):
         levels = max(map(_levels, results.T), key=len)
-        cure = f"Give all its input's channels the same levels: that {scaling.node.op_type} needs one constant for all."
+        cure = (
+            f"Give that {scaling.node.op_type} one constant for all channels, or move it before the sign or quantiser."
+        )
         return Operand(
             f"{listed(levels)} in one channel, and others in others", bits_for(len(levels)), cure, named(scaling.node)
         )
-    levels = _levels(results)
-    blur = max(tolerance(jump.inputs[0].dtype), _SAME / 4)
+    levels, end = _levels(results), [jump, *after][-1]
+    blur = max(tolerance(end.dtype) / 8, _SAME / 4)
     if (rungs := int(ladders.rungs(levels[None], blur, _MOST_LEVELS - 1)[0])) >= 0 and rungs < 2 * len(levels):
         return Operand(
             listed(np.linspace(levels[0], levels[-1], rungs + 1)), bits_for(rungs + 1), stop=named(jump.node)
         )
     cure = "Space the levels of its input evenly, as `s * round(clip(x / s, low, high))` does."
-    return Operand(f"{listed(levels)}, unevenly spaced", bits_for(len(levels)), cure, named([jump, *after][-1].node))
+    return Operand(f"{listed(levels)}, unevenly spaced", bits_for(len(levels)), cure, named(end.node))
 
 
 def _is_unclipped(results: Array) -> bool:

@@ -31,7 +31,7 @@ def seen(linear: Linear, found: BinaryWeights | FewBitWeights | FloatWeights) ->
     middles = np.median(sizes, axis=1, keepdims=True)
     ratios = sizes[middles[:, 0] > 0] / middles[middles[:, 0] > 0]
     off, telling = np.abs(ratios - 1), rows.shape[1] >= FEWEST_WEIGHTS and ratios.size
-    if telling and len(ratios) > 1 and off.max() > blur and np.allclose(ratios, ratios[0], 4 * blur, 0):
+    if telling and len(ratios) > 1 and off.max() > blur and np.allclose(ratios, ratios[0], blur, 0):
         axis = " That is the second axis of a ConvTranspose's weights." * isinstance(linear, Transposed)
         return Operand("±α, with an α for each input channel or tap", cure=f"Scale its weights as {_SIGNS}.{axis}")
     if telling and off.max() > blur and (off <= _NEAR).mean() >= _MOST:

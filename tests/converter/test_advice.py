@@ -195,6 +195,11 @@ def test_too_many_bits(widths, ways, cured):
         assert_cured(at(*own))
 
 
+def test_a_norm_after_the_sign_is_cured_by_moving_it():
+    assert "move it before the sign" in layer(lambda n, x: n.norm(n.sign(x), 8)).cure
+    assert_cured(layer(lambda n, x: n.sign(n.norm(x, 8))))
+
+
 def test_a_signs_zero_that_makes_a_layer_too_wide():
     assert "--zero plus" in layer(lambda n, x: n.Sign(n.x), weights_of(4), zero="exact").cure
     assert_cured(layer(lambda n, x: n.Sign(n.x), weights_of(4), zero="plus"))
