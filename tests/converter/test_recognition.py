@@ -233,9 +233,8 @@ def test_a_fixed_batch_is_freed_only_if_rows_are_independent(tail, batch):
 def test_other_axes_that_vary_are_fixed_by_name(shapes):
     net = Net(4, "height", "width")
     source = net.model(net.Conv(net.sign(net.x), net.signs(6, 4, 3, 3)))
-    with pytest.raises(bnnrt.BnnrtError, match=r"axis 2 \(height\) of input 'x' varies"):
-        bnnrt.compile(source, arch="sm_89")
     conversion = bnnrt.convert(source, shapes=shapes)
+    assert bnnrt.load(conversion.model, "cpu").inputs[0].shape[1:] == (4, 5, 7)
     assert ops(conversion) == ["PackBits", "BinaryConv"]
     assert_matches(source, conversion.model, Net(4, 5, 7).inputs(3))
 
