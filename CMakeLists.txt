@@ -18,6 +18,7 @@ add_library(bnnrt SHARED
   ${native}/cpu/layer.cpp
   ${native}/cpu/simd/avx2.cpp
   ${native}/cpu/simd/avx512.cpp
+  ${native}/cpu/simd/neon.cpp
   ${native}/cpu/simd/portable.cpp
   ${native}/cpu/tiling.cpp
   ${native}/cpu/weightless_cores.cpp
@@ -32,6 +33,9 @@ add_library(bnnrt SHARED
   ${native}/staging/copy.cpp)
 # No fused multiply-add: the CPU, the GPU and the reference must round each epilogue step alike.
 target_compile_options(bnnrt PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
+# On aarch64 GCC schedules before it allocates registers, and would spill the products' sums.
+set_source_files_properties(${native}/cpu/simd/neon.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 find_package(Threads REQUIRED)
 target_link_libraries(bnnrt PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 target_link_options(bnnrt PRIVATE LINKER:--version-script=${native}/exports.map LINKER:--no-undefined)

@@ -3,11 +3,13 @@
 import ctypes
 import functools
 import importlib.metadata
+import platform
 from pathlib import Path
 
 from bnnrt.core.errors import BnnrtError
 
-CPU_KERNELS = ("avx512", "avx2", "portable")  # a CPU that runs one runs those after it
+# Those of this architecture. A CPU that runs one runs those after it.
+CPU_KERNELS = ("neon",) if platform.machine() == "aarch64" else ("avx512", "avx2", "portable")
 
 
 def library_path() -> Path:

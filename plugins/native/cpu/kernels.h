@@ -123,7 +123,8 @@ struct Kernels {
   void (*finish)(const EpilogueTile& tile);
 };
 
-extern const Kernels kAvx512Kernels, kAvx2Kernels, kPortableKernels;
+extern const Kernels kAvx512Kernels, kAvx2Kernels, kPortableKernels;  // on x86-64
+extern const Kernels kNeonKernels;                                    // on aarch64
 
 // The fastest set that this CPU runs, or the one that the variable BNNRT_CPU names.
 const Kernels& cpu_kernels();

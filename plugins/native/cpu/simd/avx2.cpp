@@ -1,3 +1,4 @@
+#ifdef __x86_64__
 #include <immintrin.h>
 
 #include "cpu/simd/target.h"
@@ -28,3 +29,4 @@ const Kernels kAvx2Kernels{"avx2", kFloatPanel, read, write,        multiply, mu
                            count,  combine,     dot,  exponentiate, finish};
 
 }  // namespace bnnrt
+#endif

@@ -1,3 +1,4 @@
+#ifdef __x86_64__
 #include <immintrin.h>
 
 #include "cpu/simd/target.h"
@@ -59,3 +60,4 @@ const Kernels kAvx512Kernels{"avx512", kFloatPanel, read, write,        multiply
                              count,    combine,     dot,  exponentiate, finish};
 
 }  // namespace bnnrt
+#endif

@@ -1,3 +1,4 @@
+#ifdef __x86_64__
 #include <emmintrin.h>
 
 #include "cpu/simd/target.h"
@@ -50,3 +51,4 @@ const Kernels kPortableKernels{"portable", kFloatPanel, read, write,        mult
                                count,      combine,     dot,  exponentiate, finish};
 
 }  // namespace bnnrt
+#endif

@@ -2,7 +2,8 @@
 // includes vectors.h, defines what the others name as theirs to give, and includes those, all in an unnamed namespace.
 //
 // It names its instructions with these macros and not with a flag. A flag would reach the standard library's inline
-// functions too, and the linker might then give such a copy to the code that runs on every CPU.
+// functions too, and the linker might then give such a copy to the code that runs on every CPU. For another
+// architecture, the file is empty.
 #pragma once
 
 #include "cpu/kernels.h"
