@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-CXX_SOURCES := $(shell find plugins tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+CXX_SOURCES := $(shell find examples plugins tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
 .PHONY: demo test test-gpu lint typecheck format
 
