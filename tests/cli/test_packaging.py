@@ -1,6 +1,7 @@
 """The package as users install it, and the native library's declarations of its hosts."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,9 +35,21 @@ def test_our_declarations_agree_with_onnx_runtimes_header():
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
+def manylinux_wheel(folder):
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba")
+    subprocess.run([ROOT / "scripts/build-wheel", folder], check=True)
+    (wheel,) = folder.glob("*manylinux_2_17_*.whl")  # a tag that auditwheel gave
+    for name in ("libbnnrt.so", "libbnnrt_loader.so", "libbnnrt_rtx_alias.so"):
+        library = zipfile.ZipFile(wheel).extract(f"bnnrt/lib/{name}", folder)
+        dynamic = subprocess.check_output(["readelf", "--dynamic", "--dyn-syms", "--wide", library], text=True)
+        assert not re.findall(r"RPATH|RUNPATH|libstdc\+\+| _Z\w+", dynamic)
+    return wheel
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", "git", "manylinux"])
 def test_an_installation_elsewhere_converts_and_runs_the_example(tmp_path, route):
     """It borrows the dependencies of this environment, and sees a C++ compiler but no CUDA toolkit, CMake or Ninja."""
     (tools := tmp_path / "tools").mkdir()
@@ -51,6 +64,8 @@ def test_an_installation_elsewhere_converts_and_runs_the_example(tmp_path, route
         call(sys.executable, "-m", "build", ROOT, "--outdir", "dist")  # by way of the source archive
         (package,) = (tmp_path / "dist").glob("*.whl")
         assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(package).namelist()} == {"bnnrt"}
+    elif route == "manylinux":
+        package = manylinux_wheel(tmp_path / "dist")
     call(sys.executable, "-m", "venv", "--without-pip", "env")
     call(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", package)
     (site,) = tmp_path.glob("env/lib/*/site-packages")
