@@ -33,7 +33,7 @@ USE_THE_PACKAGE = """
 import os, bnnrt
 from bnnrt.core.library import CPU_KERNELS
 from bnnrt.models import EXAMPLE
-found = [CPU_KERNELS, bnnrt.load(bnnrt.convert(EXAMPLE), backend="cpu")(given)]
+found = [CPU_KERNELS, bnnrt.load(bnnrt.convert(EXAMPLE, verify=False).model, backend="cpu")(given)]
 for os.environ["BNNRT_CPU"] in ("", "neon", "avx2"):
     found += [own.found for own in bnnrt.doctor() if own.component == "CPU kernels"]
 """
