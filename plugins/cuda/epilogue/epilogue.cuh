@@ -261,11 +261,14 @@ class Epilogue {
           read_gate<Layer::gate>(factors, arguments_.gate, sites[half], channel);
       };
       const auto shortcut = [&](int half, EightChannels& added) {
-        if (kEarlyShortcut) return shortcuts_[group][half].read(added);
-        for (float& x : added) x = 0;
-        if constexpr (kShortcut.port.present())
-          read_pooled<kShortcut>(added, arguments_.shortcut, sites[half], channel);
-        return as_halves(added);
+        if constexpr (kEarlyShortcut) {
+          return shortcuts_[group][half].read(added);
+        } else {
+          for (float& x : added) x = 0;
+          if constexpr (kShortcut.port.present())
+            read_pooled<kShortcut>(added, arguments_.shortcut, sites[half], channel);
+          return as_halves(added);
+        }
       };
       apply_steps<Layer, TableStride>(v, halves, signs, table_ + 32 * group, shortcut, gate);
     }

@@ -64,7 +64,7 @@ class ResidentConv {
       const u32 first_row = run.first_row + warp % 4 * 16;
       Site sites[2] = {Rows<Layer>::site(first_row, 0), Rows<Layer>::site(first_row, 1)};
       Loader loader(arguments, shared.rings[team], turn, run.first_row, sites, run.tiles);
-      walk(arguments, shared, first_column, loader, sites, run.tiles, Tile::stagger && index < teams ? team : -1);
+      walk(arguments, shared, first_column, loader, sites, run.tiles, Tile::stagger && index < teams ? int(team) : -1);
     }
     shared.copy.wait();  // a block with no work must still outlive its copy
   }

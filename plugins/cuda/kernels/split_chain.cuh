@@ -30,12 +30,12 @@ class SplitChain {
   static __forceinline__ void layer(const Arguments<1>& arguments, int index) {
     const auto await = [&] { index == 0 ? await_previous_kernel() : await_cluster(); };
     if constexpr (requires { Layer::sources; }) {
-      using Pack = Pointwise<Block, Layer>;
+      constexpr int kItems = 16 * kEights<Layer> * Layer::height * Layer::width;
       await();
 #pragma unroll
-      for (int first = 0; first < 16 * Pack::kPerImage; first += Block::cluster * Block::threads)
-        if (const u32 item = first + blockIdx.y * Block::threads + threadIdx.x; item < 16 * Pack::kPerImage)
-          Pack::item(arguments, 16 * Pack::kPerImage * blockIdx.x + item);
+      for (int first = 0; first < kItems; first += Block::cluster * Block::threads)
+        if (const u32 item = first + blockIdx.y * Block::threads + threadIdx.x; item < kItems)
+          Pointwise<Block, Layer>::item(arguments, kItems * blockIdx.x + item);
     } else if (const int column = 32 * (threadIdx.x / 32 * Block::cluster + blockIdx.y); column < Layer::channels) {
       SplitConv<Block, Layer, OneWarp<Layer>>::tile(arguments, 16 * blockIdx.x, column, await);
     } else {

@@ -32,7 +32,7 @@ struct Ring {
 template <Ring kRing>
 __forceinline__ void fill_with_padding(char* crew, int thread, int threads) {
   constexpr Ring kCopy = kRing;
-  const u32 word = kCopy.doubled ? 0x55555555 : 0;
+  [[maybe_unused]] const u32 word = kCopy.doubled ? 0x55555555 : 0;  // a ring may be empty
   for (int i = thread; i < kCopy.planes * kCopy.chunks() * kCopy.column_bytes() / 16; i += threads)
     reinterpret_cast<uint4*>(crew + kCopy.offset)[i] = {word, word, word, word};
 }
