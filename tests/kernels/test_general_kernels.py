@@ -118,7 +118,10 @@ def test_the_usual_size_beside_the_others(name):
 
 
 def test_attention_whose_scores_would_be_too_large_to_store():
-    few, many = (RUNS[LONG_ATTENTION][0](queries, 30_000) for queries in (50, 30_000))
+    shapes = (
+        {key: own.shape for key, own in inputs_of(RUNS[LONG_ATTENTION][0](n, 30_000)).items()} for n in (50, 30_000)
+    )
+    few, many = (sizing.fixed(any_size(LONG_ATTENTION), own) for own in shapes)
     queries, *others = tensors_for(inputs_of(few).values(), SAMPLES)
     launch = assembly_launcher(general_assembly(LONG_ATTENTION, here()))
     expected = [
