@@ -119,10 +119,8 @@ def verify(
 ) -> Verification:
     """Compares a model at a later stage with its source, layer by layer and end to end. See `.passed`."""
     chosen, options = _choice(Backend, backend), _options(shapes, zero, keep_float, winograd)
-    codegen, trained = (
-        Codegen(precision=_choice(Precision, precision), wgmma=wgmma),
-        model_from(source, example, shapes, "source"),
-    )
+    codegen = Codegen(precision=_choice(Precision, precision), wgmma=wgmma)
+    trained = model_from(source, example, shapes, "source")
     subject: ir.Model | EngineModel | None = None
     if is_engine(converted):
         subject = stages.opened_engine(Path(str(converted)), chosen, options, codegen.precision)

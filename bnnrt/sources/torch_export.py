@@ -9,8 +9,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from bnnrt.converters.graph import prune
 from bnnrt.core.errors import BnnrtError, one_line
 from bnnrt.core.ranges import Range, Shapes, sizes_of_input
 from bnnrt.core.sessions import open_session, reported
@@ -36,20 +36,16 @@ def exported(module: torch.nn.Module, example: Any, shapes: Shapes) -> onnx.Mode
             raise BnnrtError("the module returns no tensor")
         outputs = [f"{name}_out" if name in tapped.inputs else name for name in outputs]
         axes = {name: {axis: f"{name}_{axis}" for axis in own} for name, own in ranges.items()}
-        traced = _traced(
-            tapped, outputs, {name: own | {0: _BATCH} if name in batched else own for name, own in axes.items()}
-        )
+        for name in batched:
+            axes[name][0] = _BATCH
+        traced = _traced(tapped, outputs, axes)
         session = open_session(traced, optimise=False)
 
         def require_equal(batch: int, sizes: Ranges) -> None:
-            tensors = {
-                name: _like(
-                    x,
-                    {axis: own.least for axis, own in sizes.get(name, {}).items()}
-                    | ({0: batch} if name in batched else {}),
-                )
-                for name, x in tapped.inputs.items()
-            }
+            tensors = {}
+            for name, x in tapped.inputs.items():
+                least = {axis: own.least for axis, own in sizes.get(name, {}).items()}
+                tensors[name] = _like(x, least | {0: batch} if name in batched else least)
             feeds = {own.name: tensors[own.name].cpu().numpy() for own in session.get_inputs()}
             with reported():
                 results = session.run(None, feeds)  # as a list, since two taps may be one tensor
@@ -123,7 +119,7 @@ def _without_taps(traced: bytes, outputs: int, batch: int | None) -> onnx.ModelP
     model = ir.from_proto(onnx.load_model_from_string(traced))
     for _ in model.graph.outputs[outputs:]:
         model.graph.outputs.pop()
-    RemoveUnusedNodesPass()(model)
+    prune(model.graph)
     for node in model.graph:
         node.name = node.name and node.name.replace("/_tapped/", "/").replace("/_tapped.", "/")
     for value in (*model.graph.inputs, *model.graph.outputs) if batch else ():

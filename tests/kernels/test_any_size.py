@@ -7,12 +7,12 @@ import pytest
 
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
-from bnnrt.core.layers import ANY, SAME, Norm, Op, Port, Reduce, Slide, Window
+from bnnrt.core.layers import ANY, SAME, Op, Port, Reduce, Slide, Window
 from bnnrt.core.nodes import model_of
 from bnnrt.core.packing import decode
 from bnnrt.plugins import reference
 from bnnrt.runtimes.ort import CpuModel
-from support.layer_cases import CASES, F16, F32, SIGNS, assert_same, conv, make, operands_of, run, square
+from support.layer_cases import CASES, F16, F32, NORMALISING, SIGNS, assert_same, conv, make, operands_of, run, square
 from support.random_layers import attention, random_layer, resized, upsampling, varying
 
 
@@ -45,15 +45,7 @@ def test_upsampling_and_attention_match_the_reference(draw, seed, instruction_se
         assert_same(run(CpuModel(model_of(written)), operands), reference.run(layer, operands))
 
 
-@pytest.mark.parametrize(
-    "core",
-    [
-        {"op": Op.ROW_NORM, "norm": Norm(2**-16, centres=True)},
-        {"op": Op.ROW_NORM, "norm": Norm(0.5, centres=False)},
-        {"op": Op.LINE_SOFTMAX, "reduce": Reduce.MEAN},
-        {"op": Op.LINE_SOFTMAX, "reduce": Reduce.MAX},
-    ],
-)
+@pytest.mark.parametrize("core", NORMALISING)
 @pytest.mark.parametrize("image", [Port(F32, 3, 5, 70), Port(F16, 100, 1, 9), Port(F32, 12, 2, 2000, False)])
 def test_what_is_normalised_is_within_rounding(core, image, instruction_set):
     layer = make(inputs=image, steps=(), values=F32, **core)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bnnrt
-from bnnrt.core.layers import ANY, SAME, Norm, Op, Port, Reduce, Slide, Step, Window
+from bnnrt.core.layers import ANY, SAME, Op, Port, Reduce, Slide, Step, Window
 from bnnrt.core.nodes import model_of
 from bnnrt.core.packing import decode, pack
 from bnnrt.runtimes.ort import CpuModel
@@ -15,6 +15,7 @@ from support.layer_cases import (
     CASES,
     F16,
     F32,
+    NORMALISING,
     SIGNS,
     TERNARY,
     UINT2,
@@ -143,17 +144,7 @@ def test_a_curve_is_within_its_bound(step):
 
 @pytest.mark.parametrize("opset", [7, 18])
 @pytest.mark.parametrize("image", [Port(F32, 3, 5, 70), Port(F16, 1000, 1, 9), Port(F32, 12, 2, 2000, False)])
-@pytest.mark.parametrize(
-    "core",
-    [
-        {"op": Op.ROW_NORM, "norm": Norm(2**-16, centres=True)},
-        {"op": Op.ROW_NORM, "norm": Norm(0.5, centres=False)},
-        {"op": Op.LINE_SOFTMAX, "reduce": Reduce.MEAN},
-        {"op": Op.LINE_SOFTMAX, "reduce": Reduce.MAX},
-        {"op": Op.ROW_SOFTMAX},
-        {"op": Op.ROW_LOG_SOFTMAX},
-    ],
-)
+@pytest.mark.parametrize("core", [*NORMALISING, {"op": Op.ROW_SOFTMAX}, {"op": Op.ROW_LOG_SOFTMAX}])
 def test_what_is_normalised_is_within_its_bound(core, image, opset):
     layer = make(inputs=image, steps=(), values=F32, **core)
     (found,), (expected,) = both(varying(layer), opset)([8 * x for x in operands_of(layer, 3)])

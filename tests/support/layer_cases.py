@@ -14,6 +14,7 @@ from bnnrt.core.layers import (
     Encoding,
     Form,
     Layer,
+    Norm,
     Op,
     Port,
     Reduce,
@@ -254,6 +255,12 @@ CASES = {
     "softmax": make(Op.ROW_SOFTMAX, Port(F32, 1000), steps=(), values=F32),
     "log-softmax": make(Op.ROW_LOG_SOFTMAX, Port(F16, 10), steps=(), values=F16),
 }  # fmt: skip
+NORMALISING = [
+    {"op": Op.ROW_NORM, "norm": Norm(2**-16, centres=True)},
+    {"op": Op.ROW_NORM, "norm": Norm(0.5, centres=False)},
+    {"op": Op.LINE_SOFTMAX, "reduce": Reduce.MEAN},
+    {"op": Op.LINE_SOFTMAX, "reduce": Reduce.MAX},
+]
 
 
 def operands_of(layer, batch, seed=1):
