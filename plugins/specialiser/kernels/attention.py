@@ -105,8 +105,8 @@ def fused(layers: Sequence[Layer], stored: Port, target: Target) -> Kernel:
     if stored.channels > mix.channels == scores.inputs[0].channels:
         operands = [Source(stored, place * mix.channels) for place in range(3)]
     (queries, keys, values), counts = operands, tuple(map(ceil_div, scores.extent, (_QUERIES, _KEYS)))
-    # As many blocks as leave a thread the registers that it needs. One chunk of keys needs no sums kept for the next.
-    resident = 3 if compared is not scores or _depth(mix) > 64 else 6 if counts[1] == 1 else 4
+    # As many blocks as leave a thread the registers that it needs.
+    resident = 3 if compared is not scores or _depth(mix) > 64 else 4
     return specialised(
         "Attention",
         BlockShape(_BLOCK.threads, target.unit, blocks_per_sm=resident),
