@@ -92,10 +92,8 @@ def convert(
     size = proto.ByteSize()
     layers, source_bytes, notes = (record.layers, record.source_bytes, record.notes) if record else ([], size, [])
     report = Report(layers, source_bytes, size, host_ops, notes, crossings(result.graph))
-    if strict and (missed := [layer for layer in report.layers if layer.missed]):
-        more = f" (and {len(missed) - 1} more)" if len(missed) > 1 else ""
-        hint = f". {LOST_SIGN_HINT}" if LOST_SIGN_HINT in report.notes else ""
-        raise BnnrtError(f"--strict: {missed[0].complaint}{more}{hint}")
+    if strict:
+        _require_no_miss(report)
     if strict and record and all(layer.reason for layer in report.layers):
         _LOG.warning("--strict: no layer became binary.")
     return Conversion(proto, report, verification, source_files)
@@ -327,6 +325,16 @@ def export(
         )
     source = model_from(model, example, shapes)
     return serialise(standardised(stages.portable(source, _options(shapes, zero, keep_float, winograd))))
+
+
+def _require_no_miss(report: Report) -> None:
+    if missed := [layer for layer in report.layers if layer.missed]:
+        first, more = missed[0], f" (and {len(missed) - 1} more)" if missed[1:] else ""
+        if first.cure:
+            advice = f". Stopped at {first.stopped_at}. Cure: {first.cure}"
+        else:  # 0.1 converted it
+            advice = f". {LOST_SIGN_HINT}" if LOST_SIGN_HINT in report.notes else ""
+        raise BnnrtError(f"--strict: {first.complaint}{more}{advice}")
 
 
 def _built(

@@ -19,13 +19,13 @@ from bnnrt.converters.prepare.probes import sample_shapes
 from bnnrt.converters.prepare.read import STORED_BYTES
 from bnnrt.converters.prepare.rows_first import SOURCE_RESULT
 from bnnrt.converters.prepare.squeezes import SQUEEZED
-from bnnrt.converters.recognise import FLOAT_INPUT, KEPT, Classifier, curves, pixels, slopes
+from bnnrt.converters.recognise import FLOAT_INPUT, KEPT_VERDICT, Classifier, curves, pixels, slopes
 from bnnrt.converters.recognise.products import unpadded, upstream
 from bnnrt.converters.recognise.weights import BinaryWeights, recognise
 from bnnrt.converters.recognise.winograd import Picker, Rule
 from bnnrt.converters.recognise.zeros import zero_arrives
 from bnnrt.converters.record import Record
-from bnnrt.converters.report import LOST_SIGN_HINT, LayerReport
+from bnnrt.converters.report import LOST_SIGN_HINT, LayerReport, Verdict
 from bnnrt.converters.trace import UNKNOWN, Trace
 from bnnrt.converters.trace.tensors import Linear
 from bnnrt.core import nodes
@@ -33,6 +33,10 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array, Encoding, Op
 
 _INPUT_KINDS = {Encoding.SIGNS: "±1", Encoding.FLAGS: "{0, 1}", Encoding.TERNARY: "ternary"}
+_IN_SUBGRAPH = Verdict(
+    "it lies inside an If, Loop or Scan",
+    cure="Take it out of the If, Loop or Scan: export by tracing, which unrolls them.",
+)
 
 
 class Zero(enum.StrEnum):
@@ -78,7 +82,7 @@ def convert(source: ir.Model, options: Options, pick: Picker) -> ir.Model:
         trace = Trace(graph, trace.misplaced)
     curves.mark(trace)
     linears, kept = _linears(graph), [trace.tensors[node] for node in named if node in trace.tensors]
-    trace.refusals.update((node, KEPT) for node in named if node in trace.refusals)
+    trace.refusals.update((node, KEPT_VERDICT) for node in named if node not in trace.tensors)
     keeps_zero = {Zero.KEEP: zero_arrives(model.clone(), probes), Zero.PLUS: None, Zero.EXACT: lambda _: True}[
         options.zero
     ]
@@ -130,8 +134,9 @@ def _has_binary_weights(node: ir.Node) -> bool:
 def _describe(node: ir.Node, trace: Trace, classifier: Classifier, plan: Plan) -> LayerReport:
     report = LayerReport(node.name or str(node.outputs[0].name), node.meta.get(SOURCE_OP, node.op_type), node.op_type)
     if (tensor := trace.tensors.get(node)) is None:
-        reason = trace.refusals.get(node, "it lies inside an If, Loop or Scan")
-        return replace(report, reason=reason, missed=_has_binary_weights(node))
+        verdict = trace.refusals.get(node, _IN_SUBGRAPH)
+        missed = verdict != KEPT_VERDICT and _has_binary_weights(node)
+        return replace(report, reason=verdict.reason, missed=missed, cure=verdict.cure)
     if pairing := classifier.pairings.get(tensor):
         inputs, others = (_INPUT_KINDS[own.staircase.encoding] for own in pairing.activations)
         report = replace(report, op=Op.BINARY_MAT_MUL.value, fused=plan.fused[tensor], inputs=f"{inputs} by {others}")
@@ -144,12 +149,12 @@ def _describe(node: ir.Node, trace: Trace, classifier: Classifier, plan: Plan) -
             return replace(
                 report, inputs=inputs, zero_is_plus=bool(activation.plus_signs), weights=None if own == "±1" else own
             )
-    (reason, missed), (form, why) = classifier.verdicts[tensor], classifier.decisions.get(tensor, (None, None))
+    (reason, missed, cure), (form, why) = classifier.verdicts[tensor], classifier.decisions.get(tensor, (None, None))
     *_, origin = upstream(tensor.inputs[0])
     maker = origin.value.producer()
-    if reason == FLOAT_INPUT and maker and (refusal := trace.refusals.get(maker, UNKNOWN)) != UNKNOWN:
-        reason += f"; it comes from {maker.op_type} {maker.name!r}, which is the host's since {refusal}"
-    return replace(report, reason=reason, missed=missed, form=form and form.value, winograd=why)
+    if reason == FLOAT_INPUT and maker and (refusal := trace.refusals.get(maker)) and refusal.reason != UNKNOWN:
+        reason += f"; it comes from {maker.op_type} {maker.name!r}, which is the host's since {refusal.reason}"
+    return replace(report, reason=reason, missed=missed, cure=cure, form=form and form.value, winograd=why)
 
 
 def _kind(encoding: Encoding, zero_points: Array) -> str:

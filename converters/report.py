@@ -4,12 +4,20 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 LOST_SIGN_HINT = (
     "The weights are binary but no activation is. `x.data = x.data.sign()` is lost in export: "
     "write `x = x + (x.sign() - x).detach()` instead, and export again."
 )
+
+
+class Verdict(NamedTuple):
+    """Why a node is no binary layer, from the place that refuses it."""
+
+    reason: str
+    missed: bool = False  # it looks meant to be one
+    cure: str | None = None  # where the fault is the layer's own. Those of its operands are for `explain` to find
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from bnnrt.converters.graph import op_of
 from bnnrt.converters.recognise import attention, few_bits, weights, winograd
-from bnnrt.converters.recognise.on_bits import coding_of, on_bits
+from bnnrt.converters.recognise.on_bits import SPLIT, coding_of, on_bits
 from bnnrt.converters.recognise.products import Product, Regions, direct, reads_pixels, suits_direct, upstream
 from bnnrt.converters.recognise.signs import Core, Recogniser
 from bnnrt.converters.recognise.steps import steps_of
 from bnnrt.converters.recognise.weights import BinaryWeights, FloatWeights
+from bnnrt.converters.report import Verdict
 from bnnrt.converters.trace import Trace
 from bnnrt.converters.trace.tensors import Concat, Linear, Map, Paired, Sum, Tensor
 from bnnrt.core.layers import MAX_PLANE_PAIRS, Port, Step
@@ -21,13 +21,9 @@ from bnnrt.core.progress import track
 
 FLOAT_INPUT = "its input is not binary"
 KEPT = "--keep-float names it"
+KEPT_VERDICT = Verdict(KEPT, cure="Convert it without --keep-float.")
 _COMPARISONS = ("Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MAX_FAN_IN = 1 << 23  # float32 holds every sum, and every ternary one
-
-
-class Verdict(NamedTuple):
-    reason: str  # why it is not a binary layer
-    missed: bool = False  # it looks meant to be one
 
 
 class Classifier:
@@ -70,7 +66,7 @@ class Classifier:
 
     def has_lost_signs(self) -> bool:
         """Whether ±α weights read what only a sign would be applied to: a hardtanh, or nothing that bends at all."""
-        missed = (linear for linear, verdict in self.verdicts.items() if verdict == (FLOAT_INPUT, True))
+        missed = (linear for linear, verdict in self.verdicts.items() if verdict == Verdict(FLOAT_INPUT, True))
         ways = [list(upstream(linear.inputs[0])) for linear in missed]
         return bool(ways) and all(
             isinstance(way[-1], Linear | Sum | Concat) and all(map(awaits_sign, way)) for way in ways
@@ -103,7 +99,7 @@ class Classifier:
 
     def _pair(self, product: Paired) -> None:
         if product in self._keep_float:
-            self.verdicts[product] = Verdict(KEPT)
+            self.verdicts[product] = KEPT_VERDICT
         elif found := attention.pairing(product, self.recogniser):
             self.pairings[product] = self._cores[product] = found
         else:
@@ -113,22 +109,24 @@ class Classifier:
         found = self._weights[linear]
         binary = isinstance(found, BinaryWeights)
         if linear in self._keep_float:
-            self.verdicts[linear] = Verdict(KEPT)
-        elif not linear.is_float or linear.weights[0].size > _MAX_FAN_IN:
-            why = f"it computes in {linear.dtype}" if not linear.is_float else f"it sums over {_MAX_FAN_IN:,} inputs"
-            self.verdicts[linear] = Verdict(why, missed=binary)
+            self.verdicts[linear] = KEPT_VERDICT
+        elif not linear.is_float:
+            cure = "Export it in float32 or float16."
+            self.verdicts[linear] = Verdict(f"it computes in {linear.dtype}", binary, cure)
+        elif linear.weights[0].size > _MAX_FAN_IN:
+            self.verdicts[linear] = Verdict(f"it sums over {_MAX_FAN_IN:,} inputs", binary, SPLIT)
         elif isinstance(product := self._on_bits(linear), Product):
             self.products[linear] = product
             if product.gate is None:
                 self._cores[linear] = product
         elif product:
-            self.verdicts[linear] = Verdict(product, missed=True)
+            self.verdicts[linear] = product
         elif isinstance(found, FloatWeights) and found.nearly_binary and linear not in self._few_bits:
             self.verdicts[linear] = Verdict(found.reason, missed=True)
         else:
             self._classify_float(linear)
 
-    def _on_bits(self, linear: Linear) -> Product | str | None:
+    def _on_bits(self, linear: Linear) -> Product | Verdict | None:
         found = self.weights_of(linear)
         return None if isinstance(found, FloatWeights) else on_bits(linear, found, self.recogniser)
 

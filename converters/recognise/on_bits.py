@@ -9,17 +9,25 @@ from bnnrt.converters.recognise.few_bits import FewBitWeights
 from bnnrt.converters.recognise.products import Product, unpadded
 from bnnrt.converters.recognise.signs import Activation, Recogniser
 from bnnrt.converters.recognise.weights import BinaryWeights
+from bnnrt.converters.report import Verdict
 from bnnrt.converters.trace.tensors import Gate, Linear, Pad, Tensor, Transposed
 from bnnrt.converters.trace.windows import with_padding
 from bnnrt.core.layers import MAX_FEW_BIT_FAN_IN, MAX_PLANE_PAIRS, UNIT_WINDOW, Encoding, Layer, Op, Port, Window
 from bnnrt.core.packing import pack_levels, unpack_levels
+
+SPLIT = "Split it into layers that each sum fewer inputs, and add their results."
+_GAPS = Verdict(
+    "its stride does not divide its filter, which takes ±α or ternary weights and at most 2-bit inputs",
+    missed=True,
+    cure="Make its filter's size a multiple of its stride.",
+)
 
 
 def coding_of(found: BinaryWeights | FewBitWeights) -> Encoding:
     return found.coding if isinstance(found, FewBitWeights) else Encoding.SIGNS
 
 
-def on_bits(linear: Linear, found: BinaryWeights | FewBitWeights, recogniser: Recogniser) -> Product | str | None:
+def on_bits(linear: Linear, found: BinaryWeights | FewBitWeights, recogniser: Recogniser) -> Product | Verdict | None:
     """Or the limit that it is past. None, if its input has too many levels for those weights."""
     image, gate, padding = _ungated(linear)
     activation, coding = _activation(linear, image, recogniser, gate is None), coding_of(found)
@@ -37,7 +45,8 @@ def on_bits(linear: Linear, found: BinaryWeights | FewBitWeights, recogniser: Re
     port = Port(staircase.encoding, *image.extent)
     layer = Layer(Op.BINARY_CONV, (port,), len(zeros), window, linear.groups, zero_points=points, coding=coding)
     if layer.is_few_bit and (layer.fan_in > MAX_FEW_BIT_FAN_IN or not (layer.groups == 1 or layer.counts_in_16_bits)):
-        return f"it sums over {layer.fan_in:,} inputs, too many for a few-bit layer" + " in groups" * (layer.groups > 1)
+        where = " in groups" * (layer.groups > 1)
+        return Verdict(f"it sums over {layer.fan_in:,} inputs, too many for a few-bit layer{where}", True, SPLIT)
     planes, scales = found[0], found.scales * scale
     product = Product(linear, planes, scales, window, activation, zero_points=points, coding=coding, gate=gate)
     return _in_phases(product, linear, port) if isinstance(linear, Transposed) else product
@@ -49,12 +58,12 @@ def input_of(linear: Linear, recogniser: Recogniser) -> Activation | None:
     return _activation(linear, image, recogniser, gate is None)
 
 
-def _in_phases(product: Product, linear: Transposed, port: Port) -> Product | str:
+def _in_phases(product: Product, linear: Transposed, port: Port) -> Product | Verdict:
     """A phase with fewer taps than another has zeros for the rest, which take a second plane."""
     points, coding = product.zero_points, Encoding.TERNARY if linear.has_gaps else product.coding
     offset = product.coding.positional or (points is not None and points[1:].any())
     if linear.has_gaps and (offset or coding.planes * port.encoding.planes > MAX_PLANE_PAIRS):
-        return "its stride does not divide its filter, which takes ±α or ternary weights and at most 2-bit inputs"
+        return _GAPS
     weights = pack_levels(linear.in_phases(unpack_levels(product.weights, port.channels, product.coding)), coding)
     points = None if points is None else np.append(points[:1], np.tile(points[1:], linear.shuffle.phases))
     return replace(product, weights=weights, coding=coding, zero_points=points)

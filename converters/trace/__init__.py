@@ -11,6 +11,7 @@ from bnnrt.converters.graph import attribute, constant, dims, is_elementwise, op
 from bnnrt.converters.prepare.attention import MIX, SCORES
 from bnnrt.converters.prepare.attention.scores import DIVIDES_BY
 from bnnrt.converters.prepare.batch import batches
+from bnnrt.converters.report import Verdict
 from bnnrt.converters.trace.picks import pick_of
 from bnnrt.converters.trace.readers import NO_MATRIX, READERS, Refusal, Shape, require
 from bnnrt.converters.trace.tensors import (
@@ -40,7 +41,10 @@ from bnnrt.converters.trace.views import (
 from bnnrt.core.layers import Array
 
 UNKNOWN = "no layer of ours computes it"
-_VARYING = "its channels vary, or it merges axes that vary"
+_VARYING = Verdict("its channels vary, or it merges axes that vary", cure="Fix the sizes that vary with --shape.")
+_COMPUTED = Verdict(
+    "its weights or other parameters are computed from the input", cure="Make its weights and its bias constants."
+)
 _NO_LAYOUT = "its constants vary over the pixels"
 
 
@@ -59,14 +63,14 @@ class Trace:
         self.opset = graph.opset_imports[""]
         self.views: dict[ir.Value, View] = {}
         self.tensors: dict[ir.Node, Tensor] = {}  # in the graph's order
-        self.refusals: dict[ir.Node, str] = {}  # why each of the other nodes is the host's
+        self.refusals: dict[ir.Node, Verdict] = {}  # why each of the other nodes is the host's
         self.layout_nodes: set[ir.Node] = set()
         self._sources: dict[tuple[ir.Value, Extent, bool], Tensor] = {}
         for node in graph:
             try:
                 self._read(node)
             except Refusal as refusal:
-                self.refusals[node] = str(refusal)
+                self.refusals[node] = refusal.verdict
                 self._give_to_host(*reads(node))
         self._give_to_host(*graph.outputs)
         self.linears = [tensor for tensor in self.tensors.values() if isinstance(tensor, Linear)]
@@ -80,7 +84,7 @@ class Trace:
         require(given, "it reads only constants")
         if op not in ("Concat", "Einsum") and not is_elementwise(node):
             require(constant(node.inputs[0]) is None, "its weights are its first operand")
-            require(len(given) == 1, "its weights or other parameters are computed from the input")
+            require(len(given) == 1, _COMPUTED)
         shapes = [shape for value in (*given, result) if (shape := sample_shape(value))]
         require(len(shapes) > len(given), "the shape of a tensor is not known, or varies beyond the first axis")
         require(len({(dims(value) or ())[0] for value in (*given, result)}) == 1, "it changes the first axis")

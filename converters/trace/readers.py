@@ -11,6 +11,7 @@ from bnnrt.converters.graph import activations, attribute, constant, dims, input
 from bnnrt.converters.prepare.attention import SCORES
 from bnnrt.converters.prepare.attention.scores import DIVIDES_BY
 from bnnrt.converters.prepare.batch import cut
+from bnnrt.converters.report import Verdict
 from bnnrt.converters.trace.picks import channels_of, pick_of, picked
 from bnnrt.converters.trace.tensors import (
     Bordered,
@@ -53,13 +54,25 @@ from bnnrt.core.layers import (
 Shape = tuple[int, ...]  # of a sample
 _Found = TypeVar("_Found")
 NO_MATRIX = "it is not the product of a tensor and one constant matrix"
-_RANK = "only images of one or two spatial axes are supported, not three spatial axes or more"
+_RANK = Verdict(
+    "only images of one or two spatial axes are supported, not three spatial axes or more",
+    cure="Write it as convolutions in two dimensions, or as a MatMul.",
+)
+_GROUPS = Verdict("it has groups", cure="Write it as a ConvTranspose for each group, and concatenate their results.")
+_AUTO_PAD = Verdict(
+    "its padding is not given as `pads`", cure="Give its padding as `pads`, with no `auto_pad` or `output_shape`."
+)
+_BIAS_BY_ROW = Verdict("its bias varies by row", cure="Add its bias in a node of its own.")
 _UNFIT = "its weights or bias do not fit its channels"
 _WINDOW = "its window does not fit its padding and its output"
 
 
 class Refusal(Exception):
     """Why a node is the host's."""
+
+    def __init__(self, why: str | Verdict) -> None:
+        self.verdict = Verdict(why) if isinstance(why, str) else why
+        super().__init__(self.verdict.reason)
 
 
 class Images(Protocol):
@@ -70,7 +83,7 @@ class Images(Protocol):
     def is_channels_last(self, value: ir.Value | None) -> bool: ...
 
 
-def require(found: _Found | None, reason: str) -> _Found:
+def require(found: _Found | None, reason: str | Verdict) -> _Found:
     if not found:
         raise Refusal(reason)
     return found
@@ -94,10 +107,10 @@ def _transposed(images: Images, node: ir.Node, shape: Shape, result: Shape) -> T
     assert weights is not None
     bias = np.zeros(result[0], weights.dtype) if bias is None else bias
     require(len(shape) in (2, 3), _RANK)
-    require(attribute(node, "group", 1) == 1, "it has groups")
+    require(attribute(node, "group", 1) == 1, _GROUPS)
     require(weights.shape[:2] == (shape[0], result[0]) and bias.shape == result[:1], _UNFIT)
     automatic = attribute(node, "auto_pad", "").startswith("SAME") or attribute(node, "output_shape")
-    require(not automatic, "its padding is not given as `pads`")
+    require(not automatic, _AUTO_PAD)
     sizes = enumerate(zip(weights.shape[2:], shape[1:], result[1:], strict=True))
     axes = [(Slide(), Spread(), np.zeros((1, 1), int))] * (3 - len(shape))
     axes += [require(phases_of(node, axis, *own), _WINDOW) for axis, own in sizes]
@@ -120,7 +133,7 @@ def _dense(images: Images, node: ir.Node, shape: Shape, result: Shape) -> Tensor
     rows = weights if attribute(node, "transB") else weights.T
     require(not attribute(node, "transA"), "its input is transposed")
     require(rows.ndim == 2 and rows.shape[1] == shape[-1], "its weights are no matrix for its input's last axis")
-    require(added is None or added.shape in ((), (1,), (1, 1), result[-1:], (1, result[-1])), "its bias varies by row")
+    require(added is None or added.shape in ((), (1,), (1, 1), result[-1:], (1, result[-1])), _BIAS_BY_ROW)
     if len(shape) == 1:  # a flattened image: the filter covers all of it
         image, channels_last = images.view(node.inputs[0])
         window, filters = _whole(image), as_image(rows, image.extent, channels_last)

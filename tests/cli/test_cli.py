@@ -235,7 +235,7 @@ def test_a_command_that_converts_on_its_way_warns_of_float_layers(cli, tmp_path)
     assert status == 0
     assert "stays float: its input is not binary" in warnings
     assert "is lost in export" in warnings
-    cli.refuses("is lost in export", "convert", "lost.onnx", "-o", "out.onnx", "--strict")
+    cli.refuses("Stopped at Clip .* export has lost it", "convert", "lost.onnx", "-o", "out.onnx", "--strict")
 
 
 @pytest.mark.parametrize("option", ["--no-merge", "--no-wgmma", "--tune"])

@@ -195,6 +195,15 @@ def test_too_many_bits(widths, ways, cured):
         assert_cured(at(*own))
 
 
+def test_strict_tells_the_node_and_the_cure():
+    with pytest.raises(bnnrt.BnnrtError) as raised:
+        layer(lambda n, x: pooled(n, n.sign(x)), strict=True)
+    assert str(raised.value) == (
+        "--strict: Conv 'layer' stays float: its input is not binary. Stopped at AveragePool 'blamed'. "
+        "Cure: Move the sign or the quantiser past that AveragePool, to straight before the layer."
+    )
+
+
 def test_a_norm_after_the_sign_is_cured_by_moving_it():
     assert "move it before the sign" in layer(lambda n, x: n.norm(n.sign(x), 8)).cure
     assert_cured(layer(lambda n, x: n.sign(n.norm(x, 8))))
@@ -301,6 +310,15 @@ def test_a_layer_whose_own_form_is_at_fault(shape, sick, cure, cured):
     assert cure in report.cure
     for report in reports(cured):
         assert_cured(report)
+
+
+@pytest.mark.parametrize(("shape", "sick"), [own[:2] for own in LAYERS.values()], ids=LAYERS)
+def test_strict_passes_over_any_layer_that_is_kept_float(shape, sick):
+    net = Net(*shape, batch=4)
+    source = net.model(sick(net, net.sign(net.x)))
+    (report,) = bnnrt.convert(source, keep_float="layer", strict=True, verify=False).report.layers
+    assert (report.reason, report.missed) == ("--keep-float names it", False)
+    assert report.cure.startswith("Convert it without --keep-float.")
 
 
 @pytest.mark.parametrize("keys", [lambda n, x: n.Tanh(x, name="blamed"), quantiser(2)])
