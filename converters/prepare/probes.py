@@ -19,6 +19,9 @@ _SIZES = [(24, 40, 16), (37, 51, 29), (13, 7, 10), (8, 16, 12), (64, 96, 32), (9
 _SIZES += [(32,) * 3, (96,) * 3, (203, 174, 45), (224, 448, 56), (448, 224, 112), (512, 256, 128), (256,) * 3]
 _SIZES += [(129, 257, 65), (257, 129, 17), (480, 960, 120), (960, 480, 60)]
 _SIZES += [(4001, 1030, 51), (16000, 4096, 64), (61440, 3600, 8)]
+# If too few of those are taken: each remainder by 16 twice, as four unpadded halvings may need. No stride up to 32
+# makes two of them equal, so a flattened image still takes at most one.
+_MORE_SIZES = [(33 * step, 33 * step + 32, 16 + step) for step in range(1, 33)]
 
 Place = tuple[ir.Value, int]
 Probe = dict[Hashable, int]
@@ -43,21 +46,29 @@ def open_axes(graph: ir.Graph) -> dict[Place, Hashable]:
 
 def choose(graph: ir.Graph, infer: Callable[[ir.Graph], object]) -> None:
     """Makes Lengths of those axes. `infer` is tried on copies of the graph, and raises a Misfit."""
-    axes, shapes = open_axes(graph), {value: value.shape for value in graph.inputs}
-    probes = _candidates(axes)
-    while axes:
+    if axes := open_axes(graph):
+        shapes = {value: value.shape for value in graph.inputs}
+        if (refusal := _narrow(graph, axes, _SIZES, infer)) and _narrow(graph, axes, _MORE_SIZES, infer):
+            raise BnnrtError(_complaint(*refusal, shapes))
+
+
+def _narrow(
+    graph: ir.Graph, axes: Mapping[Place, Hashable], tried: Sequence[Sequence[int]], infer: Callable[[ir.Graph], object]
+) -> tuple[ir.Node, Place] | None:
+    """Leaves the axes with those sizes that every node takes. Else returns a node, and an axis that it holds to one."""
+    probes = _candidates(axes, tried)
+    while True:
         for (value, index), name in axes.items():
             sizes: list[int | ir.SymbolicDim] = list(value.shape or ())
             sizes[index] = lengths.length(probe[name] for probe in probes)
             value.shape = lengths.shape_of(sizes)
         try:
             infer(graph.clone())
+            return None
         except Misfit as misfit:
             probes = [probe for index, probe in enumerate(probes) if index not in misfit.probes]
             if stuck := [place for place, name in axes.items() if len({probe[name] for probe in probes}) < 2]:
-                raise BnnrtError(_complaint(misfit.node, stuck, shapes)) from None
-        else:
-            break
+                return misfit.node, _blamed(misfit.node, stuck)
 
 
 def sample_shapes(graph: ir.Graph) -> list[dict[str, list[int]]]:
@@ -93,25 +104,29 @@ def axis_of(name: str | None, index: int, shape: ir.Shape | None) -> Axis:
     return Axis(str(name), index, axis.value if isinstance(axis, ir.SymbolicDim) else None)
 
 
-def _candidates(axes: Mapping[Place, Hashable]) -> list[Probe]:
+def _candidates(axes: Mapping[Place, Hashable], tried: Sequence[Sequence[int]]) -> list[Probe]:
     """Two inputs may have to agree although their axes' names differ, so sizes are also dealt by position."""
     positions = {name: index for (_, index), name in axes.items()}
     by_name = {name: order for order, name in enumerate(positions)}
     by_position = {name: sorted(set(positions.values())).index(index) for name, index in positions.items()}
     dealt = (
         tuple(sizes[order % 3] * (1 + order // 3) for order in orders.values())
-        for sizes in _SIZES
+        for sizes in tried
         for orders in (by_name, by_position)
     )
     return [dict(zip(positions, sizes, strict=True)) for sizes in dict.fromkeys(dealt)]
 
 
-def _complaint(node: ir.Node, stuck: list[Place], shapes: Mapping[ir.Value, ir.Shape | None]) -> str:
-    """It names an axis that the node reads unchanged, or else one that reaches it."""
+def _blamed(node: ir.Node, stuck: list[Place]) -> Place:
+    """An axis that the node reads unchanged, or else one that reaches it."""
     assert isinstance(node.graph, ir.Graph)
     seen = {size for value in reads(node) for size in dims(value) or () if isinstance(size, Length)}
     reaching = {x.name for x in node.graph.inputs if node.outputs[0] in downstream(node.graph, [x])}
-    value, index = max(stuck, key=lambda own: (own[0].name in reaching, (dims(own[0]) or ())[own[1]] in seen))
+    return max(stuck, key=lambda own: (own[0].name in reaching, (dims(own[0]) or ())[own[1]] in seen))
+
+
+def _complaint(node: ir.Node, place: Place, shapes: Mapping[ir.Value, ir.Shape | None]) -> str:
+    value, index = place
     axis = axis_of(value.name, index, shapes[value])
     name, option = node.name or node.outputs[0].name, axis.option("SIZE")
     return f"{axis} cannot vary, since {node.op_type} {name!r} takes no two sizes that were tried: fix it with {option}"

@@ -121,6 +121,15 @@ def test_an_encoder_and_decoder_may_take_only_odd_sizes():
     converted(net, net.Add(x, net.x), sizes=[(3, 1, 9), (3, 41, 17)])
 
 
+@pytest.mark.parametrize(("step", "rest"), [(4, 2), (8, 4), (16, 3)])
+def test_sizes_may_have_to_leave_any_remainder(step, rest):
+    net = Net(3, "height", "width")
+    x = binary(net, net.x, 3, 3, rest + 1, pads=[0] * 4)
+    coarse = net.sign(net.MaxPool(x, kernel_shape=[step] * 2, strides=[step] * 2))
+    fine = net.ConvTranspose(coarse, net.signs(3, 3, step, step), strides=[step] * 2)
+    converted(net, net.Add(fine, x), sizes=[(3, step + rest, 3 * step + rest), (3, 5 * step + rest, step + rest)])
+
+
 def test_two_inputs_may_have_to_agree_under_different_names():
     net = Net(3, "a", "b")
     source = net.model(binary(net, net.Add(net.x, "other"), 3, 4))
