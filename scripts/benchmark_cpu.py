@@ -6,6 +6,7 @@ A run measures the kernels that BNNRT_CPU names, or else the fastest, and replac
 """
 
 import json
+import platform
 import re
 import statistics
 import timeit
@@ -73,6 +74,14 @@ def run(models: list[Path]) -> Row:
     return row
 
 
+def cpu_name(cpuinfo: str) -> str:
+    """ARM gives only the numbers of each core's maker and design."""
+    if names := re.findall(r"model name\s*: (.+)", cpuinfo):
+        return names[0]
+    cores = dict.fromkeys(re.findall(r"CPU implementer\s*: (\w+).*?CPU part\s*: (\w+)", cpuinfo, re.DOTALL))
+    return " ".join([platform.machine(), *map(":".join, cores)])
+
+
 def main(
     models: Annotated[list[Path] | None, typer.Argument(help="Trained models, to time at batch 64.")] = None,
     cpu: Annotated[str | None, typer.Option(help="The row's name. Default: the CPU's own.")] = None,
@@ -81,7 +90,7 @@ def main(
 ) -> None:
     kept = json.loads(results.read_text()) if results.exists() else {}
     if measure:
-        cpu = cpu or re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+        cpu = cpu or cpu_name(Path("/proc/cpuinfo").read_text())
         kept[f"{cpu}, {cpu_kernels()}"] = {"cpu": cpu, "kernels": cpu_kernels()} | run(models or [])
         results.parent.mkdir(parents=True, exist_ok=True)
         results.write_text(json.dumps(kept, indent=1))
