@@ -1,7 +1,7 @@
 """From a portable model to one with GPU code: each run of our layers becomes a node that carries a program."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array, Encoding, Op, Port
+from bnnrt.core.toolkits import INSTALLED
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.assemble import Assembly, assemble_any_size
 from bnnrt.plugins.specialiser.kernels.narrow_pixels import taking_halves
@@ -86,6 +87,14 @@ def fused_of(model: ir.Model) -> list[dict[str, object]]:
 
 def program_of(node: ir.Node) -> Program:
     return Program.decode(node.attributes["program"].as_tensor().numpy())
+
+
+def programs(model: ir.Model) -> list[Program]:
+    return [program_of(node) for node in model.graph if nodes.is_compiled(node)]
+
+
+def min_driver(programs: Iterable[Program]) -> int:
+    return max((program.min_driver for program in programs), default=INSTALLED.driver)
 
 
 def constants_of(node: ir.Node) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,10 +13,16 @@ from cuda.bindings import driver
 
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.layers import Array
+from bnnrt.core.toolkits import BINDINGS, CUDA, INSTALLED, major
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _MEMORY_TYPE = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_warn_once = functools.cache(logging.getLogger("bnnrt").warning)
+
+
+class _OldDriverError(BnnrtError):
+    pass
 
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
@@ -54,28 +61,39 @@ class Gpu:
         return device == 0 and int(context) in (0, int(self.context))
 
 
-@functools.cache
-def gpu() -> Gpu:
-    """The first visible GPU."""
+def driver_version() -> str:
+    """The newest CUDA that it runs."""
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
-        raise BnnrtError("no NVIDIA driver: libcuda.so.1 did not load") from error
+        raise BnnrtError("no NVIDIA driver of version 525 or later: libcuda.so.1 did not load") from error
     if status != _SUCCESS:
         raise BnnrtError(f"no GPU: the NVIDIA driver reports {status.name}")
-    if call(driver.cuDriverGetVersion) < 13000:
-        raise BnnrtError("the NVIDIA driver is too old: it must be version 580 or later")
+    number = call(driver.cuDriverGetVersion)
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+@functools.cache
+def gpu() -> Gpu:
+    """The first visible GPU."""
+    if major(runs := driver_version()) < CUDA:
+        raise _OldDriverError(
+            f"the NVIDIA driver runs up to CUDA {runs}, and cuda-bindings {BINDINGS} needs "
+            f"version {INSTALLED.driver} or later: upgrade the driver, or install bnnrt's `cu12` extra"
+        )
     device, attribute = call(driver.cuDeviceGet, 0), driver.CUdevice_attribute
-    major = call(driver.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    minor = call(driver.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    tens = call(driver.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    units = call(driver.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     name = call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
-    return Gpu(name, 10 * major + minor, call(driver.cuDevicePrimaryCtxRetain, device))
+    return Gpu(name, 10 * tens + units, call(driver.cuDevicePrimaryCtxRetain, device))
 
 
 def has_gpu() -> bool:
     try:
         gpu()
-    except BnnrtError:
+    except BnnrtError as error:
+        if isinstance(error, _OldDriverError):
+            _warn_once(f"The GPU is not used, since {error}.")
         return False
     return True
 

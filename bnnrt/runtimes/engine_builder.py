@@ -100,10 +100,10 @@ class EngineBuilder:
             if built is None:
                 raise self._runtime.failure("build the engine")
         engine = bytes(built)
-        versions = (compiler.program_of(node).version for node in parsed.graph if nodes.is_compiled(node))
+        programs = compiler.programs(parsed)
         return engine, Manifest(
             bnnrt=importlib.metadata.version("bnnrt"),
-            program_version=max(versions, default=1),
+            program_version=max((program.version for program in programs), default=1),
             runtime=self._runtime.edition,
             runtime_version=self._trt.__version__,
             version_compatible=self._options.version_compatible,
@@ -121,6 +121,7 @@ class EngineBuilder:
             direct=record.direct if record else [],
             engine_bytes=len(engine),
             engine_sha256=hashlib.sha256(engine).hexdigest(),
+            min_driver=compiler.min_driver(programs),
             manifest_version=VERSION if sizes.ranges else 1,
             sizes=sizes.to_list(),
         )

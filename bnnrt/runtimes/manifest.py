@@ -67,7 +67,7 @@ class Manifest:
     forms: dict[str, str]  # of the Winograd layers
     engine_bytes: int
     engine_sha256: str
-    min_driver: int = 580
+    min_driver: int = 580  # that our kernels need
     manifest_version: int = 1
     trial: Trial | None = field(default=None, compare=False)  # only from `build`: the file does not hold it
     direct: list[str] = field(default_factory=list)  # the 3×3 layers that were taken from the host as DirectConv

@@ -18,6 +18,7 @@ from bnnrt.core.interface import Backend
 from bnnrt.core.layers import Array
 from bnnrt.core.library import cpu_kernels
 from bnnrt.core.sessions import onnxruntime, open_session, reported, run_session
+from bnnrt.core.toolkits import INSTALLED
 from bnnrt.runtimes import cuda, pipeline
 from bnnrt.runtimes.device_arrays import View
 from bnnrt.runtimes.model import DEVICE_BYTES, HOST_BYTES, Model, Signature, Timer, wall_clock
@@ -145,7 +146,8 @@ class CudaModel(Model):
         session = open_session(self._model, (_CUDA, options))
         if _CUDA not in session.get_providers():
             raise BnnrtError(
-                "ONNX Runtime's CUDA provider did not load: install the `cudnn` extra for cuDNN and cuBLAS"
+                f"ONNX Runtime's CUDA provider did not load: install the `cudnn{INSTALLED.suffix}` extra for cuDNN and "
+                "cuBLAS"
             )
         return session
 

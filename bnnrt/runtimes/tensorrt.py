@@ -12,6 +12,7 @@ import onnx_ir as ir
 from bnnrt.core import nodes
 from bnnrt.core.errors import BnnrtError, one_line
 from bnnrt.core.library import library_path
+from bnnrt.core.toolkits import INSTALLED, major
 
 FULL, RTX = "tensorrt", "tensorrt_rtx"
 _ONNX_TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN"}  # where the names differ
@@ -50,14 +51,15 @@ def tensorrt() -> TensorRT:
     """Once a process: the registry refuses the same creators twice, and keeps the logger."""
     name = edition()
     if name is None:
-        raise BnnrtError("TensorRT is not installed: install bnnrt's `tensorrt` extra, or `tensorrt-rtx` for RTX GPUs")
+        full, rtx = f"tensorrt{INSTALLED.suffix}", f"tensorrt-rtx{INSTALLED.suffix}"
+        raise BnnrtError(f"TensorRT is not installed: install bnnrt's `{full}` extra, or `{rtx}` for RTX GPUs")
     try:
         trt = importlib.import_module(name)
     except (ImportError, OSError) as error:
         raise BnnrtError(f"{name} does not load: {one_line(error)}") from error
     if name == RTX:
         ctypes.CDLL(str(library_path().with_name("libbnnrt_rtx_alias.so")))  # see CMakeLists.txt
-    elif int(trt.__version__.partition(".")[0]) < 10:
+    elif major(trt.__version__) < 10:
         raise BnnrtError(f"TensorRT {trt.__version__} is too old: it must be 10 or later")
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]

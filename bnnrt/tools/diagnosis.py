@@ -1,6 +1,8 @@
 """`bnnrt doctor`: what this machine has, and the command that gets what it lacks."""
 
+import contextlib
 import importlib.metadata
+import itertools
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -10,12 +12,14 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.core.files import cache_folder
 from bnnrt.core.library import cpu_kernels, library, library_path
 from bnnrt.core.sessions import onnxruntime
+from bnnrt.core.toolkits import BINDINGS, CUDA, INSTALLED, TOOLKITS, major
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes import cuda, triton_config
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
 from bnnrt.runtimes.tensorrt import tensorrt
 
+_CHECKOUT = "(in bnnrt's checkout)"
 _ONE_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 
 
@@ -30,14 +34,15 @@ class Finding:
 
 def doctor() -> list[Finding]:
     checks: list[tuple[str, str, Callable[[], str], str]] = [
-        ("Native library", "everything", _library, "pip install --force-reinstall --no-deps . (in bnnrt's checkout)"),
+        ("Native library", "everything", _library, f"pip install --force-reinstall --no-deps . {_CHECKOUT}"),
         ("CPU kernels", "the cpu backend", cpu_kernels, "unset BNNRT_CPU"),
         ("ONNX Runtime", "convert, the cpu and cuda backends", _onnxruntime, _ONE_RUNTIME),
-        ("NVRTC", "compile", lambda: nvrtc.toolchain().split()[0], "pip install 'nvidia-cuda-nvrtc==13.*'"),
+        ("NVRTC", "compile", nvrtc.version, f"pip install '{INSTALLED.nvrtc}=={CUDA}.*'"),
         ("Kernel cache", "a quicker compile", _cache, "export BNNRT_CACHE=/a/writable/folder"),
         ("GPU", "the GPU backends", _gpu, "apt install nvidia-driver-580, or docker run --gpus all"),
-        ("cuDNN", "the cuda backend", _cudnn, "pip install 'onnxruntime-gpu[cuda,cudnn]>=1.28'"),
-        ("TensorRT", "build, the tensorrt backend", _tensorrt, "pip install tensorrt-cu13"),
+        ("CUDA", "the GPU backends", _combination, f"pip install '.[cu12]' {_CHECKOUT}"),
+        ("cuDNN", "the cuda backend", _cudnn, f"pip install '.[cudnn{INSTALLED.suffix}]' {_CHECKOUT}"),
+        ("TensorRT", "build, the tensorrt backend", _tensorrt, f"pip install tensorrt-cu{CUDA}"),
         ("Triton's client", "deploy", _triton_client, "pip install 'tritonclient[grpc]'"),
         ("Triton's server", "serving", _triton, "docker pull nvcr.io/nvidia/tritonserver:26.06-py3"),
     ]
@@ -83,10 +88,33 @@ def _gpu() -> str:
     return f"{cuda.gpu().name}, {Target.parse(cuda.gpu().arch).arch}"
 
 
+def _combination() -> str:
+    """Parts for different CUDAs share a process well. What must hold is that the driver runs each."""
+    parts = {f"cuda-bindings {BINDINGS}": CUDA}
+    with contextlib.suppress(BnnrtError):  # it has a finding of its own
+        parts[_version("onnxruntime-gpu")] = _onnxruntime_cuda()
+    for cuda_major, edition in itertools.product(TOOLKITS, ("tensorrt", "tensorrt-rtx")):
+        with contextlib.suppress(BnnrtError):
+            parts[_version(f"{edition}-cu{cuda_major}")] = cuda_major
+    listed = "; ".join(
+        f"CUDA {own}: {', '.join(part for part in parts if parts[part] == own)}" for own in sorted({*parts.values()})
+    )
+    try:
+        runs = cuda.driver_version()
+    except BnnrtError:
+        return f"{listed}. With no GPU here, what it compiles needs driver {INSTALLED.driver} or later"
+    if newer := [part for part, own in parts.items() if own > major(runs)]:
+        raise BnnrtError(f"{listed}. The driver runs up to CUDA {runs}, which does not fit {', '.join(newer)}")
+    return f"{listed}. The driver runs up to CUDA {runs}, which fits"
+
+
+def _onnxruntime_cuda() -> int:
+    """onnxruntime-gpu was built for CUDA 12 until 1.26."""
+    return major(getattr(onnxruntime(), "cuda_version", "") or "13")
+
+
 def _cudnn() -> str:
-    """onnxruntime-gpu was built for CUDA 12 until 1.26, and each CUDA has a cuDNN of its own."""
-    major = (getattr(onnxruntime(), "cuda_version", "") or "13").partition(".")[0]
-    return _version(f"nvidia-cudnn-cu{major}")
+    return _version(f"nvidia-cudnn-cu{_onnxruntime_cuda()}")
 
 
 def _tensorrt() -> str:

@@ -18,7 +18,7 @@ from bnnrt.runtimes.model import Signature
 from bnnrt.sizing import Sized, sizes_of
 from bnnrt.sources import AnyModel, model_from
 
-_DRIVER = "NVIDIA driver 580 or later"
+_DRIVER = "NVIDIA driver {} or later"
 
 
 @checked
@@ -30,7 +30,7 @@ def inspect(file: AnyModel, *, example: Any = None) -> dict[str, Any]:
         needs = [
             f"{manifest.runtime} {manifest.runtime_version}{later}",
             f"a GPU that is {' or '.join(manifest.architectures)}",
-            _DRIVER,
+            _DRIVER.format(manifest.min_driver),
             *["a runtime that allows host code"] * manifest.holds_host_code,
             *["libbnnrt.so, loaded first"] * (manifest.plugin_library == PluginLibrary.SEPARATE),
         ]
@@ -56,14 +56,16 @@ def inspect(file: AnyModel, *, example: Any = None) -> dict[str, Any]:
         facts["host_crossings"] = len(crossings(model.graph))
     if not archs:
         return facts | {"needs": ["ONNX Runtime", "libbnnrt.so"] if facts["plugins"] else ["ONNX Runtime"]}
+    min_driver = compiler.min_driver(compiler.programs(model))
     return facts | {
         "architectures": archs,
+        "min_driver": min_driver,
         "precision": compiler.precision_of(model).value,
         "fused": compiler.fused_of(model),
         **_limits(model),
         "needs": [
             f"a GPU that is {' or '.join(archs)}",
-            _DRIVER,
+            _DRIVER.format(min_driver),
             "libbnnrt.so",
             "onnxruntime-gpu or TensorRT" + ("" if facts["host_ops"] else ", or the native backend"),
         ],
@@ -72,7 +74,7 @@ def inspect(file: AnyModel, *, example: Any = None) -> dict[str, Any]:
 
 def _limits(model: ir.Model) -> dict[str, int | None]:
     """Where sizes vary, they are those of the usual one, and None without it."""
-    programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
+    programs = compiler.programs(model)
     if (sizes := sizes_of(model)).ranges:
         programs = list(Sized(model, sizes.usual).programs.values()) if sizes.has_ranges else []
     return {

@@ -12,6 +12,7 @@ from cuda.bindings import nvrtc
 from bnnrt.core.errors import BnnrtError, one_line
 from bnnrt.core.files import recall, remember
 from bnnrt.core.progress import track
+from bnnrt.core.toolkits import CUDA, INSTALLED
 from bnnrt.plugins.specialiser.target import Target
 
 _HEADERS = Path(__file__).parent.parent / "cuda"
@@ -21,6 +22,8 @@ def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
     entries = {source: _entry(source, target) for source in sources}
     found = {source: _cached(entry) for source, entry in entries.items()}
     missing = [source for source, cubin in found.items() if not cubin]
+    if missing and target.sm not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        raise BnnrtError(f"NVRTC {version()} cannot compile for {target.arch}: install a later one")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         built = threads.map(lambda source: compile_source(source, target)[0], missing)
         for source, cubin in zip(missing, track(built, f"Compiling for {target.arch}", len(missing)), strict=True):
@@ -65,12 +68,16 @@ def _headers() -> dict[bytes, bytes]:
     return {bytes(path.relative_to(_HEADERS)): path.read_bytes() for path in sorted(_HEADERS.rglob("*.cuh"))}
 
 
+def version() -> str:
+    return toolchain().split()[0]
+
+
 @functools.cache
 def toolchain() -> str:
     """All that a cubin depends on besides its source and target."""
     try:
-        _, major, minor = nvrtc.nvrtcVersion()
+        _, _, minor = nvrtc.nvrtcVersion()
         stamp, _ = compile_source("", Target(80))  # any cubin names its compiler's build, which no call tells
     except RuntimeError as error:
-        raise BnnrtError(f"NVRTC did not load; reinstall nvidia-cuda-nvrtc ({one_line(error)})") from error
-    return f"{major}.{minor} {hashlib.sha256(b''.join([stamp, *_headers().values()])).hexdigest()}"
+        raise BnnrtError(f"NVRTC did not load; reinstall {INSTALLED.nvrtc} ({one_line(error)})") from error
+    return f"{CUDA}.{minor} {hashlib.sha256(b''.join([stamp, *_headers().values()])).hexdigest()}"

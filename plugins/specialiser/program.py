@@ -15,9 +15,11 @@ from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.expressions import ELEMENTS, Expression, Operation, Table, axis, evaluate, varies
 from bnnrt.core.layers import Array, Port, round_up
+from bnnrt.core.toolkits import TOOLKITS
 
 MAGIC = b"BNRT"
 VERSION = 2  # the newest
+_FIRST_CUDA = 13  # of every program of version 1
 
 _Item = TypeVar("_Item")
 
@@ -97,6 +99,7 @@ class Program:
     max_batch: int
     targets: tuple[Code, ...]
     checks: tuple[Check, ...] = ()
+    cuda: int = _FIRST_CUDA  # the major version that compiled it
 
     @property
     def varies(self) -> bool:
@@ -107,7 +110,11 @@ class Program:
     def version(self) -> int:
         """The oldest that holds it."""
         general = self.varies or any(launch.sizes for code in self.targets for launch in code.launches)
-        return 2 if general or any(tensor.dtype == np.uint8 for tensor in self.inputs) else 1
+        return 2 if general or self.cuda != _FIRST_CUDA or any(own.dtype == np.uint8 for own in self.inputs) else 1
+
+    @property
+    def min_driver(self) -> int:
+        return TOOLKITS[self.cuda].driver
 
     def workspace_bytes(self, batch: int) -> int:
         return round_up(batch, 8) * self.workspace_per_sample
@@ -150,6 +157,7 @@ class Program:
             new(self.max_batch),
             tuple(code._replace(launches=tuple(map(launch, code.launches))) for code in self.targets),
             tuple(check._replace(holds=new(check.holds)) for check in self.checks),
+            self.cuda,
         )
 
     def encode(self) -> Array:
@@ -176,6 +184,7 @@ class Program:
             return fields("i", code.sm) + each(code.cubins, string) + each(code.launches, launch)
 
         parts = [
+            fields("i", program.cuda) if version >= 2 else b"",
             each(table.expressions, lambda expression: fields("iqq", *expression), 2),
             each(program.checks, lambda own: fields("ii", own.holds, own.is_limit) + string(own.fault.encode()), 2),
             each(program.inputs, tensor) + each(program.outputs, tensor),
@@ -225,8 +234,11 @@ class Program:
             )
         if checksum != zlib.crc32(data[position:]):
             raise BnnrtError("the program is damaged or truncated: its checksum is wrong")
+        (cuda,) = fields("i") if version >= 2 else (_FIRST_CUDA,)
+        if cuda not in TOOLKITS:
+            raise BnnrtError(f"the program was compiled with CUDA {cuda}, which this release lacks: upgrade bnnrt")
         expressions, checks = each(lambda: Expression(Operation(*fields("i")), *fields("qq")), 2), each(check, 2)
         inputs, outputs, (constants, workspace, max_batch) = each(tensor), each(tensor), fields("qqi")
         targets = each(lambda: Code(fields("i")[0], each(string), each(launch)))
-        program = cls(inputs, outputs, constants, workspace, max_batch, targets, checks)
+        program = cls(inputs, outputs, constants, workspace, max_batch, targets, checks, cuda)
         return program._with_sizes(evaluate(expressions, partial(axis, likely=1))) if expressions else program

@@ -6,11 +6,11 @@
 
 namespace bnnrt::cuda {
 
-Symbol::Symbol(const char* name) {
+Symbol::Symbol(const char* name, Need need) {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   require(library, "no NVIDIA driver: libcuda.so.1 did not load");
   address = dlsym(library, name);
-  require(address, "the NVIDIA driver lacks ", name, ": it must be version 580 or later");
+  require(address || need == kOptional, "the NVIDIA driver lacks ", name, ": it must be version 525 or later");
 }
 
 const Driver& driver() {

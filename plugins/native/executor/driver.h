@@ -46,9 +46,11 @@ struct Edge {
 
 inline constexpr Edge kProgrammaticEdge{1, 0, 1, {}};
 
-// A function of libcuda, which takes the type of the pointer that it initialises. Throws if there is none.
+// A function of libcuda, which takes the type of the pointer that it initialises. Throws if a needed one is missing.
 struct Symbol {
-  explicit Symbol(const char* name);
+  enum Need { kNeeded, kOptional };
+
+  explicit Symbol(const char* name, Need need = kNeeded);
   template <class Signature>
   operator Signature*() const {
     return reinterpret_cast<Signature*>(address);
@@ -58,6 +60,7 @@ struct Symbol {
 
 struct Driver {
   Result (*init)(unsigned flags) = Symbol("cuInit");
+  Result (*version)(int*) = Symbol("cuDriverGetVersion");
   Result (*error_string)(Result, const char**) = Symbol("cuGetErrorString");
   Result (*stream_context)(Stream, Context*) = Symbol("cuStreamGetCtx");
   Result (*push_context)(Context) = Symbol("cuCtxPushCurrent_v2");
@@ -80,11 +83,14 @@ struct Driver {
   Result (*add_kernel)(GraphNode*, Graph, const GraphNode* after, size_t count,
                        const KernelNode*) = Symbol("cuGraphAddKernelNode_v2");
   Result (*add_edges)(Graph, const GraphNode* from, const GraphNode* to, const Edge*,
-                      size_t count) = Symbol("cuGraphAddDependencies_v2");
+                      size_t count) = Symbol("cuGraphAddDependencies_v2", Symbol::kOptional);
   Result (*instantiate)(GraphExec*, Graph, unsigned long long flags) = Symbol("cuGraphInstantiateWithFlags");
   Result (*destroy_instance)(GraphExec) = Symbol("cuGraphExecDestroy");
   Result (*update_kernel)(GraphExec, GraphNode, const KernelNode*) = Symbol("cuGraphExecKernelNodeSetParams_v2");
   Result (*launch_graph)(GraphExec, Stream) = Symbol("cuGraphLaunch");
+
+  // Before CUDA 12.3 a graph has no edge for launches that overlap, and any launch may be captured into one.
+  bool overlaps_launches() const { return add_edges != nullptr; }
 };
 
 const Driver& driver();

@@ -18,6 +18,14 @@ int device_attribute(int attribute) {
   return value;
 }
 
+void require_driver(const Program& program) {
+  int version;
+  check(driver().version(&version), "querying the driver");
+  require(version / 1000 >= program.cuda, "the model was compiled with CUDA ", program.cuda,
+          ", and this NVIDIA driver runs up to CUDA ", version / 1000, ".", version % 1000 / 10,
+          ": upgrade the driver, or compile the converted model again with bnnrt's `cu12` extra");
+}
+
 // Only the very architecture serves: the tiles are sized for its shared memory.
 const Target& target_for(const Program& program, int sm) {
   std::string held;
@@ -79,6 +87,7 @@ struct Executor::Loaded {
       : context(context),
         target(target_for(program, 10 * device_attribute(cuda::kComputeMajor) + device_attribute(cuda::kComputeMinor))),
         multiprocessors(device_attribute(cuda::kMultiprocessorCount)) {
+    require_driver(program);
     for (std::string_view cubin : target.cubins) {
       cuda::Module module;
       check(driver().load_module(&module, std::string(cubin).c_str()), "loading a kernel");  // the copy is aligned
@@ -192,6 +201,7 @@ std::vector<Call> Executor::calls(const Loaded& code, const Sizes& run, const vo
   // From sm_90 on, a kernel fetches its constants while the one before it drains. The first may not: what ran before
   // it is the host's, and could be writing those constants.
   static cuda::LaunchAttribute overlap{cuda::kProgrammaticStreamSerialization, {1}};
+  const bool overlaps = code.target.sm >= 90 && driver().overlaps_launches();
   std::vector<Call> calls;
   calls.reserve(code.target.launches.size());
   for (const Launch& launch : code.target.launches) {
@@ -208,7 +218,7 @@ std::vector<Call> Executor::calls(const Loaded& code, const Sizes& run, const vo
                                     unsigned(launch.shared_bytes),
                                     stream,
                                     &overlap,
-                                    !calls.empty() && code.target.sm >= 90};
+                                    overlaps && !calls.empty()};
     calls.push_back(
         {code.functions[launch.kernel], config, arguments, std::move(sizes), code.cluster_heights[launch.kernel] > 1});
   }

@@ -129,6 +129,7 @@ Program::Program(std::vector<int32_t> words) : words_(std::move(words)) {
 
   Reader in(&words_[kHeaderWords], words_.data() + words_.size());
   if (words_[1] >= 2) {
+    cuda = in.number(12);
     expressions = in.list(0, INT_MAX, [&] { return in.expression(); });
     checks = in.list(0, INT_MAX, [&] { return Check{in.field(1), in.number(0, 1) != 0, in.bytes()}; });
   }

@@ -70,6 +70,7 @@ class Program {
     return product({round_up(run.batch, 8), run[workspace_per_sample]});
   }
 
+  int cuda = 13;  // the major version that compiled it, which the driver must run
   std::vector<Expression> expressions;
   std::vector<Check> checks;
   std::vector<Sample> inputs, outputs;

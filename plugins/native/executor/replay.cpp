@@ -49,9 +49,12 @@ class Replay::Graph {
     for (size_t i = 0; i < calls_.size(); ++i) {
       auto parameters = calls_[i].parameters();
       const cuda::KernelNode node = node_of(calls_[i], parameters.data());
-      check(driver().add_kernel(&nodes_[i], graph, nullptr, 0, &node), "adding a kernel to a graph");
-      const cuda::Edge edge = calls_[i].overlaps_previous() ? cuda::kProgrammaticEdge : cuda::Edge{};
-      if (i > 0) check(driver().add_edges(graph, &nodes_[i - 1], &nodes_[i], &edge, 1), "ordering a graph's kernels");
+      const bool overlaps = calls_[i].overlaps_previous(), waits = i > 0 && !overlaps;
+      check(driver().add_kernel(&nodes_[i], graph, waits ? &nodes_[i - 1] : nullptr, waits, &node),
+            "adding a kernel to a graph");
+      if (overlaps)
+        check(driver().add_edges(graph, &nodes_[i - 1], &nodes_[i], &cuda::kProgrammaticEdge, 1),
+              "ordering a graph's kernels");
     }
     cuda::GraphExec instance;
     check(driver().instantiate(&instance, graph, 0), "instantiating a graph");
