@@ -5,12 +5,16 @@ of a deep binary network may share no digit with its module. Here each submodule
 """
 
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from bnnrt.core.errors import ArgumentError, BnnrtError, one_line
 from bnnrt.core.layers import Array
@@ -26,25 +30,20 @@ class Tapped(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, example: Any) -> None:
         super().__init__()
-        self._tapped, self._ordered, self._named = module, *_arguments(example)
-        try:
-            signature = inspect.signature(module.forward)
-            signature.bind(*self._ordered, **self._named)
-        except TypeError as error:
-            raise ArgumentError(f"example does not fit the module's forward: {error}") from None
-        plain = [name for name, own in signature.parameters.items() if own.kind <= own.POSITIONAL_OR_KEYWORD]
-        names = [*plain, *(f"input{index}" for index in range(len(plain), len(self._ordered)))][: len(self._ordered)]
-        self._given = dict(zip(names, self._ordered, strict=True)) | self._named
+        self._tapped, (ordered, named) = module, _arguments(example)
+        given = dict(zip(_names_of(module, ordered, named), ordered, strict=True)) | named
+        leaves, self._tree = pytree.tree_flatten_with_path(given)
+        self._leaves, self._ordered = [leaf for _, leaf in leaves], len(ordered)
+        self._places = [place for place, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor | np.ndarray)]
+        if not self._places:
+            raise ArgumentError("example must be a tensor, or a tuple or a dict of the module's arguments")
+        # A path reads as ['pair'][0] or ['batch'].mask
+        names = ("_".join(re.findall(r"\w+", pytree.keystr(leaves[place][0]))) for place in self._places)
         device = next((own.device for own in module.parameters()), None)
         self.inputs = {
-            name: torch.as_tensor(own).detach().to(device, copy=True)
-            for name, own in self._given.items()
-            if isinstance(own, torch.Tensor | np.ndarray)
+            name: _input(name, self._leaves[place], device)
+            for name, place in zip(_distinct(names, (), "_in"), self._places, strict=True)
         }
-        if not self.inputs:
-            raise ArgumentError("example must be a tensor, or a tuple or a dict of the module's arguments")
-        if not all(own.numel() for own in self.inputs.values()):
-            raise ArgumentError("example holds an empty tensor")
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         taps: list[torch.Tensor] = []
@@ -54,21 +53,28 @@ class Tapped(torch.nn.Module):
     def run(self, tensors: Sequence[torch.Tensor], visit: Visit) -> dict[str, torch.Tensor]:
         """`visit` may replace a submodule's result."""
 
-        def hook(name: str) -> Callable[..., torch.Tensor | None]:
-            return lambda _, __, y: visit(name, y) if isinstance(y, torch.Tensor) and y.is_floating_point() else None
+        def hook(name: str, _: object, __: object, y: object) -> torch.Tensor | None:
+            if not (isinstance(y, torch.Tensor) and y.is_floating_point()):
+                return None
+            return visit(name, _runnable(f"the result of {name!r}", y))
 
-        given = self._given | {name: x.clone() for name, x in zip(self.inputs, tensors, strict=True)}
-        ordered = [given.pop(name) for name in list(given)[: len(self._ordered)]]
+        leaves = list(self._leaves)
+        for place, x in zip(self._places, tensors, strict=True):
+            leaves[place] = x.clone()
+        named = pytree.tree_unflatten(leaves, self._tree)
+        ordered = [named.pop(name) for name in list(named)[: self._ordered]]
         with contextlib.ExitStack() as hooks:
             for name, own in self._tapped.named_modules():
                 if name:
-                    hooks.enter_context(own.register_forward_hook(hook(name)))
+                    hooks.enter_context(own.register_forward_hook(partial(hook, name)))
             try:
-                return dict(_flattened(self._tapped(*ordered, **given), "output"))
+                outputs = list(_flattened(self._tapped(*ordered, **named)))
             except BnnrtError:
                 raise
             except Exception as error:  # the caller's code
                 raise BnnrtError(f"the module fails on example: {type(error).__name__}: {one_line(error)}") from error
+        names = _distinct((name for name, _ in outputs), self.inputs, "_out")
+        return {name: _runnable(repr(name), y) for name, (_, y) in zip(names, outputs, strict=True)}
 
     def require_equal(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Array], taps: Sequence[Array]) -> None:
         """To these results of its export."""
@@ -90,15 +96,54 @@ def _arguments(example: Any) -> tuple[list[Any], dict[str, Any]]:
     return list(example) if isinstance(example, tuple | list) else [example], {}
 
 
-def _flattened(result: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _names_of(module: torch.nn.Module, ordered: Sequence[Any], named: Mapping[str, Any]) -> list[str]:
+    """Of the arguments that are given in order."""
+    try:
+        signature = inspect.signature(module.forward)
+        signature.bind(*ordered, **named)
+    except TypeError as error:
+        raise ArgumentError(f"example does not fit the module's forward: {error}") from None
+    plain = [name for name, own in signature.parameters.items() if own.kind <= own.POSITIONAL_OR_KEYWORD]
+    return [*plain, *(f"input{index}" for index in range(len(plain), len(ordered)))][: len(ordered)]
+
+
+def _input(name: str, given: torch.Tensor | Array, device: torch.device | None) -> torch.Tensor:
+    try:
+        x = torch.from_numpy(given.copy()) if isinstance(given, np.ndarray) else given.detach().to_dense()
+        x = x.to(device, copy=True)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"example holds no usable tensor for {name!r}: {one_line(error)}") from error
+    if not x.numel():
+        raise ArgumentError("example holds an empty tensor")
+    return _runnable(f"the input {name!r}", x)
+
+
+def _runnable(what: str, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == torch.bfloat16:
+        raise BnnrtError(f"{what} is bfloat16, which ONNX Runtime cannot run: use .float() or .half(), and no autocast")
+    return tensor
+
+
+def _distinct(names: Iterable[str], taken: Collection[str], suffix: str) -> list[str]:
+    found: list[str] = []
+    for name in names:
+        while name in taken or name in found:
+            name += suffix
+        found.append(name)
+    return found
+
+
+def _flattened(result: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = {own.name: getattr(result, own.name) for own in dataclasses.fields(result)}
+    elif hasattr(result, "_asdict"):
+        result = result._asdict()
     if isinstance(result, torch.Tensor):
-        yield name, result
-    elif isinstance(result, Mapping) or hasattr(result, "_asdict"):
-        for key, own in (result if isinstance(result, Mapping) else result._asdict()).items():
-            yield from _flattened(own, str(key) if name == "output" else f"{name}_{key}")
-    elif isinstance(result, tuple | list):
-        for index, own in enumerate(result):
-            yield from _flattened(own, f"{name}_{index}")
+        yield name or "output", result
+    elif isinstance(result, Mapping | tuple | list):
+        for key, own in result.items() if isinstance(result, Mapping) else enumerate(result):
+            prefixed = name or str(key).isdigit()  # the tracer takes no number for a name
+            yield from _flattened(own, f"{name or 'output'}_{key}" if prefixed else str(key))
     elif result is not None:
         raise BnnrtError(f"the module returns a {type(result).__name__}, where a model can return only tensors")
 
@@ -116,5 +161,6 @@ def _require_close(what: str, tensor: torch.Tensor, theirs: Array | None) -> Non
     if (wrong := np.count_nonzero(~close)) > _MOST_WRONG * np.count_nonzero((ours != 0) | (theirs != 0)):
         raise BnnrtError(
             f"the module's export differs from it in {wrong / ours.size:.0%} of {what}. A trace does not see an "
-            "assignment to `.data`, NumPy or `.item()`: write a sign as `x + (x.sign() - x).detach()`"
+            "assignment to `.data`, NumPy or `.item()`: write a sign as `x + (x.sign() - x).detach()`. "
+            "Nor may the module draw random numbers, as `F.dropout` does without `training=self.training`"
         )

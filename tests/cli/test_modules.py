@@ -1,5 +1,7 @@
 """PyTorch's modules and programs, in place of a file."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -100,6 +102,37 @@ def test_the_module_is_left_as_it_was():
     assert not any(own._forward_hooks for own in module.modules())
 
 
+def test_what_forward_and_train_do_to_the_module_is_undone():
+    class Overwriting(nn.Linear):
+        def forward(self, x):
+            self.weight.org, self.calls = self.weight.data.clone(), self.calls + 1
+            self.weight.data.sign_()
+            return super().forward(straight_through(x))
+
+        def train(self, mode=True):
+            self.weight.requires_grad = self.learns = mode
+            return super().train(mode)
+
+    module = Overwriting(16, 4).train()
+    module.register_buffer("calls", torch.zeros(()))
+    module.register_buffer("spread", module.weight.std())  # no leaf, as a training step may leave it
+    weight, latent, address = module.weight, module.weight.tolist(), module.weight.data_ptr()
+    assert bnnrt.convert(module, example=torch.zeros(1, 16)).report.layers[0].op == "BinaryFC"
+    assert module.weight is weight
+    assert (weight.tolist(), weight.data_ptr(), vars(weight), module.calls.item()) == (latent, address, {}, 0)
+    assert module.training and module.learns and weight.requires_grad
+
+
+@pytest.mark.parametrize(("made", "handed"), [(True, True), (False, True), (True, False)])
+def test_inference_mode(made, handed):
+    with torch.inference_mode(made):
+        module = Network(straight_through)
+    with torch.inference_mode(handed):
+        model = bnnrt.load(module, "cpu", example=EXAMPLE)
+    with torch.inference_mode():
+        assert_computes(model, module)
+
+
 @pytest.mark.parametrize("lost", [assigned, through_numpy])
 def test_a_lost_sign_is_caught_where_it_is(lost):
     with pytest.raises(bnnrt.BnnrtError, match=r"differs from it in .*'blocks\.1\.norm'"):
@@ -154,12 +187,61 @@ def test_several_inputs_and_outputs():
     np.testing.assert_allclose(got["masked"], wanted["masked"].detach().numpy())
 
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, more=None):
+        return self.function(x) if more is None else self.function(x, more)
+
+
+def test_tensors_within_an_argument_are_inputs():
+    module = Calling(lambda x, more: x + more["pair"][0] * more["gain"] - more["pair"][1])
+    zeros = np.zeros((2, 3), np.float32)[::-1]
+    model = bnnrt.load(module, "cpu", example=(zeros, {"gain": 3, "pair": [zeros, zeros]}))
+    x, first, second = np.arange(36, dtype=np.float32).reshape(3, 4, 3)
+    np.testing.assert_array_equal(model(x=x, more_pair_0=first, more_pair_1=second), x + 3 * first - second)
+
+
+@pytest.mark.parametrize(
+    ("packed", "names"),
+    [
+        (lambda a, b: {"y_0": a, "y": [b]}, ["y_0", "y_0_out"]),
+        (lambda a, b: {"output": {"y": a}, "y": b}, ["output_y", "y"]),
+        (lambda a, b: {"x": a, "x_out": b}, ["x_out", "x_out_out"]),
+        (lambda a, b: {3: a, "": b}, ["output_3", "output"]),
+        (dataclasses.make_dataclass("Found", ["boxes", "scores"]), ["boxes", "scores"]),
+    ],
+)
+def test_each_output_gets_a_name_of_its_own(packed, names):
+    got = bnnrt.load(Calling(lambda x: packed(2 * x, 3 * x)), "cpu", example=torch.zeros(1, 1))(np.ones((1, 1)))
+    assert {name: y.item() for name, y in got.items()} == dict(zip(names, (2, 3), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (lambda: nn.LazyLinear(4), "'weight' has no values yet"),
+        (lambda: nn.Linear(10, 4, device="meta"), "'weight' has no values yet"),
+        (lambda: Calling(torch.Tensor.bfloat16), "'output' is bfloat16"),
+        (lambda: Calling(functional.dropout), "random numbers"),
+        (lambda: torch.export.export(nn.ReLU(), (EXAMPLE,)).module(), "no eval mode .*dynamo=True"),
+    ],
+)
+def test_a_module_that_cannot_be_taken(module, cause):
+    with pytest.raises(bnnrt.BnnrtError, match=cause):
+        bnnrt.convert(module(), example=EXAMPLE)
+
+
 @pytest.mark.parametrize(
     ("example", "cause"),
     [
         (None, "needs example inputs"),
         ((1, 3, 10, 10), "example does not fit the module's forward"),
         ("image", "example must be a tensor"),
+        (np.array(["image"]), "no usable tensor for 'image'"),
+        (EXAMPLE.bfloat16(), "the input 'image' is bfloat16"),
         (EXAMPLE[:0], "empty tensor"),
         ({"x": EXAMPLE}, "example does not fit"),
         (EXAMPLE[:, :2], "the module fails on example: RuntimeError"),
