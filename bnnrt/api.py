@@ -28,7 +28,7 @@ from bnnrt.converters.record import Record
 from bnnrt.converters.report import LOST_SIGN_HINT, Report
 from bnnrt.converters.verify import Verification
 from bnnrt.core import nodes, ranges
-from bnnrt.core.errors import BnnrtError
+from bnnrt.core.errors import ArgumentError, BnnrtError, one_line
 from bnnrt.core.files import StrPath, check_output
 from bnnrt.core.interface import Backend
 from bnnrt.deployment import served
@@ -59,6 +59,7 @@ class Conversion:
     verification: Verification | None  # None if it was skipped, or the model was converted already
     source_files: Sequence[Path] = ()
 
+    @checked
     def save(self, path: StrPath) -> None:
         manifests.check_model_output(Path(path), *self.source_files)
         write(self.model, Path(path))
@@ -120,12 +121,15 @@ def verify(
     codegen = Codegen(precision=_choice(Precision, precision), wgmma=wgmma)
     trained = model_from(source, example, shapes, "source")
     subject: ir.Model | EngineModel | None = None
-    if is_engine(converted):
-        subject = stages.opened_engine(Path(str(converted)), chosen, options, codegen.precision)
+    if engine := _engine_path(converted):
+        subject = stages.opened_engine(engine, chosen, options, codegen.precision)
     elif converted is not None:
         subject = model_from(converted, name="converted")
     feeds = inputs if inputs is None or isinstance(inputs, Mapping) else {"": inputs}
-    classes = None if labels is None else np.asarray(labels)
+    try:
+        classes = None if labels is None else np.asarray(labels)
+    except (TypeError, ValueError, RuntimeError) as error:  # the last is PyTorch's
+        raise ArgumentError(f"labels must be an array in the host's memory: {one_line(error)}") from error
     return stages.verified(trained, subject, feeds, classes, chosen, options, codegen)
 
 
@@ -185,10 +189,10 @@ def build(
     manifest's `trial` tells what was seen, and a `VerificationError` means that nothing was written.
     """
     source, cache = model_from(model, example, shapes), None if timing_cache is None else Path(timing_cache)
-    outputs = [Path(output), manifests.manifest_path(Path(output))]
     source_files = files_of(source)
-    for path in outputs:
-        check_output(path, *source_files)
+    check_output(Path(output), *source_files)  # first, since a folder may have no name to give the manifest
+    outputs = [Path(output), manifests.manifest_path(Path(output))]
+    check_output(outputs[1], *source_files)
     if Path(output).suffix.lower() == ".onnx":
         raise BnnrtError(f"an engine is not ONNX, so {output} would mislead: end its name in .plan")
     if cache:
@@ -233,16 +237,15 @@ def deploy(
     """
     if cpu and gpus:
         raise BnnrtError("--cpu and --gpus contradict each other")
-    usual = TritonBackend.TENSORRT if is_engine(model) else TritonBackend.ONNXRUNTIME
-    chosen = _choice(TritonBackend, backend) or usual
-    path = path_of(model)
+    path, engine = path_of(model), _engine_path(model, example)
+    chosen = _choice(TritonBackend, backend) or (TritonBackend.TENSORRT if engine else TritonBackend.ONNXRUNTIME)
     name = name or (path.stem if path else "model")
     repository = Repository(
         Path(triton), name, chosen, version, instances, gpus, queue_delay_us, Path(mount) if mount else None
     )
     if path and path.resolve().is_relative_to(repository.folder.resolve()):
         raise BnnrtError(f"refusing to overwrite the input {path}: choose another --name or repository")
-    source = path if path and is_engine(path) else model_from(model, example, shapes)
+    source = engine or model_from(model, example, shapes)
     for old in filter(Path.is_file, repository.folder.rglob("*")):  # which may be links to the input
         check_output(old, *(files_of(source) if isinstance(source, ir.Model) else [source]))
     codegen = Codegen(_architectures(arch), _choice(Precision, precision))
@@ -268,9 +271,8 @@ def load(
     """A callable model on `backend`, by default the best one present."""
     codegen = Codegen((), _choice(Precision, precision), merge, wgmma, tune)
     chosen, options = _choice(Backend, backend), _options(shapes, zero, keep_float, winograd)
-    if is_engine(model):
-        require_no_example(example)
-        return stages.opened_engine(Path(str(model)), chosen, options, codegen.precision)
+    if engine := _engine_path(model, example):
+        return stages.opened_engine(engine, chosen, options, codegen.precision)
     return stages.loaded(model_from(model, example, shapes), chosen, options, codegen)
 
 
@@ -298,11 +300,10 @@ def bench(
     """
     codegen = Codegen((), _choice(Precision, precision), merge, wgmma, (batch or 1,) if tune else ())
     options = _options(shapes, zero, keep_float, winograd)
-    if is_engine(model):
-        require_no_example(example)
+    if engine := _engine_path(model, example):
         if layers or tune:
             raise BnnrtError("--layers and --tune need the ONNX model, not an engine")
-        return stages.benchmarked_engine(Path(str(model)), _choice(Backend, backend), batch, seconds, options, codegen)
+        return stages.benchmarked_engine(engine, _choice(Backend, backend), batch, seconds, options, codegen)
     return stages.benchmarked(
         model_from(model, example, shapes), _choice(Backend, backend), batch, layers, seconds, options, codegen
     )
@@ -319,12 +320,17 @@ def export(
     winograd: str = "auto",
 ) -> onnx.ModelProto:
     """The converted model in standard ops alone, with the same results, for a host that cannot load our library."""
-    if is_engine(model):
-        raise BnnrtError(
-            f"{path_of(model)} is a TensorRT engine, which does not hold its layers: export the converted model"
-        )
+    if engine := _engine_path(model):
+        raise BnnrtError(f"{engine} is a TensorRT engine, which does not hold its layers: export the converted model")
     source = model_from(model, example, shapes)
     return serialise(standardised(stages.portable(source, _options(shapes, zero, keep_float, winograd))))
+
+
+def _engine_path(model: AnyModel | None, example: Any = None) -> Path | None:
+    if not is_engine(model):
+        return None
+    require_no_example(example)
+    return path_of(model)
 
 
 def _require_no_miss(report: Report) -> None:

@@ -1,6 +1,7 @@
 """Whatever a caller hands over as a model, read once. PyTorch is imported only if the caller has imported it."""
 
 import os
+import reprlib
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
@@ -46,7 +47,11 @@ def require_no_example(example: Any) -> None:
 
 
 def path_of(given: object) -> Path | None:
-    return Path(os.fsdecode(given)) if isinstance(given, str | os.PathLike) else None
+    if not isinstance(given, str | os.PathLike):
+        return None
+    if "\0" in (path := os.fsdecode(given)):
+        raise ArgumentError(f"{reprlib.repr(path)} is no path, since it holds a NUL: give a model's content as bytes")
+    return Path(path)
 
 
 def _is_torchs(given: object, module: str, kind: str) -> bool:

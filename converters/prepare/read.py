@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from onnx.external_data_helper import uses_external_data
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from bnnrt.converters.prepare import protos
 from bnnrt.core.errors import BnnrtError, one_line
@@ -86,13 +86,15 @@ def is_read(model: ir.Model) -> bool:
 
 def copied(model: ir.Model) -> ir.Model:
     """Somebody else's, as `read` would return it."""
-    model, files = model.clone(), []
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+    proto, files = ir.to_proto(model), []  # `clone` would fail on a graph that is unsorted or damaged
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    external = {(x.name, str(own.location)): own for x in values if isinstance(own := x.const_value, ir.ExternalTensor)}
+    for stored in filter(uses_external_data, list(protos.within(proto, onnx.TensorProto))):
+        if tensor := external.get((stored.name, ExternalDataInfo(stored).location)):
             files.append(Path(tensor.path))
             array = _external(tensor, Path(tensor.base_dir, "the model") if tensor.base_dir else None)
-            value.const_value = ir.Tensor(array, tensor.dtype, name=tensor.name)
-    model = read(ir.to_proto(model))
+            stored.CopyFrom(onnx.numpy_helper.from_array(array, stored.name))
+    model = read(proto)
     model.meta[_FILES] = files
     return model
 

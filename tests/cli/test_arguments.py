@@ -2,7 +2,9 @@
 
 import inspect
 import multiprocessing
+import os
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -40,6 +42,16 @@ def test_a_callers_ir_model_is_not_compiled_in_place(converted):
     assert bnnrt.inspect(given)["stage"] == "converted"
 
 
+def test_an_ir_model_may_be_unsorted_but_not_damaged(converted):
+    given = ir.load(EXAMPLE)
+    given.graph.remove(first := given.graph[0])
+    with pytest.raises(bnnrt.BnnrtError, match="damaged: nothing produces"):
+        bnnrt.convert(given)
+    given.graph.append(first)
+    np.testing.assert_array_equal(bnnrt.load(given, "cpu")(IMAGES), bnnrt.load(converted, "cpu")(IMAGES))
+    assert given.graph[-1] is first
+
+
 def test_an_ir_models_external_weights_are_read_and_kept(tmp_path, converted):
     ir.save(ir.load(EXAMPLE), tmp_path / "split.onnx", external_data="weights.bin")
     conversion = bnnrt.convert(ir.load(tmp_path / "split.onnx"), verify=False)
@@ -53,6 +65,7 @@ def test_an_ir_models_external_weights_are_read_and_kept(tmp_path, converted):
     [
         (b"", "not an ONNX model"),
         (b"PK\x03\x04", "zip archive, such as a PyTorch checkpoint"),
+        ("\x08\x08\0", "give a model's content as bytes"),
         (None, "model must be a path, .* not a NoneType"),
         (IMAGES, "not a ndarray"),
         ({"weight": 1}, "not a dict"),
@@ -79,6 +92,8 @@ def test_every_argument_is_named_when_it_is_wrong(function, tmp_path):
     [
         ({"precison": "fp16"}, "no argument 'precison': did you mean 'precision'"),
         ({"tune": 8}, "tune must be a list of whole numbers, not 8"),
+        ({"tune": np.array(8)}, "tune must be a list of whole numbers"),
+        ({"keep_float": iter([[3]])}, "keep_float must be a name"),
         ({"merge": "false"}, "merge must be True or False"),
         ({"keep_float": [3]}, "keep_float must be a name"),
         ({"shapes": (1, 28, 28)}, "shapes must be a dict"),
@@ -95,6 +110,38 @@ def test_numpy_scalars_and_iterators_are_arguments(converted):
     assert bnnrt.bench(converted, "cpu", batch=np.int64(2), seconds=np.float32(0), layers=np.False_).batch == 2
     kept = bnnrt.convert(EXAMPLE, verify=False).report.layers[1].name
     assert bnnrt.convert(EXAMPLE, keep_float=iter([kept]), verify=0).report.layers[1].reason
+
+
+def test_numpy_numbers_reach_tritons_config(converted, tmp_path):
+    pytest.importorskip("tritonclient")
+
+    def config(**named):
+        return (bnnrt.deploy(converted, tmp_path, cpu=True, **named).folder / "config.pbtxt").read_text()
+
+    assert config(max_batch=np.int64(4), instances=np.uint8(2), gpus=None) == config(max_batch=4, instances=2)
+    with pytest.raises(bnnrt.BnnrtError, match="contradict"):
+        config(gpus=np.array([0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda model: bnnrt.convert(model).save(None), "save: path must be a path, not None"),
+        (lambda model: bnnrt.build(model, ""), "it is a folder"),
+        (lambda model: bnnrt.bench(model, seconds=10**400), "seconds must be a finite number"),
+        (lambda model: bnnrt.verify(EXAMPLE, model, inputs=IMAGES, labels=[[1], [1, 2]]), "labels must be an array"),
+        (lambda _: bnnrt.deploy("model.plan", "repository", example=IMAGES), "example goes only with"),
+    ],
+)
+def test_what_fails_only_in_use_is_named_too(converted, call, cause):
+    with pytest.raises(bnnrt.BnnrtError, match=cause):
+        call(converted)
+
+
+def test_an_engine_may_be_any_kind_of_path(tmp_path):
+    (tmp_path / "model.plan").touch()
+    with os.scandir(tmp_path) as entries, pytest.raises(bnnrt.BnnrtError, match=re.escape(f"{tmp_path}/model.plan")):
+        bnnrt.load(next(entries))
 
 
 def test_pytorch_is_not_imported():
