@@ -57,10 +57,9 @@ int main(int argc, char** argv) try {
   static Logger logger;     // TensorRT may use it until the process ends
   const std::unique_ptr<nvinfer1::IRuntime> runtime(nvinfer1::createInferRuntime(logger));
   require(bool(runtime), "TensorRT did not start");
-  if (argc == 4)
-    require(runtime->getPluginRegistry().loadLibrary(argv[3]), "the library did not load");
-  else
-    runtime->setEngineHostCodeAllowed(true);  // the engine holds the library, so it must be one that you trust
+  if (argc == 4) require(runtime->getPluginRegistry().loadLibrary(argv[3]), "the library did not load");
+  // The engine may hold the library, or a runtime if it is version-compatible, so it must be one that you trust.
+  runtime->setEngineHostCodeAllowed(true);
   const std::unique_ptr<nvinfer1::ICudaEngine> engine(runtime->deserializeCudaEngine(plan.data(), plan.size()));
   require(engine && engine->getNbIOTensors() == 2, "the file is no engine of one input and one output");
   const std::unique_ptr<nvinfer1::IExecutionContext> context(engine->createExecutionContext());
