@@ -10,10 +10,15 @@ import pytest
 from onnx import numpy_helper
 
 import bnnrt
+from bnnrt.converters.prepare.read import read
+from bnnrt.core import nodes
+from bnnrt.plugins.specialiser import nvrtc
+from bnnrt.runtimes.native import foreign_nodes
 from support.random_graphs import Graph
 from support.varying_graphs import VaryingGraph
 
 SEEDS = range(*map(int, os.environ.get("BNNRT_SEEDS", "0:270").split(":")))
+VARYING = [seed for seed in SEEDS[::2] if VaryingGraph(seed).axes["x0"]]
 
 
 def run_source(model, feeds):
@@ -40,10 +45,10 @@ def assert_same(seed, graph, model, rows):
     assert_equal(graph, bnnrt.load(model, "cpu").run(feeds), run_source(Graph(seed, standard=True).model(), feeds))
 
 
-def assert_equal(graph, got, expected):
+def assert_equal(graph, got, expected, roundings=8):
     assert list(got) == list(dict.fromkeys(graph.outputs))
     for (name, array), wanted in zip(got.items(), expected, strict=True):
-        tolerance = 8 * np.finfo(graph.dtype).eps if name in graph.rounded else 0
+        tolerance = roundings * np.finfo(graph.dtype).eps if name in graph.rounded else 0
         np.testing.assert_allclose(array, wanted, tolerance, tolerance, equal_nan=False, err_msg=name, strict=True)
 
 
@@ -70,7 +75,7 @@ def test_a_random_graph_converts_and_computes_the_same(seed):
     assert sum(node.op_type.startswith("Binary") for node in conversion.model.graph.node) >= len(wanted)
 
 
-@pytest.mark.parametrize("seed", [seed for seed in SEEDS[::2] if VaryingGraph(seed).axes["x0"]])
+@pytest.mark.parametrize("seed", VARYING)
 def test_with_sizes_that_vary_it_computes_the_same_from_one_pixel_up(seed):
     graph, rng = VaryingGraph(seed), np.random.default_rng(seed)
     conversion, source = converted(graph), VaryingGraph(seed, standard=True).model()
@@ -91,6 +96,28 @@ def test_with_sizes_that_vary_it_computes_the_same_from_one_pixel_up(seed):
         except bnnrt.BnnrtError as error:
             # In the last case the source's Add spreads a lone pixel, where ours takes only equal sizes.
             assert small and re.search("than its padded input|no pixels|suit the border|match the core", str(error))
+
+
+@pytest.mark.parametrize("seed", VARYING)
+def test_every_pass_takes_sizes_that_vary(seed, monkeypatch):
+    monkeypatch.setattr(nvrtc, "cubins", lambda sources, _: dict.fromkeys(sources, b"cubin"))
+    model = bnnrt.convert(VaryingGraph(seed).model(), verify=False).model
+    compiled = read(bnnrt.compile(model, arch="sm_90", precision="fp16" if seed % 4 else "exact"))
+    assert not any(map(nodes.is_portable, compiled.graph))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", VARYING)
+def test_the_general_kernels_compute_what_the_cpu_does(seed):
+    graph = VaryingGraph(seed)
+    model = bnnrt.convert(graph.model(), verify=False).model
+    if foreign_nodes(read(model).graph):
+        pytest.skip("some of this graph's nodes are the host's")
+    on_cpu, on_gpu = bnnrt.load(model, "cpu"), bnnrt.load(model, "native")
+    drawn = [graph.ports[0][2][axis] for axis in graph.axes["x0"]]
+    for more in (0, 48):  # which leaves each stride the same remainder
+        feeds = graph.feeds_at(3, [size + more for size in drawn])
+        assert_equal(graph, on_gpu.run(feeds), on_cpu.run(feeds).values(), roundings=32)
 
 
 def with_a_wrong_weight(model, layer):

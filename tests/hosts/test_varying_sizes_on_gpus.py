@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import bnnrt
+from bnnrt import compiler
 from bnnrt.converters.prepare.read import read
 from bnnrt.runtimes import cuda, pipeline
 from bnnrt.runtimes.model import Signature
 from bnnrt.runtimes.ort import CpuModel
 from bnnrt.runtimes.pipelined import PipelinedModel
 from support.networks import Net
-from support.sized_networks import encoder, upscaler, with_host_nodes
+from support.sized_networks import classifier, encoder, upscaler, with_host_nodes
 
 gpu = pytest.mark.gpu
 RANGES = {"height": (3, 12, 40), "width": (3, 20, 64)}
@@ -21,6 +22,7 @@ TOKENS = [(2, 16, 64), (3, 1, 64), (1, 77, 64), (2, 16, 64)]
 CASES = [
     (upscaler, "native", IMAGES),
     (upscaler, "cuda", IMAGES),
+    (classifier, "native", IMAGES),
     (with_host_nodes, "cuda", IMAGES[:-1]),
     (encoder, "native", TOKENS),
 ]
@@ -42,6 +44,11 @@ def loaded(make, backend):
 def sample(make, shape):
     x = Net(*shape[1:]).inputs(shape[0])
     return x, loaded(make, "cpu")(x)
+
+
+@pytest.mark.parametrize("make", [upscaler, classifier, with_host_nodes, encoder])
+def test_each_model_compiles_for_any_size(make):
+    assert all(program.varies for program in compiler.programs(read(bnnrt.compile(converted(make), arch="sm_90"))))
 
 
 class PipelinedOnCpu(PipelinedModel):

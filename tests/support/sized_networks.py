@@ -24,6 +24,15 @@ def with_host_nodes():
     return net.model(net.Conv(net.sign(x), net.signs(5, 3, 1, 1)))
 
 
+def classifier():
+    """All ours. Its last bits are pooled over the whole image."""
+    net = Net(3, "height", "width")
+    x = net.Conv(net.sign(net.x), net.signs(32, 3, 3, 3), pads=[1] * 4)
+    x = net.Add(net.Conv(net.sign(x), net.signs(32, 32, 3, 3), pads=[1] * 4), x)
+    peaks = net.Sub(net.Flatten(net.GlobalMaxPool(x)), np.arange(32, dtype=np.float32) * 2 + 0.5)
+    return net.model(net.MatMul(net.sign(peaks), net.signs(32, 4)))
+
+
 def encoder():
     """Binary attention of two heads, and a projection with its shortcut."""
     net = Net("length", 64)

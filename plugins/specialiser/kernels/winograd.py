@@ -73,8 +73,8 @@ def fits(form: Form, image: Port, precision: Precision, target: Target) -> bool:
 
 
 def stays_in_domain(layer: Layer, following: Layer) -> bool:
-    near = all(slide.before <= 2 for slide in following.window)
-    return layer.form is following.form is Form.F4X4 and layer.values == following.inputs[0] and near
+    in_a_row = layer.form is following.form is Form.F4X4 and layer.values == following.inputs[0]
+    return in_a_row and all(slide.before <= 2 for slide in following.window)
 
 
 def multiplies_in_place(problem: Winograd, target: Target) -> bool:

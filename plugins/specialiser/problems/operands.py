@@ -163,5 +163,5 @@ def masks(layer: Layer) -> Array:
 
 def pools(layer: Layer) -> bool:
     return layer.bits is not None and (
-        layer.pool.taps > 1 or (layer.bits.height, layer.bits.width) != layer.extent or layer.pool.padded
+        layer.pool.taps != 1 or (layer.bits.height, layer.bits.width) != layer.extent or layer.pool.padded
     )
