@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 from bnnrt import compiler, late_options, stages
 from bnnrt.converters.convert import Options
@@ -18,6 +17,7 @@ from bnnrt.runtimes.model import Signature
 from bnnrt.runtimes.tensorrt import RTX, engine_dtype
 from bnnrt.runtimes.triton import Served, TritonBackend
 from bnnrt.sizing import Sized, sizes_of
+from bnnrt.sources import path_of
 from bnnrt.stages import Codegen
 
 _LOG = logging.getLogger("bnnrt")
@@ -32,10 +32,10 @@ def served(
         raise BnnrtError(f"--max-batch {max_batch} is out of range")
     if cpu and (backend is TritonBackend.TENSORRT or codegen.archs):
         raise BnnrtError("--cpu goes with neither --arch nor --backend tensorrt")
-    if is_engine(file):
+    if (path := path_of(file)) and is_engine(path):
         if backend is not TritonBackend.TENSORRT:
-            raise BnnrtError(f"{file} is a TensorRT engine, which the {backend} backend cannot serve")
-        engine, manifest = read_engine(Path(str(file)))
+            raise BnnrtError(f"{path} is a TensorRT engine, which the {backend} backend cannot serve")
+        engine, manifest = read_engine(path)
         late_options.require_built_with(manifest, options, codegen.precision)
         if others := {target.arch for target in map(Target.parse, codegen.archs)} - set(manifest.architectures):
             raise BnnrtError(f"the engine is for {', '.join(manifest.architectures)}, not {min(others)}")

@@ -94,6 +94,8 @@ def accept(inputs: list[TensorInfo], feeds: Mapping[str, ArrayLike]) -> dict[str
 
 def by_name(inputs: list[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, Any]:
     """A lone array is the lone input, whatever it is called."""
+    if not isinstance(feeds, Mapping):
+        raise BnnrtError(f"feeds must be a dict of arrays by name, not {type(feeds).__name__}")
     if len(inputs) == len(feeds) == 1:
         (lone,) = feeds.values()
         return {inputs[0].name: lone}

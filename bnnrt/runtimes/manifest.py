@@ -116,8 +116,9 @@ def manifest_path(engine: Path) -> Path:
 def is_engine(file: object) -> bool:
     if not isinstance(file, str | os.PathLike):
         return False
-    path = Path(file)
-    return path.suffix.lower() in _SUFFIXES or (path.suffix.lower() != ".onnx" and Path(f"{path}.json").is_file())
+    path = Path(os.fsdecode(file))
+    beside = os.path.isfile(f"{path}.json")  # noqa: PTH113, since Path's raises for a name that is too long
+    return path.suffix.lower() in _SUFFIXES or (path.suffix.lower() != ".onnx" and beside)
 
 
 def check_model_output(path: Path, *sources: Path) -> None:

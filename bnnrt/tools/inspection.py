@@ -1,7 +1,6 @@
 """`bnnrt inspect`: what a model or an engine holds, and what it needs to run."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -16,7 +15,7 @@ from bnnrt.core import nodes
 from bnnrt.runtimes.manifest import PluginLibrary, is_engine, read_engine
 from bnnrt.runtimes.model import Signature
 from bnnrt.sizing import Sized, sizes_of
-from bnnrt.sources import AnyModel, model_from
+from bnnrt.sources import AnyModel, model_from, path_of
 
 _DRIVER = "NVIDIA driver {} or later"
 
@@ -24,8 +23,8 @@ _DRIVER = "NVIDIA driver {} or later"
 @checked
 def inspect(file: AnyModel, *, example: Any = None) -> dict[str, Any]:
     """Its `stage` is source, converted, compiled or engine. Nothing in the file is run."""
-    if is_engine(file):
-        _, manifest = read_engine(Path(str(file)))
+    if (path := path_of(file)) and is_engine(path):
+        _, manifest = read_engine(path)
         later = " or a later one of that major version" if manifest.version_compatible else ""
         needs = [
             f"{manifest.runtime} {manifest.runtime_version}{later}",

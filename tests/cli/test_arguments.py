@@ -130,6 +130,8 @@ def test_numpy_numbers_reach_tritons_config(converted, tmp_path):
         (lambda model: bnnrt.build(model, ""), "it is a folder"),
         (lambda model: bnnrt.bench(model, seconds=10**400), "seconds must be a finite number"),
         (lambda model: bnnrt.verify(EXAMPLE, model, inputs=IMAGES, labels=[[1], [1, 2]]), "labels must be an array"),
+        (lambda model: bnnrt.load(model, "cpu").run(IMAGES), "feeds must be a dict of arrays by name, not ndarray"),
+        (lambda _: bnnrt.inspect("n" * 300), "name too long"),
         (lambda _: bnnrt.deploy("model.plan", "repository", example=IMAGES), "example goes only with"),
     ],
 )
@@ -138,10 +140,11 @@ def test_what_fails_only_in_use_is_named_too(converted, call, cause):
         call(converted)
 
 
-def test_an_engine_may_be_any_kind_of_path(tmp_path):
+@pytest.mark.parametrize("function", [bnnrt.load, bnnrt.inspect, lambda file: bnnrt.deploy(file, "repository")])
+def test_an_engine_may_be_any_kind_of_path(tmp_path, function):
     (tmp_path / "model.plan").touch()
     with os.scandir(tmp_path) as entries, pytest.raises(bnnrt.BnnrtError, match=re.escape(f"{tmp_path}/model.plan")):
-        bnnrt.load(next(entries))
+        function(next(entries))
 
 
 def test_pytorch_is_not_imported():
