@@ -13,8 +13,10 @@ from figures import Row
 import bnnrt
 from bnnrt.converters.graph.write import serialise
 from bnnrt.core.layers import Array
+from bnnrt.core.library import check, library
 from bnnrt.models import zoo
 from bnnrt.runtimes.model import Model, wall_clock
+from bnnrt.runtimes.pipeline import copy_threads
 from bnnrt.tools.benchmark import feeds_for, measure
 
 NETWORKS = ("vgg-cifar", "birealnet18")
@@ -35,7 +37,7 @@ def times(model: Model, samples: Array) -> Row:
     expected = [model.run_whole({"input": x})["logits"] for x in arrays]  # with no graph, slices or staging
     pinned = [torch.from_numpy(x).pin_memory() for x in arrays]
     resident = [x.cuda() for x in pinned]
-    scratch = torch.empty_like(resident[0])
+    scratch, staged, turns = torch.empty_like(resident[0]), pinned[0].clone().pin_memory(), itertools.cycle(arrays)
 
     def on_gpu(x: Any) -> Any:
         y = model(x)
@@ -46,12 +48,16 @@ def times(model: Model, samples: Array) -> Row:
         scratch.copy_(pinned[0], non_blocking=True)
         stream.synchronize()
 
+    def stage() -> None:
+        check(library().bnnrt_copy(staged.data_ptr(), next(turns).ctypes.data, samples.nbytes, copy_threads()))
+
     return {
         "kernels": measure(model.timer({"input": samples}), 1, SECONDS).median_us,
         "gpu": checked(on_gpu, resident, expected),
         "numpy": checked(model, arrays, expected),
         "pinned": checked(model, [x.numpy() for x in pinned], expected),
         "copy": measure(wall_clock(copy), 1, SECONDS).median_us,
+        "staging": measure(wall_clock(stage), 1, SECONDS).median_us,
     }
 
 

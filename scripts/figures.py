@@ -165,6 +165,7 @@ def _call(row: Row) -> Cells:
     yield "From NumPy", row["numpy"]
     yield "From pinned memory", row["pinned"]
     yield "A pinned copy alone", row["copy"]
+    yield "Staging alone", row["staging"]
 
 
 def _sized(row: Row) -> Cells:
