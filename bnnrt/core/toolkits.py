@@ -17,5 +17,5 @@ def major(version: str) -> int:
 
 TOOLKITS = {12: Toolkit(525, "nvidia-cuda-nvrtc-cu12", "-cu12"), 13: Toolkit(580, "nvidia-cuda-nvrtc", "")}
 BINDINGS: str = bindings.__version__
-CUDA = major(BINDINGS)  # the bindings load only the NVRTC of their own major version
+CUDA = major(BINDINGS)
 INSTALLED = TOOLKITS[CUDA]

@@ -5,7 +5,6 @@ import functools
 import numpy as np
 
 from bnnrt.core.layers import Encoding, Port
-from bnnrt.core.toolkits import CUDA
 from bnnrt.plugins.specialiser import kernels, nvrtc
 from bnnrt.plugins.specialiser.kernels.peak_rate import peak
 from bnnrt.plugins.specialiser.problems.product import Math
@@ -35,5 +34,5 @@ def operations_per_microsecond(math: Math) -> float:
     word = TensorType.of(Port(Encoding.SIGNS, 32 * kernel.threads))
     launch = kernel.launch(0, kernels.Buffers(bits=Pointer(Space.OUTPUT), inputs=(Pointer(Space.INPUT),)).pointers())
     code = Code(target.sm, tuple(nvrtc.cubins([kernel.source], target).values()), (launch,))
-    program = Program((word,), (word,), 1, 0, _BLOCKS, (code,), cuda=CUDA)
+    program = Program((word,), (word,), 1, 0, _BLOCKS, (code,), cuda=nvrtc.cuda())
     return _BLOCKS * operations / time_program(program, np.zeros(1, np.int32), _BLOCKS)

@@ -1,8 +1,6 @@
 """`bnnrt doctor`: what this machine has, and the command that gets what it lacks."""
 
-import contextlib
 import importlib.metadata
-import itertools
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -12,12 +10,13 @@ from bnnrt.core.errors import BnnrtError
 from bnnrt.core.files import cache_folder
 from bnnrt.core.library import cpu_kernels, library, library_path
 from bnnrt.core.sessions import onnxruntime
-from bnnrt.core.toolkits import BINDINGS, CUDA, INSTALLED, TOOLKITS, major
+from bnnrt.core.toolkits import CUDA, INSTALLED, TOOLKITS
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.target import Target
 from bnnrt.runtimes import cuda, triton_config
 from bnnrt.runtimes.engine_builder import BuildOptions, EngineBuilder
 from bnnrt.runtimes.tensorrt import tensorrt
+from bnnrt.tools import combination
 
 _CHECKOUT = "(in bnnrt's checkout)"
 _ONE_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
@@ -33,6 +32,10 @@ class Finding:
 
 
 def doctor() -> list[Finding]:
+    wanted = combination.wanted()
+    cudnn = f"pip install '.[cudnn{TOOLKITS[wanted].suffix}]' {_CHECKOUT}"
+    if not combination.has_onnxruntime(wanted):
+        cudnn = f"move to CUDA 13: this architecture has no onnxruntime-gpu for CUDA {wanted}"
     checks: list[tuple[str, str, Callable[[], str], str]] = [
         ("Native library", "everything", _library, f"pip install --force-reinstall --no-deps . {_CHECKOUT}"),
         ("CPU kernels", "the cpu backend", cpu_kernels, "unset BNNRT_CPU"),
@@ -40,9 +43,9 @@ def doctor() -> list[Finding]:
         ("NVRTC", "compile", nvrtc.version, f"pip install '{INSTALLED.nvrtc}=={CUDA}.*'"),
         ("Kernel cache", "a quicker compile", _cache, "export BNNRT_CACHE=/a/writable/folder"),
         ("GPU", "the GPU backends", _gpu, "apt install nvidia-driver-580, or docker run --gpus all"),
-        ("CUDA", "the GPU backends", _combination, f"pip install '.[cu12]' {_CHECKOUT}"),
-        ("cuDNN", "the cuda backend", _cudnn, f"pip install '.[cudnn{INSTALLED.suffix}]' {_CHECKOUT}"),
-        ("TensorRT", "build, the tensorrt backend", _tensorrt, f"pip install tensorrt-cu{CUDA}"),
+        ("CUDA", "the GPU backends", combination.described, f"{combination.cure()} {_CHECKOUT}"),
+        ("cuDNN", "the cuda backend", _cudnn, cudnn),
+        ("TensorRT", "build, the tensorrt backend", _tensorrt, f"pip install tensorrt-cu{wanted}"),
         ("Triton's client", "deploy", _triton_client, "pip install 'tritonclient[grpc]'"),
         ("Triton's server", "serving", _triton, "docker pull nvcr.io/nvidia/tritonserver:26.06-py3"),
     ]
@@ -88,33 +91,10 @@ def _gpu() -> str:
     return f"{cuda.gpu().name}, {Target.parse(cuda.gpu().arch).arch}"
 
 
-def _combination() -> str:
-    """Parts for different CUDAs share a process well. What must hold is that the driver runs each."""
-    parts = {f"cuda-bindings {BINDINGS}": CUDA}
-    with contextlib.suppress(BnnrtError):  # it has a finding of its own
-        parts[_version("onnxruntime-gpu")] = _onnxruntime_cuda()
-    for cuda_major, edition in itertools.product(TOOLKITS, ("tensorrt", "tensorrt-rtx")):
-        with contextlib.suppress(BnnrtError):
-            parts[_version(f"{edition}-cu{cuda_major}")] = cuda_major
-    listed = "; ".join(
-        f"CUDA {own}: {', '.join(part for part in parts if parts[part] == own)}" for own in sorted({*parts.values()})
-    )
-    try:
-        runs = cuda.driver_version()
-    except BnnrtError:
-        return f"{listed}. With no GPU here, what it compiles needs driver {INSTALLED.driver} or later"
-    if newer := [part for part, own in parts.items() if own > major(runs)]:
-        raise BnnrtError(f"{listed}. The driver runs up to CUDA {runs}, which does not fit {', '.join(newer)}")
-    return f"{listed}. The driver runs up to CUDA {runs}, which fits"
-
-
-def _onnxruntime_cuda() -> int:
-    """onnxruntime-gpu was built for CUDA 12 until 1.26."""
-    return major(getattr(onnxruntime(), "cuda_version", "") or "13")
-
-
 def _cudnn() -> str:
-    return _version(f"nvidia-cudnn-cu{_onnxruntime_cuda()}")
+    if not combination.runs(cuda_major := combination.onnxruntime_cuda()):
+        raise BnnrtError(f"onnxruntime-gpu is for CUDA {cuda_major}, which the driver does not run")
+    return _version(f"nvidia-cudnn-cu{cuda_major}")
 
 
 def _tensorrt() -> str:

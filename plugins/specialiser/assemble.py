@@ -8,7 +8,6 @@ from functools import partial
 from bnnrt.core.errors import BnnrtError
 from bnnrt.core.expressions import equal, less, maximum, varies
 from bnnrt.core.layers import Array, Layer
-from bnnrt.core.toolkits import CUDA
 from bnnrt.plugins.specialiser import nvrtc, sizing
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX, from_batch
 from bnnrt.plugins.specialiser.memory import Constants
@@ -93,7 +92,7 @@ class Assembly:
         # Kernels count their items in 32 bits, and round the count up to whole tiles and runs of them.
         max_batch = maximum(1, MAX_INDEX // 2 // maximum(*(own.items for code in codes for own in code.launches)))
         sizes = self.constants.size, self.workspace_per_sample, max_batch
-        return Program(self.inputs, self.outputs, *sizes, tuple(codes), self.checks, CUDA)
+        return Program(self.inputs, self.outputs, *sizes, tuple(codes), self.checks, nvrtc.cuda())
 
 
 def assemble(

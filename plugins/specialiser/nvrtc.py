@@ -1,7 +1,9 @@
 """Compiles kernel sources with NVRTC, through a cache on disk."""
 
+import ctypes
 import functools
 import hashlib
+import importlib.metadata
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,7 @@ from cuda.bindings import nvrtc
 from bnnrt.core.errors import BnnrtError, one_line
 from bnnrt.core.files import recall, remember
 from bnnrt.core.progress import track
-from bnnrt.core.toolkits import CUDA, INSTALLED
+from bnnrt.core.toolkits import CUDA, INSTALLED, major
 from bnnrt.plugins.specialiser.target import Target
 
 _HEADERS = Path(__file__).parent.parent / "cuda"
@@ -23,7 +25,7 @@ def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
     found = {source: _cached(entry) for source, entry in entries.items()}
     missing = [source for source, cubin in found.items() if not cubin]
     if missing and target.sm not in nvrtc.nvrtcGetSupportedArchs()[1]:
-        raise BnnrtError(f"NVRTC {version()} cannot compile for {target.arch}: install a later one")
+        raise BnnrtError(f"NVRTC {version()} cannot compile for {target.arch}: pip install 'cuda-bindings>=13'")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         built = threads.map(lambda source: compile_source(source, target)[0], missing)
         for source, cubin in zip(missing, track(built, f"Compiling for {target.arch}", len(missing)), strict=True):
@@ -34,6 +36,7 @@ def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
 
 def compile_source(source: str, target: Target, *options: str) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
+    _preload()
     flags = [f"-arch={target.nvrtc_arch}", "-std=c++20", "-default-device", *options]
     names, texts = map(list, zip(*_headers().items(), strict=True))
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
@@ -72,12 +75,27 @@ def version() -> str:
     return toolchain().split()[0]
 
 
+def cuda() -> int:
+    """The major version that compiles. It is not the bindings' if the process had already loaded a later NVRTC."""
+    return major(version())
+
+
+@functools.cache
+def _preload() -> None:
+    """The bindings take an NVRTC that is loaded, and otherwise the newest that is installed, even of another CUDA."""
+    for package in importlib.metadata.distributions(name=INSTALLED.nvrtc):
+        for file in package.files or ():
+            if file.name == f"libnvrtc.so.{CUDA}":
+                ctypes.CDLL(str(file.locate()))
+                return
+
+
 @functools.cache
 def toolchain() -> str:
     """All that a cubin depends on besides its source and target."""
     try:
-        _, _, minor = nvrtc.nvrtcVersion()
         stamp, _ = compile_source("", Target(80))  # any cubin names its compiler's build, which no call tells
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise BnnrtError(f"NVRTC did not load; reinstall {INSTALLED.nvrtc} ({one_line(error)})") from error
-    return f"{CUDA}.{minor} {hashlib.sha256(b''.join([stamp, *_headers().values()])).hexdigest()}"
+    _, first, second = nvrtc.nvrtcVersion()
+    return f"{first}.{second} {hashlib.sha256(b''.join([stamp, *_headers().values()])).hexdigest()}"

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -64,7 +65,13 @@ def replayed(under, version, model, folder):
 
 
 def test_a_program_records_the_cuda_that_compiled_it(compiled):
-    assert [program.cuda for program in compiler.programs(compiled)] == [toolkits.major(nvrtc.version())]
+    (program,) = compiler.programs(compiled)
+    assert all(f"release {program.cuda}.".encode() in cubin for cubin in program.targets[0].cubins)
+
+
+def test_the_bindings_choose_the_nvrtc_where_both_are_installed():
+    script = "from bnnrt.plugins.specialiser import nvrtc; print(nvrtc.compile_source('', nvrtc.Target(80))[0])"
+    assert f"release {toolkits.CUDA}." in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 @pytest.mark.parametrize(("cuda", "version", "driver"), [(12, 2, 525), (13, 1, 580)])
@@ -122,7 +129,18 @@ def test_doctor_tells_whether_the_driver_fits(under, version, fits):
     assert gpu["ok"] == combination["ok"] == fits
     assert f"CUDA 13: cuda-bindings {toolkits.BINDINGS}" in combination["found"]
     assert f"runs up to CUDA {version // 1000}.{version % 1000 // 10}" in combination["found"]
-    assert fits or "'.[cu12]'" in combination["fix"]
+    cures = " ".join(own["fix"] or "" for own in findings)
+    assert ("'.[cu12]'" in cures) == ("'.[cudnn-cu12]'" in cures) == (not fits)
+    assert ("pip uninstall -y tensorrt-rtx-cu13 " in cures) == (not fits and bool(find_spec("tensorrt_rtx")))
+
+
+def test_on_arm_an_onnx_runtime_for_cuda_13_costs_only_its_backend(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    monkeypatch.setattr("onnxruntime.cuda_version", "13.0", raising=False)
+    monkeypatch.setattr("bnnrt.runtimes.cuda.driver_version", lambda: "12.6")
+    findings = {own.component: own for own in bnnrt.doctor()}
+    assert "onnxruntime" not in findings["CUDA"].found
+    assert "no onnxruntime-gpu for CUDA 12" in findings["cuDNN"].fix
 
 
 @pytest.mark.skipif(toolkits.CUDA != 13, reason="needs cuda-bindings 13")

@@ -6,7 +6,6 @@ from onnx import TensorProto
 
 from bnnrt.core.expressions import minimum
 from bnnrt.core.layers import ceil_div, round_up
-from bnnrt.core.toolkits import CUDA
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.kernels import MAX_INDEX, BlockShape, Buffers, Grid, specialised
 from bnnrt.plugins.specialiser.program import Code, Pointer, Program, Space
@@ -40,5 +39,5 @@ def taking_halves(program: Program, index: int) -> Program:
         workspace_per_sample=program.workspace_per_sample + round_up(image.nbytes, 16),
         max_batch=minimum(program.max_batch, MAX_INDEX // 2 // grid.items),
         targets=tuple(map(with_narrowing, program.targets)),
-        cuda=max(program.cuda, CUDA),
+        cuda=max(program.cuda, nvrtc.cuda()),
     )
