@@ -94,7 +94,7 @@ def _preload() -> None:
 def toolchain() -> str:
     """All that a cubin depends on besides its source and target."""
     try:
-        stamp, _ = compile_source("", Target(80))  # any cubin names its compiler's build, which no call tells
+        stamp, _ = compile_source("", Target(80))  # from 13, a cubin names its compiler's build, which no call tells
     except (RuntimeError, OSError) as error:
         raise BnnrtError(f"NVRTC did not load; reinstall {INSTALLED.nvrtc} ({one_line(error)})") from error
     _, first, second = nvrtc.nvrtcVersion()

@@ -23,6 +23,7 @@ from bnnrt.models import EXAMPLE
 from bnnrt.plugins.specialiser import nvrtc
 from bnnrt.plugins.specialiser.program import Program
 from bnnrt.plugins.specialiser.target import Target
+from bnnrt.runtimes.cuda import Gpu
 from support import ROOT
 
 
@@ -66,12 +67,12 @@ def replayed(under, version, model, folder):
 
 def test_a_program_records_the_cuda_that_compiled_it(compiled):
     (program,) = compiler.programs(compiled)
-    assert all(f"release {program.cuda}.".encode() in cubin for cubin in program.targets[0].cubins)
+    assert {b"release 13." in cubin for cubin in program.targets[0].cubins} == {program.cuda == 13}
 
 
 def test_the_bindings_choose_the_nvrtc_where_both_are_installed():
-    script = "from bnnrt.plugins.specialiser import nvrtc; print(nvrtc.compile_source('', nvrtc.Target(80))[0])"
-    assert f"release {toolkits.CUDA}." in subprocess.check_output([sys.executable, "-c", script], text=True)
+    script = "from bnnrt.plugins.specialiser import nvrtc; nvrtc.version(); print(nvrtc.nvrtc.nvrtcVersion()[1])"
+    assert int(subprocess.check_output([sys.executable, "-c", script])) == toolkits.CUDA
 
 
 @pytest.mark.parametrize(("cuda", "version", "driver"), [(12, 2, 525), (13, 1, 580)])
@@ -138,6 +139,7 @@ def test_on_arm_an_onnx_runtime_for_cuda_13_costs_only_its_backend(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     monkeypatch.setattr("onnxruntime.cuda_version", "13.0", raising=False)
     monkeypatch.setattr("bnnrt.runtimes.cuda.driver_version", lambda: "12.6")
+    monkeypatch.setattr("bnnrt.runtimes.cuda.gpu", lambda: Gpu("Orin", 87, None))
     findings = {own.component: own for own in bnnrt.doctor()}
     assert "onnxruntime" not in findings["CUDA"].found
     assert "no onnxruntime-gpu for CUDA 12" in findings["cuDNN"].fix
