@@ -10,14 +10,14 @@ from bnnrt.core import nodes
 from bnnrt.plugins.specialiser.program import Program
 from bnnrt.runtimes import cuda
 from bnnrt.runtimes.manifest import read_manifest
-from support import ROOT
+from support import ROOT, STORED
 
 RANGES = {"images": {"height": (2, 6, 32), "width": (2, 8, 32)}}  # for the model that has none
 
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*/**/source.onnx")), ids=lambda path: path.parent.name)
+@pytest.fixture(params=STORED, ids=lambda folder: folder.name)
 def stored(request):
-    return request.param.parent
+    return request.param
 
 
 def assert_computes(model, stored):

@@ -11,7 +11,7 @@ import bnnrt
 from bnnrt.converters.graph.write import serialise
 from bnnrt.core.sessions import open_session, run_session
 from bnnrt.models import EXAMPLE, zoo
-from support import ROOT, sized_networks
+from support import ROOT, STORED, sized_networks
 from support.networks import Net, feed_forward
 from support.plain_host import plain_session
 from support.random_graphs import Graph
@@ -116,7 +116,7 @@ def test_a_branch_of_the_hosts_reads_our_result_and_keeps_its_names():
     assert_same(model, {"x": net.inputs(1) + 2}, {"x": net.inputs(1) - 2})
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/fixtures").glob("format-*")), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
 def test_a_stored_model_exports(stored):
     sample, model = np.load(stored / "sample.npz"), onnx.load(stored / "converted.onnx")
     (found,) = exported(model)({model.graph.input[0].name: sample["x"]}).values()
