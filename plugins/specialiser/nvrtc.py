@@ -14,7 +14,7 @@ from cuda.bindings import nvrtc
 from bnnrt.core.errors import BnnrtError, one_line
 from bnnrt.core.files import recall, remember
 from bnnrt.core.progress import track
-from bnnrt.core.toolkits import CUDA, INSTALLED, major
+from bnnrt.core.toolkits import INSTALLED, major
 from bnnrt.plugins.specialiser.target import Target
 
 _HEADERS = Path(__file__).parent.parent / "cuda"
@@ -83,11 +83,10 @@ def cuda() -> int:
 @functools.cache
 def _preload() -> None:
     """The bindings take an NVRTC that is loaded, and otherwise the newest that is installed, even of another CUDA."""
-    for package in importlib.metadata.distributions(name=INSTALLED.nvrtc):
-        for file in package.files or ():
-            if file.name == f"libnvrtc.so.{CUDA}":
-                ctypes.CDLL(str(file.locate()))
-                return
+    package = next(iter(importlib.metadata.distributions(name=INSTALLED.nvrtc)), None)
+    for file in (package and package.files) or ():
+        if file.name.startswith(("libnvrtc.so", "libnvrtc-builtins.so")):  # 13.0.48 cannot find the second itself
+            ctypes.CDLL(str(file.locate()))
 
 
 @functools.cache
