@@ -57,7 +57,7 @@ def served(
         if stages.is_compiled(model):  # a late range sets only the largest batch
             late_options.take(model, options)
         model = stages.compiled(model, options, replace(codegen, archs=codegen.archs or compiler.architectures(model)))
-    programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
+    programs = compiler.programs(model)
     if (sizes := sizes_of(model)).ranges:  # with no range, the limit is known only to each run
         points = (sizes.least, sizes.usual, sizes.largest) if sizes.has_ranges else ()
         programs = [own for rows in points for own in Sized(model, rows).require_fit().programs.values()]

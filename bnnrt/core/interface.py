@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from bnnrt.core.errors import BnnrtError
+from bnnrt.core.errors import ArgumentError, BnnrtError
 from bnnrt.core.layers import Array
 
 
@@ -95,7 +95,7 @@ def accept(inputs: list[TensorInfo], feeds: Mapping[str, ArrayLike]) -> dict[str
 def by_name(inputs: list[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, Any]:
     """A lone array is the lone input, whatever it is called."""
     if not isinstance(feeds, Mapping):
-        raise BnnrtError(f"feeds must be a dict of arrays by name, not {type(feeds).__name__}")
+        raise ArgumentError(f"feeds must be a dict of arrays by name, not {type(feeds).__name__}")
     if len(inputs) == len(feeds) == 1:
         (lone,) = feeds.values()
         return {inputs[0].name: lone}

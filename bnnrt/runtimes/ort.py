@@ -64,7 +64,7 @@ class CudaModel(Model):
         self._budgets: Plans[int] = Plans()
         self._to_size = model.clone() if self._varying else None
         if self.signature.independent_rows and not self._varying:
-            programs = [compiler.program_of(node) for node in model.graph if nodes.is_compiled(node)]
+            programs = compiler.programs(model)
             workspace = max((program.workspace_per_sample for program in programs), default=0)
             self._slice_rows = DEVICE_BYTES // (row_bytes(model.graph) + workspace)
 

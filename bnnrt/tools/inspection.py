@@ -12,6 +12,7 @@ from bnnrt.converters.explain.totals import crossings
 from bnnrt.converters.record import Record
 from bnnrt.converters.report import share
 from bnnrt.core import nodes
+from bnnrt.plugins.specialiser.program import Program
 from bnnrt.runtimes.manifest import PluginLibrary, is_engine, read_engine
 from bnnrt.runtimes.model import Signature
 from bnnrt.sizing import Sized, sizes_of
@@ -55,13 +56,14 @@ def inspect(file: AnyModel, *, example: Any = None) -> dict[str, Any]:
         facts["host_crossings"] = len(crossings(model.graph))
     if not archs:
         return facts | {"needs": ["ONNX Runtime", "libbnnrt.so"] if facts["plugins"] else ["ONNX Runtime"]}
-    min_driver = compiler.min_driver(compiler.programs(model))
+    programs = compiler.programs(model)
+    min_driver = compiler.min_driver(programs)
     return facts | {
         "architectures": archs,
         "min_driver": min_driver,
         "precision": compiler.precision_of(model).value,
         "fused": compiler.fused_of(model),
-        **_limits(model),
+        **_limits(model, programs),
         "needs": [
             f"a GPU that is {' or '.join(archs)}",
             _DRIVER.format(min_driver),
@@ -71,9 +73,8 @@ def inspect(file: AnyModel, *, example: Any = None) -> dict[str, Any]:
     }
 
 
-def _limits(model: ir.Model) -> dict[str, int | None]:
+def _limits(model: ir.Model, programs: list[Program]) -> dict[str, int | None]:
     """Where sizes vary, they are those of the usual one, and None without it."""
-    programs = compiler.programs(model)
     if (sizes := sizes_of(model)).ranges:
         programs = list(Sized(model, sizes.usual).programs.values()) if sizes.has_ranges else []
     return {

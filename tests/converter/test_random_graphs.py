@@ -95,7 +95,8 @@ def test_with_sizes_that_vary_it_computes_the_same_from_one_pixel_up(seed):
             assert_equal(graph, model.run(feeds), expected)
         except bnnrt.BnnrtError as error:
             # In the last case the source's Add spreads a lone pixel, where ours takes only equal sizes.
-            assert small and re.search("than its padded input|no pixels|suit the border|match the core", str(error))
+            causes = "larger than its padded input|no pixels|suit the border|match the core"
+            assert small and re.search(causes, str(error))
 
 
 @pytest.mark.parametrize("seed", VARYING)
