@@ -129,6 +129,8 @@ def test_numpy_numbers_reach_tritons_config(converted, tmp_path):
         (lambda model: bnnrt.convert(model).save(None), "save: path must be a path, not None"),
         (lambda model: bnnrt.build(model, ""), "it is a folder"),
         (lambda model: bnnrt.bench(model, seconds=10**400), "seconds must be a finite number"),
+        (lambda model: bnnrt.bench(model, "cpu", batch=10**12), r"'image' of shape \[10{12}, .* not fit in memory"),
+        (lambda model: bnnrt.bench(model, "cpu", batch=10**20), r"'image' of shape \[10{20}, .* not fit in memory"),
         (lambda model: bnnrt.verify(EXAMPLE, model, inputs=IMAGES, labels=[[1], [1, 2]]), "labels must be an array"),
         (lambda model: bnnrt.load(model, "cpu").run(IMAGES), "feeds must be a dict of arrays by name, not ndarray"),
         (lambda _: bnnrt.inspect("n" * 300), "name too long"),
