@@ -48,16 +48,18 @@ def times(model: Model, samples: Array) -> Row:
         scratch.copy_(pinned[0], non_blocking=True)
         stream.synchronize()
 
-    def stage() -> None:
-        check(library().bnnrt_copy(staged.data_ptr(), next(turns).ctypes.data, samples.nbytes, copy_threads()))
+    def stage(x: Array) -> None:
+        check(library().bnnrt_copy(staged.data_ptr(), x.ctypes.data, x.nbytes, copy_threads()))
 
+    stage(arrays[1])
+    np.testing.assert_array_equal(staged.numpy(), arrays[1])
     return {
         "kernels": measure(model.timer({"input": samples}), 1, SECONDS).median_us,
         "gpu": checked(on_gpu, resident, expected),
         "numpy": checked(model, arrays, expected),
         "pinned": checked(model, [x.numpy() for x in pinned], expected),
         "copy": measure(wall_clock(copy), 1, SECONDS).median_us,
-        "staging": measure(wall_clock(stage), 1, SECONDS).median_us,
+        "staging": measure(wall_clock(lambda: stage(next(turns))), 1, SECONDS).median_us,
     }
 
 
