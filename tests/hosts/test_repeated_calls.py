@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import bnnrt
-from bnnrt.converters.graph.write import serialise
-from bnnrt.core.layers import Step
-from bnnrt.core.nodes import INDEPENDENT_ROWS_KEY, model_of
+from bnnrt.core.nodes import model_of
 from bnnrt.runtimes import pipeline
 from bnnrt.runtimes.pipelined import PipelinedModel
-from support.layer_cases import CASES, operands_of
+from support.batch_axes import ADDING, marked
+from support.layer_cases import operands_of
 from support.networks import Net
 
 
@@ -64,11 +63,7 @@ def test_later_calls_give_what_a_first_would(load, outputs, squeeze):
 
 
 def test_one_row_still_serves_all(load):
-    layer = next(layer for layer in CASES.values() if Step.SHORTCUT in layer.steps and layer.values)
-    graph = model_of(layer)
-    graph.graph.inputs[1].shape[0] = "M"
-    graph.metadata_props[INDEPENDENT_ROWS_KEY] = "1"
-    source, batches = serialise(graph), [operands_of(layer, 6, seed) for seed in range(2)]
+    source, batches = marked(model_of(ADDING), "N", "M"), [operands_of(ADDING, 6, seed) for seed in range(2)]
     assert_like_the_cpu(load(source), source, [(x, y[:rows]) for rows in (6, 1) for x, y in batches])
 
 

@@ -8,11 +8,11 @@ import bnnrt
 from bnnrt.converters.graph.write import serialise
 from bnnrt.converters.prepare.read import read
 from bnnrt.core import nodes
-from bnnrt.core.layers import Step
 from bnnrt.core.nodes import model_of
 from bnnrt.plugins import reference
 from bnnrt.runtimes import ort
 from bnnrt.runtimes.rows import row_bytes
+from support.batch_axes import ADDING, marked
 from support.layer_cases import CASES, operands_of
 from support.networks import Net, run_source
 
@@ -60,16 +60,7 @@ def test_only_the_tensors_alive_at_one_time_count():
     assert row_bytes(read(net.model(net.Add(y, net.x))).graph) == 3 * 400
 
 
-ADDING = next(layer for layer in CASES.values() if Step.SHORTCUT in layer.steps and layer.values)
 ALONE = CASES["fc-odd"]
-
-
-def marked(model, *axes):
-    """With the mark of independent rows, as 0.1.0 stored models whatever their inputs' batch axes."""
-    for value, axis in zip(model.graph.inputs, axes, strict=True):
-        value.shape = ir.Shape([axis, *value.shape[1:]])
-    model.metadata_props[nodes.INDEPENDENT_ROWS_KEY] = "1"
-    return serialise(model)
 
 
 def two_towers():
