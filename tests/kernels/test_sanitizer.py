@@ -179,6 +179,8 @@ FAMILIES = {
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck"])
 def test_it_is_clean(tool, family):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "3"]
+    if tool == "memcheck":
+        command += ["--padding", "4096"]  # or a stray access could land in the next buffer
     done = subprocess.run(
         [*command, sys.executable, "-m", "kernels.test_sanitizer", family],
         capture_output=True,
@@ -192,9 +194,11 @@ def test_it_is_clean(tool, family):
 if __name__ == "__main__":
     cuda.gpu().enter()
     stream, batch = cuda.Stream(), {"small": 51, "blocks": 37, "many-samples": 20_001}.get(sys.argv[1], 5)
+    loaded = []  # racecheck 2025.3.1 frees memory of its own when a module unloads, and a later launch faults on it
     for first, (program, constants) in FAMILIES[sys.argv[1]]():  # a layer that reads all the inputs, or the calls
         ports = inputs_of(first).values() if isinstance(first, list) else first.operands
         executor, operands = Executor(program, constants, stream), tensors_for(ports, batch)
+        loaded.append(executor)
         # Each buffer is just its size and never written, so that any stray access shows.
         inputs, outputs = ([cuda.Buffer(batch * t.nbytes) for t in own] for own in (program.inputs, program.outputs))
         workspace = cuda.Buffer(program.workspace_bytes(batch))
